@@ -1,0 +1,30 @@
+BIN := .venv/bin
+SHELL_SCRIPTS = .ci/run $(wildcard scripts/*.sh slurm/*.sh slurm/*.sub containers/*.sh tests/*/*.sh benchmarks/*/*.sh)
+
+.PHONY: run setup test test-system lint format launch-files
+
+run: setup
+	$(BIN)/trainmark run resnet50 --quick
+
+setup:
+	@scripts/setup.sh
+
+# One thread for each of the two test processes.
+test: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not system"
+
+test-system: setup
+	$(BIN)/pytest -m system
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/shellcheck --external-sources $(SHELL_SCRIPTS)
+
+format: setup
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+launch-files: setup
+	$(BIN)/python scripts/write_launch_files.py

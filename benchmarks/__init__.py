@@ -1,0 +1,1 @@
+"""One folder for each benchmark. Internal: see docs/api.md for the public names."""

@@ -1,0 +1,49 @@
+"""The DALI graph: decode, crop, resize, flip and normalise, on the GPU if there is one."""
+
+from typing import Any
+
+import numpy as np
+
+from trainmark.benchmarks.resnet50.reading import EncodedBatch
+from trainmark.benchmarks.resnet50.transform import DEVIATION, MEAN, Transform
+
+INPUTS = 4
+
+
+def feed(batch: EncodedBatch) -> list[Any]:
+    corners, sizes = (np.ascontiguousarray(half) for half in np.hsplit(batch.crops, 2))
+    return [batch.files(), corners, sizes, batch.flips]
+
+
+def graph(
+    transform: Transform,
+    training: bool,
+    on_gpu: bool,
+    half: bool,
+    encoded: Any,
+    corner: Any,
+    size: Any,
+    flip: Any,
+) -> list[Any]:
+    from nvidia.dali import fn, types
+
+    # EXIF rotation is ignored, as in the reference and in torchvision.
+    decoding: dict[str, Any] = {"device": "mixed" if on_gpu else "cpu", "adjust_orientation": False}
+    resizing = {"interp_type": types.INTERP_CUBIC if transform.bicubic else types.INTERP_LINEAR}
+    side = transform.size
+    if training:
+        image = fn.decoders.image_slice(encoded, start=corner, shape=size, axes=[0, 1], **decoding)
+        image = fn.resize(image, size=[side, side], **resizing)
+    else:
+        image = fn.decoders.image(encoded, **decoding)
+        image = fn.resize(image, size=fn.cast(size, dtype=types.FLOAT), **resizing)
+        image = fn.slice(image, start=corner, shape=[side, side], axes=[0, 1])
+    normalised = fn.crop_mirror_normalize(
+        image,
+        mirror=flip,
+        mean=MEAN,
+        std=DEVIATION,
+        dtype=types.FLOAT16 if half else types.FLOAT,
+        output_layout="HWC",
+    )
+    return [normalised]

@@ -1,0 +1,99 @@
+"""Batches of images on the device. Both loaders give the same samples, crops and flips."""
+
+import itertools
+from collections.abc import Callable, Generator, Iterable
+from contextlib import closing
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from trainmark.benchmarks.resnet50 import dali
+from trainmark.benchmarks.resnet50.images import ImageSet
+from trainmark.benchmarks.resnet50.reading import Draws, EncodedBatch, read_decoded, read_encoded
+from trainmark.benchmarks.resnet50.transform import DEVIATION, DRAWS_PER_IMAGE, MEAN, Transform
+from trainmark.engine.dali import run_graph
+from trainmark.engine.prefetch import prefetch, to_device
+from trainmark.engine.sampling import Indices, evaluation_batches
+from trainmark.engine.workload import Workload
+
+_READERS, _DECODERS, _DALI_THREADS = 6, 16, 8
+
+
+class Batch(NamedTuple):
+    #: Normalised, in channels-last memory.
+    images: torch.Tensor
+    labels: torch.Tensor
+
+
+Batches = Generator[Batch, None, None]
+Choose = Callable[[int], tuple[Indices, Draws]]
+
+
+class ImageLoader:
+    def __init__(
+        self, workload: Workload[Any, Any], images: ImageSet, transform: Transform
+    ) -> None:
+        self._workload, self._images, self._transform = workload, images, transform
+        self._plan, self._device = workload.plan, workload.device
+
+    def training(self, first: int) -> Batches:
+        order = self._workload.sample_order(len(self._images))
+
+        def choose(number: int) -> tuple[Indices, Draws]:
+            return order.indices(number), order.uniforms(number, DRAWS_PER_IMAGE)
+
+        return self._load(choose, itertools.count(first), training=True)
+
+    def evaluation(self) -> Batches:
+        ranks, size = self._workload.ranks, self._plan.eval_batch_size
+        share = evaluation_batches(len(self._images), size, ranks.rank, ranks.world_size)
+        if share:
+            yield from self._load(lambda number: (share[number], None), range(len(share)), False)
+
+    def _load(self, choose: Choose, numbers: Iterable[int], training: bool) -> Batches:
+        if self._plan.loader == "dali":
+            return self._through_dali(choose, numbers, training)
+        return self._through_torch(choose, numbers)
+
+    def _through_dali(self, choose: Choose, numbers: Iterable[int], training: bool) -> Batches:
+        plan, images, device = self._plan, self._images, self._device
+        encoded = prefetch(
+            lambda number: read_encoded(images, self._transform, *choose(number)),
+            numbers,
+            self._workload.loader_workers(_READERS),
+        )
+
+        def name_damaged(batch: EncodedBatch) -> None:
+            for index, file in zip(batch.indices, batch.files(), strict=True):
+                images.decode(index, file.tobytes())
+
+        on_gpu, half = device.type == "cuda", plan.precision == "fp16"
+        outputs = run_graph(
+            partial(dali.graph, self._transform, training, on_gpu, half),
+            encoded,
+            dali.feed,
+            dali.INPUTS,
+            plan.batch_size if training else plan.eval_batch_size,
+            device,
+            min(self._workload.ranks.cores, _DALI_THREADS),
+            name_damaged,
+        )
+        with closing(outputs):
+            for batch, (pixels,) in outputs:
+                yield Batch(pixels.permute(0, 3, 1, 2), to_device(batch.labels, device))
+
+    def _through_torch(self, choose: Choose, numbers: Iterable[int]) -> Batches:
+        device = self._device
+        mean, deviation = (to_device(torch.tensor(value), device) for value in (MEAN, DEVIATION))
+        decoded = prefetch(
+            lambda number: read_decoded(self._images, self._transform, *choose(number)),
+            numbers,
+            self._workload.loader_workers(_DECODERS),
+            pin_memory=device.type == "cuda",
+        )
+        with closing(decoded):
+            for batch in decoded:
+                # Bytes cross the bus, a quarter of the size of floats.
+                pixels = (to_device(batch.pixels, device) - mean).div_(deviation)
+                yield Batch(pixels.permute(0, 3, 1, 2), to_device(batch.labels, device))

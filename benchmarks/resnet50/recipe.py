@@ -1,0 +1,120 @@
+"""ResNet-50's hyperparameters, schedule and rules."""
+
+import math
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+
+from trainmark.config.recipe import Recipe, ReferencePoint, Schedule, settings_near
+
+Epochs = Annotated[int, Field(gt=0, le=100_000)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+_MOMENTUM_TUNABLE_FROM = 32768
+
+
+class LarsPoint(ReferencePoint):
+    weight_decay: float
+    warmup_epochs: int
+    epochs: int
+    first_eval_epoch: int
+    momentum: float = 0.9
+
+
+class ResNetRecipe(Recipe):
+    tunable: ClassVar[frozenset[str]] = frozenset(
+        {"optimizer", "learning_rate", "momentum", "weight_decay", "label_smoothing"}
+        | {"warmup_epochs", "epochs", "first_eval_epoch"}
+    )
+
+    num_classes: PositiveInt
+    image_size: PositiveInt
+    eval_resize: PositiveInt
+    min_crop_area: Annotated[float, Field(gt=0, le=1)]
+    label_smoothing: Fraction
+    optimizer: Literal["lars", "sgd"]
+    end_learning_rate: NonNegativeFloat
+    momentum: Fraction
+    weight_decay: NonNegativeFloat
+    warmup_epochs: NonNegativeFloat
+    epochs: Epochs
+    first_eval_epoch: Epochs
+    eval_every_epochs: Epochs
+    reference_points: tuple[LarsPoint, ...]
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.eval_resize < self.image_size:
+            raise ValueError("eval_resize is smaller than image_size. Set both")
+        if self.warmup_epochs > self.epochs:
+            raise ValueError("warmup_epochs is larger than epochs. Set both")
+        return self
+
+    def schedule(self, train_samples: int) -> Schedule:
+        # The budget runs on to the next scheduled evaluation, since the rules allow no other.
+        beyond = max(self.epochs, self.first_eval_epoch) + self.eval_every_epochs
+        epochs = range(self.first_eval_epoch, beyond, self.eval_every_epochs)
+        evaluations = tuple(self.steps_for(epoch * train_samples) for epoch in epochs)
+        warmup = self.steps_for(self.warmup_epochs * train_samples)
+        decay = self.steps_for(self.epochs * train_samples) - warmup + 1
+        return Schedule(train_samples, warmup, decay, evaluations[-1], evaluations)
+
+    def learning_rate_at(self, step: int, schedule: Schedule) -> float:
+        assert isinstance(schedule.decay_steps, int)
+        update = step + 1
+        if update <= schedule.warmup_steps:
+            return self.learning_rate * update / schedule.warmup_steps
+        left = max(0.0, 1 - (update - schedule.warmup_steps) / schedule.decay_steps)
+        return (self.learning_rate - self.end_learning_rate) * left**2 + self.end_learning_rate
+
+    def rescaled(self, global_batch_size: int) -> Self:
+        if self.optimizer == "sgd":
+            rate = self.learning_rate * global_batch_size / self.global_batch_size
+            return self.replace(
+                global_batch_size=global_batch_size, learning_rate=max(0.001, round(rate, 3))
+            )
+        if self.reference_points:
+            settings = settings_near(self.reference_points, global_batch_size)
+            if global_batch_size < _MOMENTUM_TUNABLE_FROM:
+                allowed = [point for point in self.reference_points if point.momentum == 0.9]
+                settings = settings_near(allowed, global_batch_size)
+            return self.replace(**settings)
+        return super().rescaled(global_batch_size)
+
+    def log_values(self, schedule: Schedule, batch_size: int) -> dict[str, Any]:
+        shared = {
+            "base_learning_rate": self.learning_rate,
+            "end_learning_rate": self.end_learning_rate,
+            "learning_rate_decay_poly_power": 2,
+            "learning_rate_decay_steps": schedule.decay_steps,
+            "momentum": self.momentum,
+            "weight_decay": self.weight_decay,
+        }
+        if self.optimizer == "lars":
+            own = {"lars_epsilon": 0.0, "lars_opt_learning_rate_warmup_epochs": self.warmup_epochs}
+        else:
+            own = {"opt_learning_rate_warmup_epochs": self.warmup_epochs}
+        named = {f"{self.optimizer}_opt_{key}": value for key, value in shared.items()}
+        return {"opt_name": self.optimizer, **named, **own, "model_bn_span": batch_size}
+
+    def rule_violations(self, batch_size: int) -> list[str]:
+        largest = max((point.global_batch_size for point in self.reference_points), default=0)
+        doublings = math.log2(self.weight_decay / 1e-4) if self.weight_decay else 0.5
+        broken = {
+            "weight_decay must be 0.0001 times a power of two": not _is_whole(doublings),
+            "label_smoothing must be 0 or 0.1": self.label_smoothing not in (0, 0.1),
+            "first_eval_epoch must be 1 to 4": self.first_eval_epoch > 4,
+            "momentum must be 0.9 below a global batch of 32,768": (
+                self.momentum != 0.9 and self.global_batch_size < _MOMENTUM_TUNABLE_FROM
+            ),
+            "SGD's learning_rate must be a multiple of 0.001": (
+                self.optimizer == "sgd" and not _is_whole(self.learning_rate * 1000)
+            ),
+            f"the rules have no convergence point above a global batch of {largest:,}": (
+                self.global_batch_size > largest
+            ),
+        }
+        return [rule for rule, is_broken in broken.items() if is_broken]
+
+
+def _is_whole(number: float) -> bool:
+    return abs(number - round(number)) < 1e-6

@@ -1,0 +1,129 @@
+"""What ResNet-50 gives the loop."""
+
+import json
+from contextlib import closing
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.optim import Optimizer
+
+from trainmark.benchmarks.resnet50.data import (
+    Dataset,
+    count_classes,
+    numbered_classes,
+    open_dataset,
+)
+from trainmark.benchmarks.resnet50.labels import imagenet_synsets
+from trainmark.benchmarks.resnet50.loader import Batch, Batches, ImageLoader
+from trainmark.benchmarks.resnet50.model import build_classifier
+from trainmark.benchmarks.resnet50.recipe import ResNetRecipe
+from trainmark.benchmarks.resnet50.transform import Transform
+from trainmark.engine.optimizers import Lars, split_by_decay
+from trainmark.engine.weights import (
+    WEIGHTS_FILE,
+    load_exactly,
+    locate_weights,
+    read_weights,
+    write_weights,
+)
+from trainmark.engine.workload import DataSummary, Evaluation, Workload
+from trainmark.errors import InputError
+
+
+class ResNet(Workload[ResNetRecipe, Batch]):
+    _trained_classes: tuple[str, ...] = ()
+
+    def build_model(self) -> nn.Module:
+        torch.backends.cudnn.benchmark = True
+        self._outputs = max(self.recipe.num_classes, count_classes(self.plan.data))
+        if source := self.plan.options.weights:
+            model = self._load_model(source)
+            self.departures.append("the run starts from trained weights")
+        else:
+            model = build_classifier(self.recipe.model, self._outputs)
+        return model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
+
+    def _load_model(self, source: str | Path) -> nn.Module:
+        tensors, metadata = read_weights(locate_weights(source))
+        self._trained_classes = tuple(json.loads(metadata.get("classes", "[]")))
+        if self.evaluates_only and "fc.weight" in tensors:
+            self._outputs = len(tensors["fc.weight"])
+        self._outputs = int(metadata.get("outputs", self._outputs))
+        model = build_classifier(self.recipe.model, self._outputs)
+        load_exactly(model, tensors, source)
+        return model
+
+    def build_optimizer(self, model: nn.Module) -> Optimizer:
+        groups = split_by_decay(model.parameters(), self.recipe.weight_decay)
+        trust = 0.001 if self.recipe.optimizer == "lars" else None
+        return Lars(groups, self.recipe.learning_rate, self.recipe.momentum, trust)
+
+    def synthetic_batch(self, batch_size: int, number: int) -> Batch:
+        random = torch.Generator(self.device).manual_seed(number)
+        half = self.plan.loader == "dali" and self.plan.precision == "fp16"
+        shape = (batch_size, self.recipe.image_size, self.recipe.image_size, 3)
+        images = torch.randn(shape, generator=random, device=self.device)
+        labels = torch.randint(self._outputs, (batch_size,), generator=random, device=self.device)
+        return Batch((images.half() if half else images).permute(0, 3, 1, 2), labels)
+
+    def open_data(self) -> DataSummary:
+        self._data, summary = self.ranks.from_main(self._index)
+        recipe = self.recipe
+        self._transform = Transform(recipe.image_size, recipe.eval_resize, recipe.min_crop_area)
+        return summary
+
+    def _index(self) -> tuple[Dataset, DataSummary]:
+        with_train = not self.evaluates_only
+        data = open_dataset(self.plan.data, self._outputs, with_train, self._trained_classes)
+        if self.evaluates_only and not self._trained_classes:
+            self._check_foreign_labels(data.classes)
+        fingerprint = "-".join(part.fingerprint() for part in (data.train, data.val) if part)
+        train_samples = len(data.train) if data.train else 0
+        return data, DataSummary(train_samples, len(data.val), fingerprint, data.unofficial_because)
+
+    def _check_foreign_labels(self, classes: tuple[str, ...]) -> None:
+        """Weights that do not name their classes must leave no doubt about the order."""
+        is_certain = classes in ((), imagenet_synsets(), numbered_classes(self._outputs))
+        if not is_certain and (len(classes) != self._outputs or self._outputs == 1000):
+            raise InputError(
+                f"The weights have {self._outputs:,} unnamed outputs, which cannot be matched to "
+                f"the {len(classes):,} classes of the data. Name the class folders by ImageNet id "
+                "(n01440764) or by output number (0, 1, ...)."
+            )
+
+    def train_batches(self, first: int) -> Batches:
+        assert self._data.train is not None
+        return ImageLoader(self, self._data.train, self._transform).training(first)
+
+    def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
+        logits = model(batch.images).float()
+        smoothing = self.recipe.label_smoothing
+        return functional.cross_entropy(logits, batch.labels, label_smoothing=smoothing)
+
+    def warm_up_evaluation(self, model: nn.Module) -> None:
+        model(self.synthetic_batch(self.plan.eval_batch_size, 0).images)
+
+    def evaluate(self, model: nn.Module) -> Evaluation:
+        totals = torch.zeros(3, dtype=torch.float64, device=self.device)
+        with closing(ImageLoader(self, self._data.val, self._transform).evaluation()) as batches:
+            for images, labels in batches:
+                logits = model(self._padded(images))[: len(labels)].float()
+                totals[0] += len(labels)
+                totals[1] += (logits.argmax(dim=1) == labels).sum()
+                totals[2] += functional.cross_entropy(logits, labels, reduction="sum")
+        samples, correct, loss = self.ranks.sum(totals)
+        return Evaluation({"top1": correct / samples, "loss": loss / samples}, int(samples))
+
+    def _padded(self, images: torch.Tensor) -> torch.Tensor:
+        """A last, short batch would be tuned or compiled anew on the clock."""
+        missing = self.plan.eval_batch_size - len(images)
+        if not missing or (self.device.type == "cpu" and not self.plan.compile):
+            return images
+        padded = functional.pad(images, (0, 0, 0, 0, 0, 0, 0, missing))
+        return padded.contiguous(memory_format=torch.channels_last)
+
+    def save_weights(self, model: nn.Module, folder: Path) -> None:
+        metadata = {"classes": json.dumps(self._data.classes), "outputs": str(self._outputs)}
+        write_weights(model.state_dict(), folder / WEIGHTS_FILE, metadata)

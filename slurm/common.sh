@@ -1,0 +1,61 @@
+# shellcheck shell=bash
+# Shared by the launch scripts. Source it with TRAINMARK_ROOT set.
+
+fail() {
+    echo "trainmark: $*" >&2
+    exit 2
+}
+
+# Sets TRAINMARK_PYTHON: the caller's, the checkout's, or the one on the PATH.
+find_python() {
+    if [[ -z ${TRAINMARK_PYTHON:-} ]]; then
+        TRAINMARK_PYTHON=$TRAINMARK_ROOT/.venv/bin/python
+        [[ -x $TRAINMARK_PYTHON ]] || TRAINMARK_PYTHON=python3
+    fi
+    "$TRAINMARK_PYTHON" -c 'import trainmark' 2>/dev/null ||
+        fail "$TRAINMARK_PYTHON has no trainmark. Run 'make setup', or set TRAINMARK_PYTHON."
+}
+
+# Fills in, from config_$DGXSYSTEM.sh, the variables that the caller has not set.
+load_config() {
+    local config name kept=()
+    config=$(find "$TRAINMARK_ROOT/benchmarks/$BENCHMARK/" -maxdepth 1 \
+        -iname "config_$(basename -- "${DGXSYSTEM:-none}").sh" -print -quit 2>/dev/null) || true
+    if [[ -n $config ]]; then
+        flatten_arrays
+        for name in DGXNNODES DGXNGPU WALLTIME NEXP SEED DATADIR LOGDIR CONT CLEAR_CACHES \
+            EXTRA_PARAMS EXTRA_CONFIG; do
+            [[ -z ${!name+set} ]] || kept+=("$name=${!name}")
+        done
+        # shellcheck source=/dev/null
+        source "$config"
+        flatten_arrays
+        [[ ${#kept[@]} -eq 0 ]] || export "${kept[@]}"
+    fi
+    flatten_arrays
+}
+
+# Bash cannot export an array, so its words are quoted into one string. No shell evaluates it.
+flatten_arrays() {
+    local name words word text
+    for name in EXTRA_PARAMS EXTRA_CONFIG; do
+        if [[ $(declare -p "$name" 2>/dev/null) == "declare -a"* ]]; then
+            words="${name}[@]" text=""
+            for word in "${!words}"; do
+                text+="'${word//\'/\'\\\'\'}' "
+            done
+            unset "$name"
+            export "$name=$text"
+        elif [[ -n ${!name+set} ]]; then
+            export "${name?}"
+        fi
+    done
+}
+
+run_and_time() {
+    export BENCHMARK=$1
+    shift
+    load_config
+    find_python
+    exec "$TRAINMARK_PYTHON" -P -m trainmark.cli.launch "$@"
+}

@@ -1,0 +1,38 @@
+"""Time to train to a fixed quality.
+
+The names in `__all__` are the public API; every submodule is internal. See docs/api.md.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from trainmark.api import run
+    from trainmark.config.recipe import Recipe, Schedule
+    from trainmark.engine.workload import DataSummary, Evaluation, Workload
+    from trainmark.errors import InputError, RunError
+    from trainmark.results.result import Result, read_result
+
+__all__ = [
+    "DataSummary",
+    "Evaluation",
+    "InputError",
+    "Recipe",
+    "Result",
+    "RunError",
+    "Schedule",
+    "Workload",
+    "read_result",
+    "run",
+]
+
+# Searched in order, so that only the workload's names import torch.
+_MODULES = ("errors", "config.recipe", "results.result", "api", "engine.workload")
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        for module in _MODULES:
+            if found := getattr(importlib.import_module(f"trainmark.{module}"), name, None):
+                return found
+    raise AttributeError(f"module 'trainmark' has no attribute {name!r}")

@@ -1,0 +1,87 @@
+"""Running a benchmark from Python. The command line goes through the same functions."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from trainmark.config.launcher import launched_placement
+from trainmark.config.options import Options
+from trainmark.config.plan import Plan
+from trainmark.config.resolve import resolve
+from trainmark.config.resume import read_stored_plan, resolve_resumed
+from trainmark.engine.job import execute
+from trainmark.errors import InputError
+from trainmark.files import make_folder
+from trainmark.results.result import Result
+
+
+def run(benchmark: str | Path, **options: Any) -> list[Result]:
+    """Train to the target, and return a result for each run.
+
+    `options` are those of `trainmark run`, with underscores; `--set` is `settings={...}`.
+    Raises `InputError` for bad input and `RunError` for a crash.
+    """
+    plan = make_plan(benchmark, Options.parse(options, "trainmark.run"))
+    return run_plan(plan, sys.argv)
+
+
+def make_plan(benchmark: str | Path, options: Options) -> Plan:
+    if options.resume:
+        return resolve_resumed(benchmark, options, options.resume, launched_placement())
+    return resolve(benchmark, options, launched_placement())
+
+
+def run_plan(plan: Plan, command: list[str]) -> list[Result]:
+    require_data(plan)
+    return [Result(**values) for values in execute("run", plan, command=command)]
+
+
+def evaluate(benchmark: str | Path, options: Options) -> dict[str, Any]:
+    if bool(options.weights) == bool(options.predictions):
+        raise InputError("Give either --weights or --predictions to score.")
+    output_folder = options.out.absolute() if "out" in options.model_fields_set else None
+    plan = make_plan(benchmark, _with_recipe_of_run(options))
+    require_data(plan)
+    if options.predictions:
+        scores: dict[str, Any] = benchmark_tool(plan, "score_predictions", "--predictions")(plan)
+    else:
+        if output_folder:
+            make_folder(output_folder)
+        scores = execute("evaluate", plan, output_folder=output_folder and str(output_folder))
+    return {"format_version": 1, "benchmark": plan.benchmark.name, **scores}
+
+
+def _with_recipe_of_run(options: Options) -> Options:
+    """Weights in a run folder are scored with that run's model, input size and data."""
+    if options.weights:
+        weights = Path(options.weights).absolute()
+        for folder in (weights, *weights.parents[:2]):
+            if (folder / "system.json").is_file() and (folder / "checkpoints").is_dir():
+                stored = read_stored_plan(folder).options
+                return options.replace(
+                    quick=options.quick or stored.quick,
+                    model=options.model or stored.model,
+                    data=options.data or stored.data,
+                    settings={**stored.settings, **options.settings},
+                )
+    return options
+
+
+def require_data(plan: Plan) -> None:
+    if plan.data is None:
+        if plan.benchmark.manifest.needs_data and not plan.options.quick:
+            raise InputError(
+                f"{plan.benchmark.name} needs --data with its data set. "
+                "Without one, --quick uses a small set inside the package."
+            )
+    elif not plan.data.exists():
+        raise InputError(
+            f"--data {plan.data} does not exist. Check the path, and that it is mounted."
+        )
+
+
+def benchmark_tool(plan: Plan, key: str, wanted_by: str) -> Any:
+    reference = getattr(plan.benchmark.manifest, key)
+    if reference is None:
+        raise InputError(f"{plan.benchmark.name} does not offer {wanted_by}.")
+    return plan.benchmark.load(reference)

@@ -1,0 +1,91 @@
+"""Each option is defined once, so it means the same in every command."""
+
+import argparse
+from collections.abc import Iterable
+from typing import Any, NoReturn, get_args
+
+from trainmark.config.benchmarks import builtin_folders
+from trainmark.config.options import Options, parse_settings
+from trainmark.config.platforms import builtin_platforms
+from trainmark.config.record import Loader, Precision, Scaling
+from trainmark.errors import InputError, suggest
+
+
+def _number(help: str, metavar: str = "N") -> dict[str, Any]:
+    return {"type": int, "metavar": metavar, "help": help}
+
+
+def _text(metavar: str, help: str) -> dict[str, Any]:
+    return {"metavar": metavar, "help": help}
+
+
+def _choice(literal: Any, help: str) -> dict[str, Any]:
+    return {"type": str.lower, "choices": get_args(literal), "help": help}
+
+
+def _switch(help: str) -> dict[str, Any]:
+    return {"action": "store_true", "help": help}
+
+
+OPTIONS: dict[str, dict[str, Any]] = {
+    "platform": _text("NAME|FILE", f"{', '.join(builtin_platforms())} or a file; else detected"),
+    "quick": _switch("a small recipe and target, on data inside the package"),
+    "data": _text("PATH", "the data set"),
+    "out": _text("DIR", "where to write"),
+    "nodes": _number("number of nodes"),
+    "devices": _number("GPUs on each node; processes on a CPU"),
+    "batch-size": _number("samples per device in one pass"),
+    "global-batch-size": _number("samples in one optimizer step"),
+    "scaling": _choice(Scaling, "keep the global batch by accumulation, or rescale the recipe"),
+    "precision": _choice(Precision, "fp32 means TF32 off"),
+    "loader": _choice(Loader, "dali where it is installed"),
+    "workers": _number("loader processes for each device"),
+    "compile": {"action": argparse.BooleanOptionalAction, "help": "use torch.compile"},
+    "model": _text("NAME", "another model than the recipe's"),
+    "weights": _text("SOURCE", "a file, a folder or a hub name"),
+    "predictions": _text("FILE", "score this file instead of weights"),
+    "seed": _number("of the first run; further runs count up (default: random)"),
+    "runs": _number("how many runs, each with its own seed and folder"),
+    "max-steps": _number("stop after this many optimizer steps"),
+    "checkpoint-every": _number("also save a checkpoint this often; it is timed", "STEPS"),
+    "resume": _text("RUN_FOLDER", "continue from its newest checkpoint"),
+    "clear-caches": _switch("empty the page cache before each run, as the rules ask"),
+    "org": _text("NAME", "the submitting organisation"),
+    "set": {"action": "append", **_text("KEY=VALUE", "change a key of the recipe; repeatable")},
+    "json": _switch("print one JSON object; progress goes to standard error"),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **keywords: Any) -> None:
+        super().__init__(**{"allow_abbrev": False, **keywords})
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+    def parse_known_args(self, *arguments: Any, **keywords: Any) -> Any:
+        """Objects in the command itself, where the options that it does have are known."""
+        namespace, unknown = super().parse_known_args(*arguments, **keywords)
+        if unknown and unknown[0].startswith("--"):
+            flag = unknown[0].partition("=")[0]
+            known = [name for name in self._option_string_actions if name.startswith("--")]
+            raise InputError(f"`{self.prog}` has no option {flag}. {suggest(flag, known)}")
+        return namespace, unknown
+
+    def add_benchmark(self) -> None:
+        choices = ", ".join(builtin_folders())
+        self.add_argument("benchmark", metavar="BENCH", help=f"{choices}, or a benchmark's folder")
+
+    def add_options(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.add_argument(f"--{name}", default=None, **OPTIONS[name])
+
+
+def options_of(arguments: argparse.Namespace, **overrides: Any) -> Options:
+    values = {**vars(arguments), **overrides}
+    given = {key: values[key] for key in Options.model_fields if values.get(key) is not None}
+    if empty := [key for key, value in given.items() if value == ""]:
+        raise InputError(f"--{empty[0].replace('_', '-')} is empty. Is a shell variable unset?")
+    if values.get("set"):
+        given["settings"] = parse_settings(values["set"])
+    return Options.parse(given, "Options")

@@ -1,0 +1,31 @@
+"""What a command is, and what it hands back for printing."""
+
+import argparse
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from trainmark.cli.arguments import Parser
+
+
+@dataclass(frozen=True)
+class Output:
+    values: dict[str, Any]
+    text: str
+    exit_code: int = 0
+    #: Goes to standard error, with or without --json.
+    complaint: str = ""
+
+
+@dataclass(frozen=True)
+class Command:
+    name: str
+    help: str
+    configure: Callable[[Parser], None]
+    perform: Callable[[argparse.Namespace], Output]
+
+
+def table(rows: Iterable[Iterable[object]]) -> str:
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

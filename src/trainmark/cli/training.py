@@ -1,0 +1,95 @@
+"""`run`, `plan` and `evaluate`."""
+
+import argparse
+
+from trainmark import api
+from trainmark.cli.arguments import OPTIONS, Parser, options_of
+from trainmark.cli.command import Command, Output, table
+from trainmark.observe.progress import format_duration, format_metrics, format_rate
+from trainmark.results.result import Result
+
+_RUN_OPTIONS = [name for name in OPTIONS if name != "predictions"]
+_TRAINING_ONLY = ("runs", "max-steps", "checkpoint-every", "resume", "clear-caches", "org")
+
+
+def _configure_run(parser: Parser) -> None:
+    parser.add_benchmark()
+    parser.add_options(_RUN_OPTIONS)
+
+
+def _run(arguments: argparse.Namespace) -> Output:
+    plan = api.make_plan(arguments.benchmark, options_of(arguments))
+    results = api.run_plan(plan, ["trainmark", *arguments.words])
+    worst = max(results, key=lambda result: result.exit_code)
+    values = worst.model_dump()
+    if plan.options.runs > 1:
+        runs = [result.model_dump() for result in results]
+        values = {key: values[key] for key in ("format_version", "benchmark", "status")}
+        values["runs"] = runs
+    text = "\n\n".join(describe_result(result) for result in results)
+    return Output(values, text, worst.exit_code, worst.message if worst.exit_code else "")
+
+
+def describe_result(result: Result) -> str:
+    phases = (
+        f"{name.replace('_', ' ')} {seconds / result.wall_s:.1%}"
+        for name, seconds in result.phases_s.items()
+    )
+    timed = "time to train" if result.time_to_train_s else "wall time"
+    reasons = "; ".join(result.not_submittable_because)
+    rows = [
+        ("status", result.status),
+        (timed, f"{format_duration(result.wall_s)}, {result.steps:,} steps"),
+        ("quality", format_metrics(result.metrics, result.targets) or "not evaluated"),
+        (
+            "rate",
+            f"{format_rate(result.samples_per_s)} {result.sample_unit}/s total, "
+            f"{format_rate(result.samples_per_s_per_device)} per device",
+        ),
+        ("phases", ", ".join(phases)),
+        ("submittable", "yes" if result.submittable else f"no: {reasons}"),
+        ("run folder", result.run_folder),
+    ]
+    return table(row for row in rows if row[1])
+
+
+def _plan(arguments: argparse.Namespace) -> Output:
+    plan = api.make_plan(arguments.benchmark, options_of(arguments))
+    values = plan.describe()
+    shown = (
+        "benchmark source reference nodes devices batch_size accumulation global_batch_size "
+        "scaling precision loader compile learning_rate warmup_steps decay_steps max_steps"
+    )
+    settings = {
+        key: value
+        for key, value in values["recipe"].items()
+        if key not in shown.split() and key != "reference_points" and value is not None
+    }
+    rows = [
+        ("platform", plan.platform.name),
+        *((key, values[key]) for key in shown.split() if values[key] != ""),
+        *settings.items(),
+        *(("note", note) for note in plan.notes),
+        *(("not submittable", reason) for reason in plan.not_submittable_because),
+    ]
+    return Output(values, table(rows))
+
+
+def _configure_evaluate(parser: Parser) -> None:
+    parser.add_benchmark()
+    parser.add_options(name for name in OPTIONS if name not in _TRAINING_ONLY)
+
+
+def _evaluate(arguments: argparse.Namespace) -> Output:
+    values = api.evaluate(arguments.benchmark, options_of(arguments))
+    rows = [(name, f"{value:.6f}") for name, value in values["metrics"].items()]
+    return Output(values, table([*rows, ("samples", f"{values['eval_samples']:,}")]))
+
+
+COMMANDS = (
+    Command("run", "Train to the target, timed", _configure_run, _run),
+    Command(
+        "plan", "Print the resolved configuration; needs no data or GPU", _configure_run, _plan
+    ),
+    Command("evaluate", "Score weights or predictions", _configure_evaluate, _evaluate),
+)

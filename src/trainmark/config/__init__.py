@@ -1,0 +1,1 @@
+"""Resolves recipe, platform and options into one frozen plan. Internal; imports no torch."""

@@ -1,0 +1,64 @@
+"""Splits a global batch over devices and accumulation."""
+
+from dataclasses import dataclass
+
+from trainmark.config.options import Options
+from trainmark.config.record import Scaling
+from trainmark.errors import InputError
+
+
+@dataclass(frozen=True)
+class Batching:
+    batch_size: int
+    accumulation: int
+    global_batch_size: int
+    scaling: Scaling
+
+
+def choose_batching(
+    options: Options, world_size: int, fits: int, recipe_batch: int, policy: Scaling | None
+) -> Batching:
+    """`fits` is the largest batch for one device, and `policy` the config's preference.
+
+    What the user pinned is honoured or refused. Otherwise the recipe's global batch is kept
+    where the devices divide it, because its convergence is known.
+    """
+    scaling = options.scaling or policy or "keep-batch"
+    wanted = options.global_batch_size or recipe_batch
+    unit = world_size * (options.batch_size or 1)
+    if options.global_batch_size or scaling == "keep-batch":
+        if wanted % unit == 0:
+            return _split(wanted, world_size, options.batch_size or fits, scaling)
+        if options.global_batch_size or options.scaling:
+            raise InputError(_indivisible(wanted, world_size, options))
+        if not options.batch_size:
+            nearest = max(1, round(wanted / world_size))
+            accumulation = -(-nearest // fits)
+            batch_size = max(1, round(nearest / accumulation))
+            total = batch_size * accumulation * world_size
+            return Batching(batch_size, accumulation, total, "rescale")
+    batch_size = options.batch_size or fits
+    return Batching(batch_size, 1, batch_size * world_size, "rescale")
+
+
+def _split(global_batch_size: int, world_size: int, largest: int, scaling: Scaling) -> Batching:
+    per_device = global_batch_size // world_size
+    batch_size = largest_divisor(per_device, largest)
+    return Batching(batch_size, per_device // batch_size, global_batch_size, scaling)
+
+
+def largest_divisor(number: int, limit: int) -> int:
+    return next(size for size in range(min(number, limit), 0, -1) if number % size == 0)
+
+
+def _indivisible(wanted: int, world_size: int, options: Options) -> str:
+    unit = world_size * (options.batch_size or 1)
+    parts = f"{world_size} device(s)"
+    if options.batch_size:
+        parts += f" at {options.batch_size} each"
+    fix = f"Use --global-batch-size {max(1, round(wanted / unit)) * unit}"
+    if options.batch_size and wanted % world_size == 0:
+        fix += f", or --batch-size {largest_divisor(wanted // world_size, options.batch_size)}"
+    if not options.global_batch_size:
+        fix += ", or --scaling rescale"
+    return f"A global batch of {wanted} does not divide over {parts}. {fix}."

@@ -1,0 +1,77 @@
+"""The one frozen record of everything a run will do."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import SerializeAsAny
+
+from trainmark.config.benchmarks import Benchmark, find_benchmark
+from trainmark.config.options import Options
+from trainmark.config.platforms import Platform
+from trainmark.config.recipe import Recipe, Schedule
+from trainmark.config.record import Loader, Precision, Record, Scaling, Source
+
+FORMAT_VERSION = 1
+
+
+class Plan(Record):
+    locator: str
+    options: Options
+    platform: Platform
+    recipe: SerializeAsAny[Recipe]
+    nodes: int
+    devices: int
+    batch_size: int
+    accumulation: int
+    scaling: Scaling
+    precision: Precision
+    loader: Loader
+    compile: bool
+    source: Source
+    reference: str
+    #: Choices that were made for the user, and warnings.
+    notes: tuple[str, ...]
+    #: What is known to rule out the closed division before the run starts.
+    not_submittable_because: tuple[str, ...]
+
+    @cached_property
+    def benchmark(self) -> Benchmark:
+        return find_benchmark(self.locator)
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.devices
+
+    @property
+    def eval_batch_size(self) -> int:
+        return self.recipe.eval_batch_size or self.batch_size
+
+    @property
+    def data(self) -> Path | None:
+        return self.options.data
+
+    def schedule(self, train_samples: int) -> Schedule:
+        return self.recipe.schedule(train_samples).cut(self.options.max_steps)
+
+    def describe(self, train_samples: int | None = None) -> dict[str, Any]:
+        """The contents of `plan --json` and `config.json`."""
+        schedule = self.schedule(train_samples or self.recipe.train_samples)
+        return {
+            "format_version": FORMAT_VERSION,
+            "benchmark": self.benchmark.name,
+            "world_size": self.world_size,
+            "global_batch_size": self.recipe.global_batch_size,
+            "learning_rate": self.recipe.learning_rate,
+            "warmup_steps": schedule.warmup_steps,
+            "decay_steps": schedule.decay_steps,
+            "max_steps": schedule.max_steps,
+            "targets": self.recipe.targets,
+            **self.model_dump(),
+        }
+
+    @classmethod
+    def from_description(cls, description: dict[str, Any], origin: object) -> Self:
+        values = {key: description[key] for key in cls.model_fields if key in description}
+        recipe_class = find_benchmark(values.get("locator", "")).recipe_class
+        return cls.parse({**values, "recipe": recipe_class.parse(values["recipe"], origin)}, origin)

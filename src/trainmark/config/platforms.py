@@ -1,0 +1,102 @@
+"""Platforms describe hardware; a benchmark's config for a platform holds what runs on it."""
+
+from importlib import resources
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from trainmark.config.benchmarks import Benchmark, builtin_folders
+from trainmark.config.options import Count
+from trainmark.config.record import Precision, Record, Scaling, Source
+from trainmark.errors import InputError, suggest
+from trainmark.files import read_toml
+
+
+class PlatformConfig(Record):
+    """The contents of `configs/<platform>.toml`."""
+
+    source: Source = "derived"
+    #: Where published values come from, or how derived ones were found.
+    reference: str = ""
+    batch_size: Count | None = None
+    #: Reached by the benchmark's scaling policy, before `recipe` is applied.
+    global_batch_size: Count | None = None
+    scaling: Scaling | None = None
+    precision: Precision | None = None
+    compile: bool = False
+    #: For one trial.
+    walltime_minutes: PositiveInt | None = None
+    recipe: dict[str, Any] = Field(default_factory=dict)
+
+
+class Platform(Record):
+    name: str
+    accelerator: Literal["cuda", "cpu"] = "cuda"
+    device_name: str = ""
+    nodes: Count = 1
+    #: Per node.
+    devices: Count = 1
+    memory_gb: PositiveFloat | None = None
+    #: Absent on CPUs and under ROCm.
+    compute_capability: PositiveFloat | None = None
+    #: A user's file carries its own configs, by benchmark.
+    benchmarks: dict[str, PlatformConfig] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _has_memory(self) -> Self:
+        if self.accelerator == "cuda" and self.memory_gb is None:
+            raise ValueError("memory_gb is missing. Add the memory of one GPU")
+        return self
+
+    @property
+    def fastest_precision(self) -> Precision:
+        if self.accelerator == "cpu":
+            return "fp32"
+        if self.compute_capability is None or self.compute_capability >= 8:
+            return "bf16"
+        return "fp16" if self.compute_capability >= 7 else "fp32"
+
+    def check_supports(self, precision: Precision, compile: bool) -> None:
+        device = self.device_name or self.name
+        before_ampere = self.compute_capability is not None and self.compute_capability < 8
+        if (precision == "tf32" and self.accelerator == "cpu") or (
+            precision in ("tf32", "bf16") and before_ampere
+        ):
+            raise InputError(
+                f"{device} has no {precision}: that needs a GPU of compute capability 8.0. "
+                f"Use --precision {self.fastest_precision}."
+            )
+        if compile and self.compute_capability is not None and self.compute_capability < 7:
+            raise InputError(
+                f"torch.compile needs compute capability 7.0, and {device} has "
+                f"{self.compute_capability}. Leave out --compile."
+            )
+
+
+def builtin_platforms() -> dict[str, Path]:
+    root = Path(str(resources.files("trainmark.platforms")))
+    return {path.stem: path for path in sorted(root.glob("*.toml"))}
+
+
+def find_platform(
+    name_or_file: str | Path, benchmark: Benchmark
+) -> tuple[Platform, PlatformConfig]:
+    text = str(name_or_file)
+    builtin = builtin_platforms()
+    known = builtin.get(text.upper().replace("-", "").replace("_", "").replace(" ", ""))
+    path = known or Path(text)
+    if not path.is_file():
+        raise InputError(
+            f"--platform {text} is neither a known platform nor a file. "
+            + suggest(text.upper(), builtin)
+        )
+    platform = Platform.parse({"name": path.stem, **read_toml(path)}, path)
+    names = {*builtin_folders(), benchmark.name}
+    for name in platform.benchmarks:
+        if name not in names:
+            raise InputError(f"{path}: unknown benchmark {name}. {suggest(name, names)}")
+    config_path = benchmark.folder / "configs" / f"{platform.name}.toml"
+    if known and config_path.is_file():
+        return platform, PlatformConfig.parse(read_toml(config_path), config_path)
+    return platform, platform.benchmarks.get(benchmark.name, PlatformConfig())

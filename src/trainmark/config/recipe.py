@@ -1,0 +1,123 @@
+"""The hyperparameters of a benchmark, and the step counts that follow from them."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from math import log
+from typing import Any, ClassVar, Self, TypeVar
+
+from pydantic import PositiveFloat, PositiveInt
+
+from trainmark.config.record import Record
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Counts of optimizer steps. The run ends at `max_steps`, with an evaluation."""
+
+    train_samples: int
+    warmup_steps: int
+    decay_steps: int | tuple[int, ...]
+    max_steps: int
+    evaluation_steps: tuple[int, ...] = ()
+
+    def cut(self, max_steps: int | None) -> Self:
+        """End no later than `max_steps`, leaving the learning rates as they are."""
+        last = min(self.max_steps, max_steps or self.max_steps)
+        steps = {step for step in self.evaluation_steps if step < last} | {last}
+        return replace(self, max_steps=last, evaluation_steps=tuple(sorted(steps)))
+
+
+class Recipe(Record):
+    """A benchmark subclasses this with its own keys. It must not import torch."""
+
+    #: Keys that the closed division may change.
+    tunable: ClassVar[frozenset[str]] = frozenset()
+
+    model: str
+    global_batch_size: PositiveInt
+    learning_rate: PositiveFloat
+    #: The size that `plan` assumes. A run counts its data.
+    train_samples: PositiveInt
+    #: Per device; the training batch if unset.
+    eval_batch_size: PositiveInt | None = None
+    max_grad_norm: PositiveFloat | None = None
+    #: All must be met in one evaluation. `loss` is a ceiling, any other metric a floor.
+    targets: dict[str, float]
+
+    @abstractmethod
+    def schedule(self, train_samples: int) -> Schedule: ...
+
+    @abstractmethod
+    def learning_rate_at(self, step: int, schedule: Schedule) -> float:
+        """The rate of the update that follows `step` finished ones."""
+
+    def rescaled(self, global_batch_size: int) -> Self:
+        """This recipe for another global batch. The default scales the rate by square root."""
+        factor = (global_batch_size / self.global_batch_size) ** 0.5
+        return self.replace(
+            global_batch_size=global_batch_size, learning_rate=self.learning_rate * factor
+        )
+
+    def with_settings(self, settings: Mapping[str, Any], origin: str) -> Self:
+        """Apply `KEY=VALUE` changes; `targets.top1` reaches into a table."""
+        values = self.model_dump()
+        for key, value in settings.items():
+            table, dot, entry = key.partition(".")
+            if dot and isinstance(values.get(table), dict):
+                values[table] = {**values[table], entry: value}
+            else:
+                values[key] = value
+        return self.parse(values, origin)
+
+    def epoch_number(self, step: int, schedule: Schedule) -> float:
+        """The log's `epoch_num` after `step` steps: whole in the step that ends an epoch."""
+        epochs, surplus = divmod(step * self.global_batch_size, schedule.train_samples)
+        if surplus < self.global_batch_size and (epochs or not surplus):
+            return epochs
+        return round(epochs + surplus / schedule.train_samples, 6)
+
+    def steps_for(self, samples: float) -> int:
+        return int(-(-samples // self.global_batch_size))
+
+    def log_values(self, schedule: Schedule, batch_size: int) -> dict[str, Any]:
+        """The hyperparameters as the MLPerf log names them."""
+        return {"opt_base_learning_rate": self.learning_rate}
+
+    def rule_violations(self, batch_size: int) -> list[str]:
+        """Tunable values that the closed division does not allow."""
+        return []
+
+    def warnings(self) -> list[str]:
+        """Settings that are allowed but likely to waste the run."""
+        return []
+
+    def meets_targets(self, metrics: Mapping[str, float]) -> bool:
+        return bool(self.targets) and all(
+            metrics[name] <= target if name == "loss" else metrics[name] >= target
+            for name, target in self.targets.items()
+        )
+
+
+class ReferencePoint(Record):
+    """Hyperparameters with which the reference converged at one global batch."""
+
+    global_batch_size: PositiveInt
+    learning_rate: PositiveFloat
+
+
+Point = TypeVar("Point", bound=ReferencePoint)
+
+
+def settings_near(points: Iterable[Point], global_batch_size: int) -> dict[str, Any]:
+    """The nearest point's values, its rate moved to this batch by square root.
+
+    Decay, momentum and warm-up were tuned together at each point, so they are not interpolated.
+    """
+    nearest = min(points, key=lambda point: abs(log(point.global_batch_size / global_batch_size)))
+    rate = nearest.learning_rate * (global_batch_size / nearest.global_batch_size) ** 0.5
+    return {
+        **dict(nearest),
+        "global_batch_size": global_batch_size,
+        "learning_rate": float(f"{rate:.6g}"),
+    }

@@ -1,0 +1,41 @@
+"""The frozen record that all configuration is made of."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from trainmark.errors import InputError, suggest
+
+Precision = Literal["fp32", "tf32", "fp16", "bf16"]
+Loader = Literal["dali", "torch"]
+Scaling = Literal["keep-batch", "rescale"]
+Source = Literal["published", "derived"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, values: Any, origin: object) -> Self:
+        """Validate `values`; an error names `origin`, the file or option they came from."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            problems = " ".join(cls._describe(problem) for problem in error.errors()[:5])
+            raise InputError(f"{origin}: {problems}") from None
+
+    @classmethod
+    def _describe(cls, problem: Mapping[str, Any]) -> str:
+        key = ".".join(str(part) for part in problem["loc"])
+        if problem["type"] == "extra_forbidden":
+            fix = suggest(key, cls.model_fields) if len(problem["loc"]) == 1 else "Remove it."
+            return f"unknown key {key}. {fix}"
+        if problem["type"] == "missing":
+            return f"{key} is missing. Add it."
+        message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        return f"{key} cannot be {problem['input']!r:.80}. {message}." if key else f"{message}."
+
+    def replace(self, origin: object = "The configuration", /, **changes: Any) -> Self:
+        values = {key: getattr(self, key) for key in type(self).model_fields}
+        return self.parse({**values, **changes}, origin)

@@ -1,0 +1,192 @@
+"""Resolves benchmark, platform and options, in that order of rising precedence."""
+
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+from trainmark.config.batching import choose_batching
+from trainmark.config.benchmarks import Benchmark, find_benchmark
+from trainmark.config.hardware import detect_platform
+from trainmark.config.launcher import Placement
+from trainmark.config.options import Options
+from trainmark.config.plan import Plan
+from trainmark.config.platforms import Platform, PlatformConfig, find_platform
+from trainmark.config.recipe import Recipe
+from trainmark.config.record import Loader, Precision
+from trainmark.errors import InputError, suggest
+
+_MEMORY_HEADROOM = 0.85
+_CPU_MEMORY_GB = 8
+
+
+def resolve(name: str | Path, options: Options, placement: Placement | None = None) -> Plan:
+    benchmark = find_benchmark(name)
+    options = _normalised(options)
+    platform, config = _platform_and_config(benchmark, options)
+    nodes, devices = _topology(platform, options, placement)
+    precision = options.precision or config.precision or platform.fastest_precision
+    compile = config.compile if options.compile is None else options.compile
+    platform.check_supports(precision, compile)
+
+    base = benchmark.recipe(options.quick)
+    if config.global_batch_size:
+        base = base.rescaled(config.global_batch_size)
+    base = base.with_settings(config.recipe, f"The config for {platform.name}")
+    fits = _batch_that_fits(benchmark, platform, config, precision, base, options)
+    batching = choose_batching(
+        options, nodes * devices, fits, base.global_batch_size, config.scaling
+    )
+    recipe = _final_recipe(benchmark, base, batching.global_batch_size, options)
+
+    notes = recipe.warnings()
+    if recipe.global_batch_size != base.global_batch_size:
+        notes.append(
+            f"The global batch is {recipe.global_batch_size}, not {base.global_batch_size}; "
+            "the learning rate and schedule are rescaled."
+        )
+    if precision == "fp16" and platform.accelerator == "cpu":
+        notes.append("Most CPUs only emulate fp16; bf16 or fp32 will be far faster.")
+    published = config.source == "published" and recipe == base
+    return Plan(
+        locator=benchmark.locator,
+        options=options,
+        platform=platform,
+        recipe=recipe,
+        nodes=nodes,
+        devices=devices,
+        batch_size=batching.batch_size,
+        accumulation=batching.accumulation,
+        scaling=batching.scaling,
+        precision=precision,
+        loader=_loader(platform, options, notes),
+        compile=compile,
+        source="published" if published else "derived",
+        reference=config.reference if recipe == base else "",
+        notes=tuple(notes),
+        not_submittable_because=tuple(_departures(benchmark, recipe, batching.batch_size, options)),
+    )
+
+
+def _normalised(options: Options) -> Options:
+    """Absolute paths, so that a saved plan works from any folder; and one spelling per key."""
+    settings = dict(options.settings)
+    changes: dict[str, Any] = {
+        key: settings.pop(key) for key in ("batch_size", "global_batch_size") if key in settings
+    }
+    for key in ("data", "out", "predictions", "resume", "weights", "platform"):
+        value = getattr(options, key)
+        if value is not None:
+            path = Path(value).expanduser().absolute()
+            if key == "platform":
+                changes[key] = str(path if path.is_file() else value)
+            elif key == "weights":
+                changes[key] = str(path if path.exists() else value)
+            else:
+                changes[key] = path
+    return options.replace("--set", settings=settings, **changes)
+
+
+def _platform_and_config(benchmark: Benchmark, options: Options) -> tuple[Platform, PlatformConfig]:
+    if options.platform:
+        platform, config = find_platform(options.platform, benchmark)
+    elif (platform := detect_platform()).accelerator == "cpu":
+        platform, config = find_platform("CPU", benchmark)
+    else:
+        config = PlatformConfig()
+    if options.quick:
+        config = PlatformConfig(precision=config.precision)
+    return platform, config
+
+
+def _topology(platform: Platform, options: Options, placement: Placement | None) -> tuple[int, int]:
+    if placement is None:
+        return options.nodes or platform.nodes, options.devices or platform.devices
+    for flag, asked, started in (
+        ("--nodes", options.nodes, placement.nodes),
+        ("--devices", options.devices, placement.local_size),
+    ):
+        if asked not in (None, started):
+            raise InputError(
+                f"{flag} is {asked}, but the launcher started {placement.local_size} rank(s) on "
+                f"each of {placement.nodes} node(s). Start one rank per device, or drop {flag}."
+            )
+    return placement.nodes, placement.local_size
+
+
+def _batch_that_fits(
+    benchmark: Benchmark,
+    platform: Platform,
+    config: PlatformConfig,
+    precision: Precision,
+    recipe: Recipe,
+    options: Options,
+) -> int:
+    wide = ("fp32", "tf32")
+    memory = benchmark.manifest.memory
+    if config.batch_size:
+        tuned_for = config.precision or platform.fastest_precision
+        halve = precision in wide and tuned_for not in wide
+        return max(1, config.batch_size // 2) if halve else config.batch_size
+    if options.quick or not memory.per_sample_gb:
+        return recipe.global_batch_size
+    free_gb = (platform.memory_gb or _CPU_MEMORY_GB) * _MEMORY_HEADROOM - memory.fixed_gb
+    count = int(free_gb / (memory.per_sample_gb * (2 if precision in wide else 1)))
+    return count - count % 8 if count >= 16 else max(1, count)
+
+
+def _final_recipe(
+    benchmark: Benchmark, base: Recipe, global_batch_size: int, options: Options
+) -> Recipe:
+    unchanged = global_batch_size == base.global_batch_size
+    recipe = base if unchanged else base.rescaled(global_batch_size)
+    if options.model:
+        recipe = recipe.replace("--model", model=options.model)
+    recipe = recipe.with_settings(options.settings, "--set")
+    for metric in recipe.targets:
+        if metric not in benchmark.manifest.metrics:
+            raise InputError(
+                f"{benchmark.name} has no metric {metric} to set a target on. "
+                + suggest(metric, benchmark.manifest.metrics)
+            )
+    return recipe
+
+
+def _loader(platform: Platform, options: Options, notes: list[str]) -> Loader:
+    if options.loader:
+        return options.loader
+    if platform.accelerator == "cuda" and platform.compute_capability is None:
+        notes.append("DALI needs an NVIDIA GPU, so the torch loader is used.")
+    elif not dali_is_installed():
+        notes.append("DALI is not installed, so the torch loader is used.")
+    else:
+        return "dali"
+    return "torch"
+
+
+def dali_is_installed() -> bool:
+    try:
+        return importlib.util.find_spec("nvidia.dali") is not None
+    except ModuleNotFoundError:
+        return False
+
+
+def _departures(
+    benchmark: Benchmark, recipe: Recipe, batch_size: int, options: Options
+) -> list[str]:
+    if benchmark.manifest.mlperf_name is None:
+        return [f"{benchmark.name} is not an MLPerf benchmark"]
+    if options.quick:
+        return ["the quick recipe is not the MLPerf recipe"]
+    official = benchmark.recipe(quick=False)
+    free = recipe.tunable | {"global_batch_size", "eval_batch_size", "train_samples"}
+    reasons = [
+        f"{key} is {value}, not {getattr(official, key)}"
+        for key, value in recipe
+        if key not in free and value != getattr(official, key)
+    ]
+    reasons += recipe.rule_violations(batch_size)
+    if options.max_steps:
+        reasons.append("--max-steps cuts the recipe short")
+    if not options.clear_caches:
+        reasons.append("the rules want the page cache cleared; pass --clear-caches")
+    return reasons

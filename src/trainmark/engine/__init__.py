@@ -1,0 +1,1 @@
+"""The loop and what it stands on. Internal: see docs/api.md for the public names."""

@@ -1,0 +1,41 @@
+"""Describes any exception as one of trainmark's two errors, in a form that crosses processes."""
+
+import json
+import traceback
+
+from trainmark.errors import InputError, RunError
+
+Failure = InputError | RunError
+_PEER_GONE = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "Read error")
+
+
+def as_failure(error: BaseException, rank: int, world_size: int) -> Failure:
+    if isinstance(error, InputError | RunError):
+        return error
+    text = str(error)
+    if world_size > 1 and any(sign in text for sign in _PEER_GONE):
+        return RunError(
+            f"Rank {rank} lost contact with another rank, which was probably killed. "
+            "Look in the system log of its node."
+        )
+    if "shared memory" in text or "(shm)" in text:
+        return RunError(
+            f"The loader ran out of shared memory: {text.strip().splitlines()[-1]} "
+            "Enlarge /dev/shm (docker run --ipc=host), or lower --workers."
+        )
+    where = f"Rank {rank} crashed" if world_size > 1 else "The run crashed"
+    return RunError(f"{where}:\n{''.join(traceback.format_exception(error)).rstrip()}")
+
+
+def encode_failure(failure: Failure) -> str:
+    result = failure.result if isinstance(failure, RunError) else None
+    return json.dumps([failure.exit_code, str(failure), result])
+
+
+def decode_failure(text: str | bytes) -> Failure:
+    exit_code, message, result = json.loads(text)
+    if exit_code == InputError.exit_code:
+        return InputError(message)
+    failure = RunError(message)
+    failure.result = result
+    return failure

@@ -1,0 +1,130 @@
+"""The one training loop. It owns the clock, evaluation and stopping."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from trainmark.config.recipe import Schedule
+from trainmark.engine.checkpoints import Checkpoints
+from trainmark.engine.clock import Clock
+from trainmark.engine.monitor import Reading, StepMonitor
+from trainmark.engine.signals import StopRequest
+from trainmark.engine.state import RunState
+from trainmark.engine.trainer import Trainer
+from trainmark.observe.events import Evaluated, Moment, Observer, Stepped
+from trainmark.results.result import Status
+
+Ending = tuple[Status, str]
+
+
+class Loop:
+    def __init__(
+        self,
+        trainer: Trainer,
+        state: RunState,
+        clock: Clock,
+        schedule: Schedule,
+        observers: Sequence[Observer],
+        stop: StopRequest,
+        checkpoints: Checkpoints | None,
+    ) -> None:
+        self._trainer, self._workload = trainer, trainer.workload
+        self._plan, self._recipe = trainer.workload.plan, trainer.workload.plan.recipe
+        self._state, self._clock, self._schedule = state, clock, schedule
+        self._observers, self._stop, self._checkpoints = observers, stop, checkpoints
+        self._monitor = StepMonitor(trainer.workload.ranks)
+
+    def run(self) -> Ending:
+        """Train until an evaluation meets the targets, or until something ends the run."""
+        first_batch = self._state.step * self._plan.accumulation
+        with closing(self._workload.train_batches(first_batch)) as batches:
+            ending = self._train_and_evaluate(batches)
+            self._clock.stop()
+        return ending
+
+    def _train_and_evaluate(self, batches: Iterator[Any]) -> Ending:
+        state = self._state
+        for last_step in self._schedule.evaluation_steps:
+            if last_step < state.step or last_step <= state.evaluated_step:
+                continue
+            last_epoch = self._recipe.epoch_number(last_step, self._schedule)
+            for observer in self._observers:
+                observer.block_started(self.moment(state.step), last_epoch)
+            if ending := self.train_until(last_step, batches):
+                return ending
+            if self._recipe.meets_targets(self._evaluate().metrics):
+                return "success", "The target was reached."
+        if self._recipe.targets:
+            return "not_converged", f"The target was not reached in {state.step:,} steps."
+        return "success", f"All {state.step:,} steps were trained."
+
+    def train_until(self, last_step: int, batches: Iterator[Any]) -> Ending | None:
+        state, every = self._state, self._plan.options.checkpoint_every
+        while state.step < last_step:
+            self._step(batches)
+            save = every is not None and state.step % every == 0
+            readings = self._read(drain=save or state.step == last_step)
+            stop = any(reading.stop_requested for reading in readings)
+            if stop:
+                readings += self._read(drain=True)
+            if bad := next((reading for reading in readings if reading.divergence), None):
+                return "diverged", self._divergence_message(bad)
+            if (save or stop) and self._checkpoints:
+                with self._clock.phase("checkpoint"):
+                    self._checkpoints.save(self._trainer, state, self._clock, required=stop)
+            if stop:
+                return "interrupted", f"A signal stopped the run after step {state.step:,}."
+        return None
+
+    def _step(self, batches: Iterator[Any]) -> None:
+        trainer, state, accumulation = self._trainer, self._state, self._plan.accumulation
+        rate = self._workload.adjust_optimizer(trainer.optimizer, state.step, self._schedule)
+        losses = []
+        for micro_batch in range(1, accumulation + 1):
+            with self._clock.phase("data_wait"):
+                batch = next(batches)
+            with self._clock.phase("compute"):
+                losses.append(trainer.accumulate(batch, is_last=micro_batch == accumulation))
+        with self._clock.phase("compute"):
+            trainer.update()
+            state.step += 1
+            loss = torch.stack(losses).sum()
+            self._monitor.submit(state.step, rate, loss, trainer.loss_scale(), self._stop.is_set)
+
+    def _read(self, drain: bool) -> list[Reading]:
+        readings = []
+        for reading in self._monitor.readings(drain):
+            readings.append(reading)
+            scale = reading.loss_scale if self._plan.precision == "fp16" else None
+            at, waited_s = self.moment(reading.step), self._clock.phases_s["data_wait"]
+            for observer in self._observers:
+                observer.stepped(Stepped(at, reading.loss, reading.learning_rate, scale, waited_s))
+        return readings
+
+    def _evaluate(self) -> Evaluated:
+        started_ms = self._clock.now_ms
+        with self._clock.phase("evaluation"):
+            scores = self._trainer.evaluate()
+        self._state.check_counted(scores.samples)
+        at = self.moment(self._state.step)
+        evaluation = Evaluated(started_ms, at, scores.metrics, scores.samples)
+        self._state.evaluations.append(evaluation)
+        for observer in self._observers:
+            observer.evaluated(evaluation)
+        return evaluation
+
+    def moment(self, step: int) -> Moment:
+        epoch = self._recipe.epoch_number(step, self._schedule)
+        samples = step * self._recipe.global_batch_size
+        return Moment(step, epoch, samples, self._clock.elapsed_s, self._clock.now_ms)
+
+    def _divergence_message(self, reading: Reading) -> str:
+        precision = ", or --precision bf16 or fp32" if self._plan.precision == "fp16" else ""
+        return (
+            f"{reading.divergence} at step {reading.step:,}, with learning rate "
+            f"{reading.learning_rate:.4g} (base {self._recipe.learning_rate:g}) and global batch "
+            f"{self._recipe.global_batch_size}. Try a lower --set learning_rate=..., "
+            f"or a larger --global-batch-size{precision}."
+        )

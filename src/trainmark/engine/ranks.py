@@ -1,0 +1,118 @@
+"""This process among the others, and the few collectives that benchmarks need."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from trainmark.config.launcher import Placement
+from trainmark.config.plan import Plan
+from trainmark.engine.device import claim_device, cores_per_rank
+from trainmark.engine.failures import Failure, as_failure
+from trainmark.engine.watchdog import Watchdog
+from trainmark.errors import RunError
+
+Value = TypeVar("Value")
+_RENDEZVOUS_TIMEOUT = timedelta(minutes=5)
+# Dead ranks are the watchdog's job. This must outlast rank 0 indexing data or compiling.
+_COLLECTIVE_TIMEOUT = timedelta(minutes=60)
+
+
+class Ranks:
+    def __init__(
+        self, placement: Placement, device: torch.device, watchdog: Watchdog | None = None
+    ) -> None:
+        self.rank = placement.rank
+        self.world_size = placement.world_size
+        self.local_rank = placement.local_rank
+        self.is_main = placement.rank == 0
+        self.device = device
+        #: This rank's share of the node's cores.
+        self.cores = cores_per_rank(placement)
+        self._watchdog = watchdog
+
+    def sum(self, values: Sequence[float] | torch.Tensor) -> list[float]:
+        """Add up over all ranks, in float64 so that counts stay exact."""
+        total = torch.as_tensor(values, dtype=torch.float64, device=self.device).clone()
+        if self.world_size > 1:
+            dist.all_reduce(total)
+        return total.tolist()
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value, in rank order, on every rank."""
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def from_main(self, compute: Callable[[], Value]) -> Value:
+        """Call `compute` on rank 0 alone, and give all ranks its result."""
+        box: list[Any] = [compute() if self.is_main else None]
+        if self.world_size > 1:
+            dist.broadcast_object_list(box)
+        value: Value = box[0]
+        return value
+
+    def barrier(self) -> None:
+        self.sum([0])
+
+    def _first_failure(self, error: BaseException) -> Failure:
+        own = as_failure(error, self.rank, self.world_size)
+        return self._watchdog.first_failure(own) if self._watchdog else own
+
+    def _when_stuck(self, callback: Callable[[Failure], None]) -> None:
+        if self._watchdog:
+            self._watchdog.on_stuck = callback
+
+
+@contextmanager
+def join(plan: Plan, placement: Placement) -> Iterator[Ranks]:
+    """Meet the other ranks. Whatever fails on one is raised on all, as a `Failure`."""
+    if placement.world_size == 1:
+        try:
+            yield Ranks(placement, claim_device(plan, placement))
+        except Exception as error:
+            raise as_failure(error, 0, 1) from None
+        return
+
+    store = _rendezvous(placement)
+    # Its own connection: a store's client is locked while a collective's set-up waits on it.
+    watchdog = Watchdog(dist.PrefixStore("watchdog", store.clone()), placement)
+    watchdog.start()
+    try:
+        device = claim_device(plan, placement)
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            store=dist.PrefixStore("ranks", store),
+            rank=placement.rank,
+            world_size=placement.world_size,
+            timeout=_COLLECTIVE_TIMEOUT,
+            device_id=device if device.type == "cuda" else None,
+        )
+        ranks = Ranks(placement, device, watchdog)
+        yield ranks
+        ranks.barrier()
+        watchdog.stop()
+        ranks.barrier()
+    except Exception as error:
+        own = as_failure(error, placement.rank, placement.world_size)
+        raise watchdog.first_failure(own) from None
+    dist.destroy_process_group()
+
+
+def _rendezvous(placement: Placement) -> dist.Store:
+    try:
+        meeting = dist.rendezvous(
+            placement.rendezvous, placement.rank, placement.world_size, timeout=_RENDEZVOUS_TIMEOUT
+        )
+        store: dist.Store = next(meeting)[0]
+    except (RuntimeError, ValueError) as error:
+        raise RunError(
+            f"Rank {placement.rank} could not meet the others at {placement.rendezvous}: "
+            f"{str(error).splitlines()[0]} Check that every node started and can reach the "
+            "first, or set MASTER_ADDR and MASTER_PORT."
+        ) from None
+    return store

@@ -1,0 +1,51 @@
+"""Turns a signal into a request that the loop honours between steps."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+# One Ctrl-C can arrive twice, from the terminal and from a launcher.
+_REPEAT_AFTER_S = 1.0
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with_parent() -> None:
+    """An orphan would keep its GPU and its sockets."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+@contextmanager
+def handling_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
+    def handler(number: int, frame: FrameType | None) -> None:
+        handle(number)
+
+    is_main = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.signal(number, handler) for number in STOP_SIGNALS if is_main}
+    try:
+        yield
+    finally:
+        for number, old in previous.items():
+            signal.signal(number, old)
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self._first_at: float | None = None
+
+    @property
+    def is_set(self) -> bool:
+        return self._first_at is not None
+
+    def receive(self, number: int) -> None:
+        if self._first_at is None:
+            self._first_at = time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._first_at > _REPEAT_AFTER_S:
+            os._exit(128 + signal.SIGINT)  # a second Ctrl-C does not wait for a checkpoint

@@ -1,0 +1,92 @@
+"""Starts one process for each device of this machine, and sees that all of them end.
+
+Unlike torchrun it keeps the exit code, and it meets through a file, so it needs no free port.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from trainmark.config.launcher import JOB_FOLDER_VARIABLE
+from trainmark.config.plan import Plan
+from trainmark.engine.failures import Failure, decode_failure
+from trainmark.engine.signals import handling_stop_signals
+from trainmark.errors import RunError
+from trainmark.files import write_json
+
+# Long enough for the watchdog to let rank 0 write its result.
+_GRACE_S = 15.0
+
+
+def spawn(task: str, plan: Plan, arguments: dict[str, Any]) -> Any:
+    with tempfile.TemporaryDirectory(prefix="trainmark-") as name:
+        folder = Path(name)
+        job = {"task": task, "plan": plan.describe(), "arguments": arguments}
+        write_json(folder / "job.json", job)
+        workers: list[subprocess.Popen[bytes]] = []
+
+        def forward(number: int) -> None:
+            for worker in workers:
+                worker.send_signal(number)
+
+        try:
+            with handling_stop_signals(forward):
+                workers.extend(_start(folder, rank, plan.devices) for rank in range(plan.devices))
+                first_dead = _wait(workers, folder)
+        finally:
+            for worker in workers:
+                worker.kill()
+                worker.wait()
+        if first_dead is not None:
+            raise _failure(folder, first_dead, workers[first_dead].returncode)
+        return json.loads((folder / "outcome.json").read_text(encoding="utf-8"))
+
+
+def _start(folder: Path, rank: int, world_size: int) -> subprocess.Popen[bytes]:
+    environment = {
+        **os.environ,
+        JOB_FOLDER_VARIABLE: str(folder),
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(world_size),
+        "LOCAL_WORLD_SIZE": str(world_size),
+    }
+    # The ranks share what was bound to this one task.
+    environment.pop("SLURM_CPU_BIND", None)
+    command = [sys.executable, "-P", "-m", "trainmark.engine.worker"]
+    return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL)
+
+
+def _wait(workers: list[subprocess.Popen[bytes]], folder: Path) -> int | None:
+    """The first rank to fail, if any."""
+    first_dead, deadline = None, float("inf")
+    while time.monotonic() < deadline:
+        codes = [worker.poll() for worker in workers]
+        failed = sorted((code, rank) for rank, code in enumerate(codes) if code)
+        if failed and first_dead is None:
+            first_dead, deadline = failed[0][1], time.monotonic() + _GRACE_S
+        if None not in codes:
+            break
+        time.sleep(0.05)
+    return first_dead
+
+
+def _failure(folder: Path, rank: int, code: int) -> Failure:
+    reports = sorted(folder.glob("failure_*"))
+    failure = decode_failure(reports[0].read_bytes()) if reports else None
+    if code > 0:
+        return failure or RunError(
+            f"Rank {rank} ended with exit code {code}; see its output above."
+        )
+    killed = RunError(
+        f"Rank {rank} was killed by {signal.Signals(-code).name}, so the job was stopped. "
+        "If nobody killed it, the machine may be out of memory: see dmesg."
+    )
+    killed.result = failure.result if isinstance(failure, RunError) else None
+    return killed

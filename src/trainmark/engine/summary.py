@@ -1,0 +1,51 @@
+"""Works out a result's figures."""
+
+import math
+from typing import Any
+
+from trainmark.config.plan import Plan
+from trainmark.engine.clock import Clock
+from trainmark.engine.state import RunState
+from trainmark.engine.system import versions
+from trainmark.results.result import Result, Status
+
+
+def summarise(
+    plan: Plan, state: RunState, clock: Clock, status: Status, departures: list[str], **rest: Any
+) -> Result:
+    wall_s, samples = clock.elapsed_s, state.step * plan.recipe.global_batch_size
+    rate = samples / wall_s if wall_s else 0.0
+    last = state.evaluations[-1] if state.evaluations else None
+    metrics = last.metrics if last else {}
+    reached = status == "success" and bool(plan.recipe.targets)
+    reasons = departures if status == "success" else [*departures, f"the run ended as {status}"]
+    return Result(
+        benchmark=plan.benchmark.name,
+        status=status,
+        wall_s=wall_s,
+        time_to_train_s=wall_s if reached else None,
+        steps=state.step,
+        epochs=samples / state.data.train_samples if state.data else 0,
+        samples_trained=samples,
+        sample_unit=plan.benchmark.manifest.sample_unit,
+        eval_samples=last.samples if last else 0,
+        metrics={name: value if math.isfinite(value) else None for name, value in metrics.items()},
+        targets=plan.recipe.targets,
+        samples_per_s=rate,
+        samples_per_s_per_device=rate / plan.world_size,
+        phases_s=clock.phases_s,
+        platform=plan.platform.name,
+        model=plan.recipe.model,
+        world_size=plan.world_size,
+        batch_size=plan.batch_size,
+        accumulation=plan.accumulation,
+        global_batch_size=plan.recipe.global_batch_size,
+        precision=plan.precision,
+        loader=plan.loader,
+        compiled=plan.compile,
+        seed=state.seed,
+        versions=versions(),
+        submittable=not reasons,
+        not_submittable_because=reasons,
+        **rest,
+    )

@@ -1,0 +1,131 @@
+"""Model, optimizer and precision: everything that one optimizer step touches."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from trainmark.engine.device import autocast, synchronize
+from trainmark.engine.workload import Evaluation, Workload
+
+# DDP lays out its buckets after one step, and compilation and cuDNN settle by the third.
+_TUNING_STEPS = 3
+
+
+class Trainer:
+    def __init__(self, workload: Workload[Any, Any]) -> None:
+        self.workload = workload
+        self._plan, self._ranks, self._device = workload.plan, workload.ranks, workload.device
+        torch.manual_seed(workload.seed)
+        self.model = workload.build_model().train()
+        self.optimizer = workload.build_optimizer(self.model)
+        self.scaler = self._new_scaler()
+        if self._plan.compile:
+            workload.compile(self.model)
+        self._parallel = _distribute(self.model) if self._ranks.world_size > 1 else None
+        self._one = torch.ones((), device=self._device)
+        self._seed_rank()
+
+    def accumulate(self, batch: Any, is_last: bool) -> torch.Tensor:
+        """Add one micro-batch's gradients. Ranks exchange them only with the last."""
+        local = self._parallel is not None and not is_last
+        with self._parallel.no_sync() if self._parallel and local else nullcontext():
+            with autocast(self._device, self._plan.precision):
+                loss = self.workload.loss(self._parallel or self.model, batch)
+            loss = loss.float() / self._plan.accumulation
+            self.scaler.scale(loss).backward()
+        return loss.detach()
+
+    def update(self) -> None:
+        self.scaler.unscale_(self.optimizer)
+        if limit := self._plan.recipe.max_grad_norm:
+            nn.utils.clip_grad_norm_(self.model.parameters(), limit, foreach=True)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+
+    def loss_scale(self) -> torch.Tensor:
+        """On the device: `GradScaler.get_scale` would wait for it."""
+        return self.scaler.scale(self._one)
+
+    def evaluate(self) -> Evaluation:
+        self._average_batch_norm()
+        evaluation: Evaluation = self._in_evaluation_mode(self.workload.evaluate)
+        return evaluation
+
+    def warm_up(self) -> None:
+        """Compile, tune and allocate on made-up data, then put every state back as it was."""
+        tunes = self._device.type == "cuda" or self._plan.compile
+        initial = {
+            name: value.to("cpu", copy=True) for name, value in self.model.state_dict().items()
+        }
+        for group in self.optimizer.param_groups:
+            group["lr"] = 0.0
+        for step in range(_TUNING_STEPS if tunes else 1):
+            batch = self.workload.synthetic_batch(self._plan.batch_size, step)
+            if tunes and self._plan.accumulation > 1:
+                self.accumulate(batch, is_last=False)
+            self.accumulate(batch, is_last=True)
+            self.update()
+        if tunes:
+            self._in_evaluation_mode(self.workload.warm_up_evaluation)
+        self.model.load_state_dict(initial)
+        self.optimizer.state.clear()
+        self.scaler = self._new_scaler()
+        self._seed_rank()
+        synchronize(self._device)
+
+    def fits(self, batch_size: int) -> bool:
+        """Whether two steps at this batch fit in memory. Spoils the weights."""
+        try:
+            for step in range(2):
+                batch = self.workload.synthetic_batch(batch_size, step)
+                with autocast(self._device, self._plan.precision):
+                    loss = self.workload.loss(self.model, batch)
+                loss.backward()
+                self.optimizer.step()
+        except torch.OutOfMemoryError:
+            return False
+        finally:
+            self.optimizer.zero_grad()
+        return True
+
+    def _in_evaluation_mode(self, work: Callable[[nn.Module], Any]) -> Any:
+        self.model.eval()
+        with torch.no_grad(), autocast(self._device, self._plan.precision):
+            outcome = work(self.model)
+        self.model.train()
+        return outcome
+
+    def _average_batch_norm(self) -> None:
+        """Each rank tracks its own statistics, but all must score the same model."""
+        statistics = [
+            buffer
+            for name, buffer in self.model.named_buffers()
+            if name.endswith(("running_mean", "running_var"))
+            and getattr(self.model.get_submodule(name.rpartition(".")[0]), "momentum", None)
+        ]
+        if self._parallel and statistics:
+            flat = torch.cat(statistics)
+            dist.all_reduce(flat)
+            flat /= self._ranks.world_size
+            torch._foreach_copy_(statistics, flat.split([len(item) for item in statistics]))
+
+    def _new_scaler(self) -> torch.amp.GradScaler:
+        return torch.amp.GradScaler(self._device.type, enabled=self._plan.precision == "fp16")
+
+    def _seed_rank(self) -> None:
+        """The ranks start from the same weights, but must not draw the same dropout."""
+        torch.manual_seed((self.workload.seed + 0x9E3779B1 * (self._ranks.rank + 1)) % 2**32)
+
+
+def _distribute(model: nn.Module) -> DistributedDataParallel:
+    known = inspect.signature(DistributedDataParallel).parameters
+    buffer_sync = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
+    options: dict[str, Any] = {buffer_sync: False}
+    return DistributedDataParallel(model, gradient_as_bucket_view=True, **options)

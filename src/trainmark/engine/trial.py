@@ -1,0 +1,199 @@
+"""One timed run: what comes before the loop, and what is written after it."""
+
+import shutil
+import socket
+import time
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from trainmark.config.plan import Plan
+from trainmark.engine.caches import clear_caches
+from trainmark.engine.checkpoints import Checkpoints
+from trainmark.engine.clock import Clock
+from trainmark.engine.failures import Failure
+from trainmark.engine.loop import Loop
+from trainmark.engine.memory import explain_out_of_memory, is_out_of_memory
+from trainmark.engine.ranks import Ranks
+from trainmark.engine.signals import StopRequest
+from trainmark.engine.state import RunState
+from trainmark.engine.summary import summarise
+from trainmark.engine.system import describe_system
+from trainmark.engine.trainer import Trainer
+from trainmark.engine.workload import make_workload
+from trainmark.errors import InputError, RunError
+from trainmark.files import write_json
+from trainmark.observe.events import Observer, RunStart
+from trainmark.observe.metrics import MetricsLog
+from trainmark.observe.mllog import MLLog
+from trainmark.observe.progress import Progress
+from trainmark.results.folder import RunFolder
+from trainmark.results.result import Result, Status, read_result
+
+
+class Trial:
+    def __init__(self, plan: Plan, ranks: Ranks, stop: StopRequest, command: list[str]) -> None:
+        assert plan.options.seed is not None
+        self._plan, self._ranks, self._stop, self._command = plan, ranks, stop, command
+        self._state = RunState(plan.options.seed, init_start_ms=int(time.time() * 1000))
+        self._clock = Clock(ranks.device)
+        self._is_resumed = plan.options.resume is not None
+        self._departures = list(plan.not_submittable_because)
+        self._trainer: Trainer | None = None
+        self._loop: Loop | None = None
+        self._folder = ranks.from_main(self._claim_folder)
+        self._observers: list[Observer] = []
+        if ranks.is_main:
+            files = [MLLog(self._folder.mllog, plan), MetricsLog(self._folder.metrics)]
+            self._observers = [*files, Progress(plan)]
+
+    def run(self) -> Result:
+        self._ranks._when_stuck(self._record_failure)
+        try:
+            status, message = self._train()
+            own = {"host": socket.gethostname(), "phases_s": self._clock.phases_s}
+            result = self._finish(status, message, self._ranks.gather(own))
+        except Exception as error:
+            self._clock.abandon()
+            if is_out_of_memory(error):
+                error = explain_out_of_memory(error, self._plan, self._trainer)
+            failure = self._ranks._first_failure(error)
+            self._record_failure(failure)
+            raise failure from None
+        finally:
+            self._ranks._when_stuck(lambda failure: None)
+            for observer in self._observers:
+                observer.close()
+            if self._trainer:
+                self._trainer.workload.close()
+        self._save_weights(status)
+        return self._ranks.from_main(lambda: result)
+
+    def _claim_folder(self) -> RunFolder:
+        if self._plan.options.resume is None:
+            return RunFolder.claim_next(self._plan.options.out)
+        folder = RunFolder(self._plan.options.resume)
+        if folder.result.exists() and read_result(folder.path).status == "success":
+            raise InputError(f"{folder.path} has already finished. Start a new run.")
+        return folder
+
+    def _train(self) -> tuple[Status, str]:
+        plan, ranks, clock = self._plan, self._ranks, self._clock
+        for note in plan.notes:
+            self._note(note)
+        workload = make_workload(plan, ranks, self._state.seed)
+        workload.note = self._note
+        workload.output_folder = self._folder.path if ranks.is_main else None
+        self._trainer = trainer = Trainer(workload)
+        trainer.warm_up()
+        checkpoints = Checkpoints(self._folder.checkpoints, ranks, self._note)
+        if self._is_resumed:
+            self._state = checkpoints.restore(trainer, clock)
+            self._departures.append("the run was resumed from a checkpoint")
+        self._system = describe_system(ranks)
+        caches_cleared = plan.options.clear_caches and self._clear_caches()
+
+        ranks.barrier()
+        clock.start()
+        state = self._state
+        state.run_start_ms = state.run_start_ms or clock.start_ms
+        with clock.phase("data_wait"):
+            data = workload.open_data()
+        schedule = plan.schedule(data.train_samples)
+        self._check_can_continue(data.fingerprint, schedule.max_steps)
+        state.data = data
+        self._departures += [*workload.departures, *filter(None, [data.unofficial_because])]
+        self._loop = Loop(trainer, state, clock, schedule, self._observers, self._stop, checkpoints)
+        self._describe_run(data.train_samples)
+        start = RunStart(
+            seed=state.seed,
+            schedule=schedule,
+            eval_samples=data.eval_samples,
+            closed_division=not self._departures,
+            caches_cleared=caches_cleared,
+            init_start_ms=state.init_start_ms,
+            run_start_ms=state.run_start_ms,
+            at=self._loop.moment(state.step),
+            evaluations=tuple(state.evaluations),
+        )
+        for observer in self._observers:
+            observer.run_started(start)
+        return self._loop.run()
+
+    def _clear_caches(self) -> bool:
+        is_first = self._ranks.local_rank == 0
+        own = (socket.gethostname(), clear_caches(self._plan.data)) if is_first else None
+        nodes = [node for node in self._ranks.gather(own) if node]
+        for host, cleared in nodes:
+            self._note(f"Caches on {host}: {cleared.description}.")
+        self._system["cache_clearing"] = [{"host": host, **item._asdict()} for host, item in nodes]
+        is_cold = all(cleared.is_cold for _, cleared in nodes)
+        if not is_cold:
+            self._departures.append("the page cache could not be cleared on every node")
+        return is_cold
+
+    def _check_can_continue(self, fingerprint: str, max_steps: int) -> None:
+        state = self._state
+        if state.data and state.data.fingerprint != fingerprint:
+            raise InputError(
+                f"The data has changed since {self._folder.path} was saved. "
+                "Restore it, or start a new run."
+            )
+        if state.step > max_steps:
+            raise InputError(
+                f"The checkpoint is at step {state.step:,}. Raise --max-steps past it."
+            )
+
+    def _describe_run(self, train_samples: int) -> None:
+        if self._ranks.is_main:
+            if self._is_resumed:
+                self._folder.reopen(self._state.step, self._state.evaluated_step)
+            write_json(self._folder.config, self._plan.describe(train_samples))
+            write_json(self._folder.system, self._system)
+
+    def _finish(self, status: Status, message: str, per_rank: list[dict[str, Any]]) -> Result:
+        if status == "interrupted":
+            message += f" Continue it with --resume {self._folder.path}"
+        result = summarise(
+            self._plan,
+            self._state,
+            self._clock,
+            status,
+            self._departures,
+            message=message,
+            run_folder=str(self._folder.path),
+            ranks=per_rank,
+            resumed=self._is_resumed,
+            command=self._command,
+            data=asdict(self._state.data) if self._state.data else None,
+        )
+        if self._loop:
+            for observer in self._observers:
+                observer.run_stopped(self._loop.moment(self._state.step), result)
+        if self._ranks.is_main:
+            write_json(self._folder.result, result.model_dump())
+        return result
+
+    def _record_failure(self, failure: Failure) -> None:
+        """Bad input before training leaves no trace; a failed resume leaves its folder alone."""
+        self._clock.abandon()
+        if not self._ranks.is_main or (self._is_resumed and self._loop is None):
+            return
+        if isinstance(failure, InputError) and self._loop is None:
+            shutil.rmtree(self._folder.path, ignore_errors=True)
+            return
+        with suppress(OSError):  # a full disk must not hide the failure itself
+            result = self._finish("failed", str(failure), [])
+            if isinstance(failure, RunError):
+                failure.result = result.model_dump()
+
+    def _save_weights(self, status: Status) -> None:
+        if self._ranks.is_main and self._trainer and status != "diverged":
+            try:
+                self._trainer.workload.save_weights(self._trainer.model, self._folder.checkpoints)
+            except OSError as error:
+                self._note(f"The result stands, but the weights could not be saved: {error}")
+
+    def _note(self, message: str) -> None:
+        for observer in self._observers:
+            observer.noted(message)

@@ -1,0 +1,121 @@
+"""Reading files as people save them, and writing files that are never seen half-done."""
+
+import codecs
+import json
+import math
+import os
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from trainmark.errors import InputError
+
+MEBIBYTE = 1 << 20
+# The TOML parser is quadratic in the length of a dotted key.
+_TOML_LIMIT_BYTES = 64 << 10
+_TOML_LIMIT_LINE = 1000
+
+
+def read_text(path: Path, limit_bytes: int) -> str:
+    """UTF-8 or UTF-16, with or without a byte-order mark, with any line ending."""
+    try:
+        with path.open("rb") as file:
+            too_large = os.fstat(file.fileno()).st_size > limit_bytes
+            raw = b"" if too_large else file.read(limit_bytes + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    if too_large or len(raw) > limit_bytes:
+        raise InputError(
+            f"{path} is larger than the limit of {limit_bytes:,} bytes. Is it the right file?"
+        )
+    try:
+        text = raw.decode(encoding_of(raw))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}, is not UTF-8 text. Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def encoding_of(start: bytes) -> str:
+    is_utf16 = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return "utf-16" if is_utf16 else "utf-8-sig"
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path, _TOML_LIMIT_BYTES)
+    if any(len(line) > _TOML_LIMIT_LINE for line in text.split("\n")):
+        raise InputError(f"{path} has a line of over {_TOML_LIMIT_LINE} characters. Split it.")
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply. Is it the right file?") from None
+
+
+def read_json(path: Path, limit_bytes: int = 16 * MEBIBYTE) -> Any:
+    try:
+        return json.loads(read_text(path, limit_bytes))
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}. Restore or correct it.") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply. Is it the right file?") from None
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON: NaN and infinity become null."""
+    return json.dumps(_finite(value), indent=indent, allow_nan=False, default=str)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return value
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a hidden sibling to write; it takes the place of `path` only when it is whole."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        yield partial
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as partial:
+        partial.write_text(to_json(value, indent=2) + "\n", encoding="utf-8")
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot create {path}: {error.strerror}. Choose another --out.") from None
+    if not os.access(path, os.W_OK):
+        raise InputError(f"Cannot write to {path}. Choose another --out.")
+
+
+def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
+    """A folder's entries by name, without those that tools and file managers leave behind."""
+    try:
+        with os.scandir(folder) as entries:
+            kept = [entry for entry in entries if not is_hidden(entry.name)]
+    except OSError as error:
+        raise InputError(f"Cannot list {folder}: {error.strerror}. Check the path.") from None
+    return sorted(kept, key=lambda entry: entry.name)
+
+
+def is_hidden(name: str) -> bool:
+    litter = ("__MACOSX", "__pycache__", "@eaDir", "lost+found", "Thumbs.db", "desktop.ini")
+    return name.startswith(".") or name in litter

@@ -1,0 +1,1 @@
+"""Observers of a run: they listen and never steer. Internal."""

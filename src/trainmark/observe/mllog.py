@@ -1,0 +1,89 @@
+"""Writes `mllog.txt` through mlperf-logging."""
+
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from mlperf_logging.mllog.mllog import MLLogger
+
+from trainmark.config.plan import Plan
+from trainmark.observe.events import Evaluated, Moment, Observer, RunStart
+from trainmark.results.result import Result
+
+
+class _StrictFileHandler(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        raise  # a log with a line missing must not pass for a whole one
+
+
+class MLLog(Observer):
+    def __init__(self, path: Path, plan: Plan) -> None:
+        self._plan = plan
+        self._handler = _StrictFileHandler(path, mode="w", encoding="utf-8", delay=True)
+        logger = logging.Logger("trainmark.mllog")
+        logger.addHandler(self._handler)
+        self._log = MLLogger(logger, root_dir=re.escape(str(Path(__file__).parents[2])))
+        self._block_epoch: float | None = None
+        self._started = False
+
+    def run_started(self, start: RunStart) -> None:
+        """The division depends on the data, which may be read only once the clock runs.
+
+        So the opening events are written now, each with the time at which it happened.
+        """
+        for key, value in self._opening(start).items():
+            self._log.event(key, value, time_ms=start.init_start_ms)
+        self._log.start("init_start", time_ms=start.init_start_ms)
+        self._log.end("init_stop", time_ms=start.run_start_ms)
+        self._log.start("run_start", time_ms=start.run_start_ms)
+        self._log.event("train_samples", start.schedule.train_samples, time_ms=start.run_start_ms)
+        self._log.event("eval_samples", start.eval_samples, time_ms=start.run_start_ms)
+        self._started = True
+        for evaluation in start.evaluations:
+            self.evaluated(evaluation)
+
+    def _opening(self, start: RunStart) -> dict[str, Any]:
+        plan = self._plan
+        return {
+            "cache_clear": start.caches_cleared,
+            "submission_benchmark": plan.benchmark.manifest.mlperf_name or plan.benchmark.name,
+            "submission_org": plan.options.org,
+            "submission_division": "closed" if start.closed_division else "open",
+            "submission_status": "onprem",
+            "submission_platform": f"{plan.nodes}x{plan.platform.name}",
+            "seed": start.seed,
+            "global_batch_size": plan.recipe.global_batch_size,
+            "gradient_accumulation_steps": plan.accumulation,
+            **plan.recipe.log_values(start.schedule, plan.batch_size),
+        }
+
+    def block_started(self, at: Moment, last_epoch: float) -> None:
+        self._block_epoch = int(at.epoch) + 1
+        span = {"first_epoch_num": self._block_epoch, "epoch_count": last_epoch - int(at.epoch)}
+        self._log.start("block_start", metadata=span, time_ms=at.time_ms)
+
+    def evaluated(self, evaluation: Evaluated) -> None:
+        names = self._plan.benchmark.manifest.logged_metrics
+        values = {key: evaluation.metrics[metric] for key, metric in names.items()}
+        accuracy = next(iter(values.values())) if len(values) == 1 else values
+        epoch, now = {"epoch_num": evaluation.at.epoch}, evaluation.at.time_ms
+        self._log.start("eval_start", metadata=epoch, time_ms=evaluation.started_ms)
+        self._log.end("eval_stop", metadata=epoch, time_ms=now)
+        self._log.event("eval_accuracy", accuracy, metadata=epoch, time_ms=now)
+        self._stop_block(now)
+
+    def run_stopped(self, at: Moment, result: Result) -> None:
+        if self._started:
+            self._stop_block(at.time_ms)
+            status = "success" if result.status == "success" else "aborted"
+            self._log.end("run_stop", metadata={"status": status}, time_ms=at.time_ms)
+
+    def _stop_block(self, time_ms: int) -> None:
+        if self._block_epoch is not None:
+            span = {"first_epoch_num": self._block_epoch}
+            self._log.end("block_stop", metadata=span, time_ms=time_ms)
+            self._block_epoch = None
+
+    def close(self) -> None:
+        self._handler.close()

@@ -1,0 +1,51 @@
+import shutil
+import sys
+import sysconfig
+
+import pytest
+from hypothesis import settings
+
+from support import ROOT, TOY, Ran, execute
+from trainmark.cli.main import invoke
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def cli(capfd, tmp_path, monkeypatch):
+    """Runs the command line in this process, in an empty folder, on the CPU."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("TRAINMARK_CACHE", str(tmp_path / "cache"))
+
+    def call(*arguments):
+        capfd.readouterr()
+        code = invoke(lambda: [str(argument) for argument in arguments])
+        return Ran(code, *capfd.readouterr())
+
+    return call
+
+
+@pytest.fixture
+def toy(cli):
+    return lambda *arguments: cli("run", TOY, "--json", *arguments)
+
+
+@pytest.fixture(scope="session")
+def installed_wheel(tmp_path_factory):
+    """An environment with trainmark from a wheel. It borrows only the dependencies."""
+    scratch = tmp_path_factory.mktemp("wheel")
+    litter = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, scratch / "source", symlinks=True, ignore=litter)
+    pip = [sys.executable, "-m", "pip"]
+    built = execute([*pip, "wheel", "--no-deps", "-w", scratch, scratch / "source"])
+    assert built.code == 0, built.err
+    shutil.rmtree(scratch / "source")
+    assert execute([sys.executable, "-m", "venv", "--without-pip", scratch / "env"]).code == 0
+    target = ["--python", scratch / "env/bin/python"]
+    assert execute([*pip, *target, "install", "--no-deps", *scratch.glob("*.whl")]).code == 0
+    site = next(scratch.glob("env/lib/*/site-packages"))
+    assert [path.name for path in site.iterdir() if "dist-info" not in path.name] == ["trainmark"]
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    return scratch / "env"

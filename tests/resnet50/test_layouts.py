@@ -1,0 +1,151 @@
+import shutil
+import tarfile
+
+import numpy as np
+import pytest
+from scipy.io import savemat
+
+from support import write_tfrecord
+from trainmark import InputError
+from trainmark.benchmarks.resnet50.data import open_dataset
+
+# Tench, goldfish and toilet tissue are ImageNet's labels 0, 1 and 999.
+TENCH, GOLDFISH, TISSUE = "n01440764", "n01443537", "n15075141"
+VAL_CLASSES, VAL_LABELS = [TISSUE, TENCH, GOLDFISH, TENCH], [999, 0, 1, 0]
+
+
+def labels(images):
+    return [images.read(index)[1] for index in range(len(images))]
+
+
+@pytest.fixture
+def flat(tmp_path, picture):
+    for name in (TENCH, GOLDFISH, TISSUE):
+        picture(tmp_path / "train" / name / f"{name}_1.JPEG")
+    for number in range(1, 5):
+        picture(tmp_path / "val" / f"ILSVRC2012_val_{number:08d}.JPEG")
+    return tmp_path
+
+
+def write_devkit(root, packed):
+    data = root / "ILSVRC2012_devkit_t12" / "data"
+    data.mkdir(parents=True)
+    fields = [("ILSVRC2012_ID", "O"), ("WNID", "O")]
+    savemat(
+        data / "meta.mat", {"synsets": np.array([(1, TISSUE), (2, GOLDFISH), (3, TENCH)], fields)}
+    )
+    (data / "ILSVRC2012_validation_ground_truth.txt").write_text("1\n3\n2\n3\n")
+    if packed:
+        shutil.make_archive(data.parent, "gztar", root, data.parent.name)
+        shutil.rmtree(data.parent)
+
+
+def test_litter_and_empty_folders_never_shift_a_label(folders, picture):
+    before = open_dataset(folders, 10)
+    for split in ("train", "val"):
+        picture(folders / split / ".ipynb_checkpoints" / "a.jpg")
+        picture(folders / split / "__MACOSX" / "ant" / "a.jpg")
+        (folders / split / "aardvark").mkdir()
+        (folders / split / "ant" / "._0.JPEG").write_bytes(b"junk")
+        (folders / split / "ant" / "notes.txt").write_text("x")
+    after = open_dataset(folders, 10)
+    assert after.classes == ("ant", "bee", "cat")
+    assert (labels(after.train), labels(after.val)) == (labels(before.train), labels(before.val))
+
+
+def test_validation_classes_are_mapped_by_name_or_refused(folders):
+    shutil.rmtree(folders / "val" / "ant")
+    assert set(labels(open_dataset(folders, 10).val)) == {1, 2}
+    (folders / "val" / "bee").rename(folders / "val" / "wasp")
+    with pytest.raises(InputError, match="wasp"):
+        open_dataset(folders, 10)
+
+
+def test_numbered_folders_keep_their_numbers(tmp_path, picture):
+    for name in ("2", "10"):
+        picture(tmp_path / "val" / name / "a.jpg")
+    assert labels(open_dataset(tmp_path, 1000, with_train=False).val) == [10, 2]
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_devkit_ids_are_translated(flat, packed):
+    write_devkit(flat, packed)
+    assert labels(open_dataset(flat, 1000).val) == VAL_LABELS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_synset_list_survives_windows_and_a_missing_image(flat, encoding):
+    listing = flat / "imagenet_2012_validation_synset_labels.txt"
+    listing.write_text("\n".join(VAL_CLASSES) + "\n\n", encoding=encoding, newline="\r\n")
+    (flat / "val" / "ILSVRC2012_val_00000002.JPEG").unlink()
+    assert labels(open_dataset(flat, 1000).val) == [999, 1, 0]
+
+
+def test_kaggles_solution_file(flat):
+    rows = [f"ILSVRC2012_val_{n + 1:08d},{name} 1 2 3 4" for n, name in enumerate(VAL_CLASSES)]
+    (flat / "LOC_val_solution.csv").write_text("\n".join(["ImageId,PredictionString", *rows[::-1]]))
+    assert labels(open_dataset(flat, 1000).val) == VAL_LABELS
+
+
+@pytest.mark.parametrize("lines", [None, VAL_CLASSES[:3], ["490", "361", "171", "822"]])
+def test_flat_images_without_fitting_labels_are_refused(flat, lines):
+    if lines:
+        (flat / "synset_labels.txt").write_text("\n".join(lines))
+    with pytest.raises(InputError, match=r"label|unknown"):
+        open_dataset(flat, 1000)
+
+
+@pytest.fixture
+def shards(tmp_path, picture):
+    image = picture(tmp_path / "a.jpg").read_bytes()
+    for name in ("train-00000-of-00002", "train-00001-of-00002", "validation-00000-of-00001"):
+        examples = [{"image/encoded": image, "image/class/label": [n + 1]} for n in VAL_LABELS]
+        write_tfrecord(tmp_path / name, examples)
+    return tmp_path
+
+
+def test_tfrecord_labels_start_at_one(shards):
+    data = open_dataset(shards, 1000)
+    assert (labels(data.train), labels(data.val)) == (VAL_LABELS * 2, VAL_LABELS)
+    assert data.val.read(3)[0] == (shards / "a.jpg").read_bytes()
+
+
+def test_a_truncated_or_missing_shard_is_named(shards):
+    shard = shards / "train-00001-of-00002"
+    shard.write_bytes(shard.read_bytes()[:-9])
+    with pytest.raises(InputError, match="train-00001-of-00002 breaks off in record 3"):
+        open_dataset(shards, 1000)
+    shard.unlink()
+    with pytest.raises(InputError, match="has 1 train shards, but their names say 2"):
+        open_dataset(shards, 1000)
+
+
+def test_data_check_names_every_bad_file(cli, folders):
+    assert cli("data", "check", "resnet50", "--data", folders).code == 0
+    bad = [folders / name for name in ("train/ant/0.JPEG", "train/bee/1.JPEG", "val/cat/2.JPEG")]
+    bad[0].write_bytes(b"")
+    bad[1].write_bytes(b"<html>")
+    bad[2].write_bytes(bad[2].read_bytes()[:-60])
+    ran = cli("data", "check", "resnet50", "--data", folders, "--json")
+    assert ran.code == 1
+    assert [problem.split(" is damaged")[0] for problem in ran.json["problems"]] == [*map(str, bad)]
+
+
+def test_prepared_quick_folders_equal_the_packaged_set(cli, tmp_path):
+    assert cli("data", "prepare", "resnet50", "--quick", "--out=set").code == 0
+    written, packaged = open_dataset(tmp_path / "set", 10), open_dataset(None, 10)
+    assert (len(written.train), written.classes) == (4096, packaged.classes)
+    assert all(written.val.read(index) == packaged.val.read(index) for index in range(1000))
+    cli("data", "prepare", "resnet50", "--quick", "--out=set").refused("already exists")
+
+
+def test_the_ilsvrc_archives_are_unpacked(cli, flat):
+    raw = flat / "raw"
+    write_devkit(raw, packed=True)
+    shutil.make_archive(raw / "ILSVRC2012_img_val", "tar", flat / "val")
+    with tarfile.open(raw / "ILSVRC2012_img_train.tar", "w") as outer:
+        for folder in sorted((flat / "train").iterdir()):
+            outer.add(shutil.make_archive(folder, "tar", folder), f"../{folder.name}.tar")
+    assert cli("data", "prepare", "resnet50", "--data", raw, "--out=made").code == 0
+    data = open_dataset(flat / "made", 1000)
+    assert (labels(data.train), labels(data.val)) == ([0, 1, 999], sorted(VAL_LABELS))

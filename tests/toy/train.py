@@ -1,0 +1,66 @@
+"""A tiny benchmark outside the package, with delays and faults on demand."""
+
+import itertools
+import os
+import signal
+import time
+
+import torch
+from torch import nn
+
+from trainmark import DataSummary, Evaluation, InputError, Workload
+
+
+def points(count, seed):
+    inputs = torch.randn(count, 4, generator=torch.Generator().manual_seed(seed))
+    return inputs, (inputs[:, 0] > inputs[:, 1]).long()
+
+
+class Toy(Workload):
+    def build_model(self):
+        stateful = [nn.BatchNorm1d(8), nn.Dropout(0.2)] if self.recipe.stateful else []
+        return nn.Sequential(nn.Linear(4, 8), *stateful, nn.Tanh(), nn.Linear(8, 2))
+
+    def build_optimizer(self, model):
+        return torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+
+    def synthetic_batch(self, batch_size, number):
+        return *points(batch_size, number), ""
+
+    def open_data(self):
+        self.train, self.val = points(self.recipe.train_samples, 1), points(101, 2)
+        fingerprint = self.plan.data.read_text() if self.plan.data else "toy"
+        return DataSummary(self.recipe.train_samples, 101, fingerprint)
+
+    def train_batches(self, first):
+        order, recipe = self.sample_order(self.recipe.train_samples), self.recipe
+        for number in itertools.count(first):
+            time.sleep(recipe.load_s)
+            is_due = self.ranks.rank == recipe.fault_rank and number >= recipe.fault_batch
+            fault = recipe.fault if is_due else ""
+            if fault.startswith("SIG") and number == recipe.fault_batch:
+                os.kill(os.getpid(), getattr(signal, fault))
+            if fault == "crash":
+                raise ZeroDivisionError("a toy crash")
+            if fault == "input":
+                raise InputError("toy.bin is damaged. Replace it.")
+            rows = order.indices(number)
+            yield self.train[0][rows], self.train[1][rows], fault
+
+    def loss(self, model, batch):
+        inputs, labels, fault = batch
+        if len(inputs) > self.recipe.largest_batch:
+            raise torch.OutOfMemoryError("out of memory")
+        time.sleep(self.recipe.compute_s)
+        logits = model(inputs)
+        if fault == "overflow":
+            logits.register_hook(lambda gradient: gradient * float("inf"))
+        loss = nn.functional.cross_entropy(logits.float(), labels)
+        return loss * float("nan") if fault == "nan" else loss
+
+    def evaluate(self, model):
+        time.sleep(self.recipe.evaluate_s)
+        first = self.ranks.rank + (self.recipe.fault == "miscount")
+        inputs, labels = (part[first :: self.ranks.world_size] for part in self.val)
+        correct, count = self.ranks.sum([(model(inputs).argmax(1) == labels).sum(), len(labels)])
+        return Evaluation({"top1": correct / count}, int(count))
