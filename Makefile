@@ -13,8 +13,13 @@ setup:
 test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not system"
 
-test-system: setup
-	$(BIN)/pytest -m system
+test-system: setup .venv/tensorflow
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m system
+
+# The optional extra, kept apart: other libraries would import it if they saw it.
+.venv/tensorflow: | setup
+	$(BIN)/pip install --quiet --target $@.partial --constraint constraints.txt tensorflow-cpu
+	mv $@.partial $@
 
 lint: setup
 	$(BIN)/ruff check .

@@ -7,7 +7,10 @@ from support import TRAINMARK, checker_objections, execute
 pytestmark = pytest.mark.system
 
 
-@pytest.mark.parametrize(("benchmark", "devices"), [("resnet50", 2)])
+@pytest.mark.parametrize(
+    ("benchmark", "devices"),
+    [("resnet50", 2), ("bert", 1), ("bert", 2), ("squad", 1), ("squad", 2)],
+)
 def test_quick_run(tmp_path, benchmark, devices):
     arguments = ["run", benchmark, "--quick", "--platform=CPU", "--devices", devices, "--seed=1"]
     ran = execute([*TRAINMARK, *arguments, "--json"], cwd=tmp_path, HF_HUB_OFFLINE=1)
@@ -15,6 +18,9 @@ def test_quick_run(tmp_path, benchmark, devices):
     assert (ran.code, result["loader"], result["world_size"]) == (0, "dali", devices), ran.err
     assert sum(result["phases_s"].values()) == pytest.approx(result["wall_s"], rel=0.01)
     assert checker_objections(result["run_folder"], tmp_path) == []
+    weights = ["--weights", result["run_folder"], "--platform=CPU", "--json"]
+    scored = execute([*TRAINMARK, "evaluate", benchmark, *weights], HF_HUB_OFFLINE=1)
+    assert scored.json["metrics"] == pytest.approx(result["metrics"], rel=2e-3)
 
 
 def test_an_installed_wheel_runs_outside_the_checkout(tmp_path, installed_wheel):

@@ -5,7 +5,13 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
-from trainmark.config.recipe import Recipe, ReferencePoint, Schedule, settings_near
+from trainmark.config.recipe import (
+    Recipe,
+    ReferencePoint,
+    Schedule,
+    beyond_reference,
+    settings_near,
+)
 
 Epochs = Annotated[int, Field(gt=0, le=100_000)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -97,7 +103,6 @@ class ResNetRecipe(Recipe):
         return {"opt_name": self.optimizer, **named, **own, "model_bn_span": batch_size}
 
     def rule_violations(self, batch_size: int) -> list[str]:
-        largest = max((point.global_batch_size for point in self.reference_points), default=0)
         doublings = math.log2(self.weight_decay / 1e-4) if self.weight_decay else 0.5
         broken = {
             "weight_decay must be 0.0001 times a power of two": not _is_whole(doublings),
@@ -109,11 +114,9 @@ class ResNetRecipe(Recipe):
             "SGD's learning_rate must be a multiple of 0.001": (
                 self.optimizer == "sgd" and not _is_whole(self.learning_rate * 1000)
             ),
-            f"the rules have no convergence point above a global batch of {largest:,}": (
-                self.global_batch_size > largest
-            ),
         }
-        return [rule for rule, is_broken in broken.items() if is_broken]
+        rules = [rule for rule, is_broken in broken.items() if is_broken]
+        return rules + beyond_reference(self.reference_points, self.global_batch_size)
 
 
 def _is_whole(number: float) -> bool:

@@ -48,7 +48,7 @@ class ResNet(Workload[ResNetRecipe, Batch]):
     def _load_model(self, source: str | Path) -> nn.Module:
         tensors, metadata = read_weights(locate_weights(source))
         self._trained_classes = tuple(json.loads(metadata.get("classes", "[]")))
-        if self.evaluates_only and "fc.weight" in tensors:
+        if self.purpose == "evaluate" and "fc.weight" in tensors:
             self._outputs = len(tensors["fc.weight"])
         self._outputs = int(metadata.get("outputs", self._outputs))
         model = build_classifier(self.recipe.model, self._outputs)
@@ -75,9 +75,9 @@ class ResNet(Workload[ResNetRecipe, Batch]):
         return summary
 
     def _index(self) -> tuple[Dataset, DataSummary]:
-        with_train = not self.evaluates_only
+        with_train = self.purpose != "evaluate"
         data = open_dataset(self.plan.data, self._outputs, with_train, self._trained_classes)
-        if self.evaluates_only and not self._trained_classes:
+        if self.purpose == "evaluate" and not self._trained_classes:
             self._check_foreign_labels(data.classes)
         fingerprint = "-".join(part.fingerprint() for part in (data.train, data.val) if part)
         train_samples = len(data.train) if data.train else 0

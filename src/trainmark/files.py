@@ -106,6 +106,12 @@ def make_folder(path: Path) -> None:
         raise InputError(f"Cannot write to {path}. Choose another --out.")
 
 
+def cache_folder() -> Path:
+    if chosen := os.environ.get("TRAINMARK_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trainmark"
+
+
 def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
     """A folder's entries by name, without those that tools and file managers leave behind."""
     try:

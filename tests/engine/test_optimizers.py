@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from trainmark.engine.optimizers import Lars, split_by_decay
+from trainmark.engine.optimizers import BertAdam, Lamb, Lars, split_by_decay
 
 SHAPES = [(4, 3, 3, 3), (5, 4), (5,), (2, 2), (3, 3)]
 RATES = [0.5, 2.0, 1.0, 0.1]
@@ -44,7 +44,28 @@ def test_lars_equals_the_formula_in_float64(trust):
         np.testing.assert_allclose(weight.detach(), w, rtol=2e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize("optimizer_class", [Lars])
+@pytest.mark.parametrize("optimizer_class", [Lamb, BertAdam])
+def test_lamb_and_bert_adam_equal_their_formulas_in_float64(optimizer_class):
+    weights, decay, is_lamb = make_weights(), 0.05, optimizer_class is Lamb
+    expected = [weight.detach().double().numpy() for weight in weights]
+    moments = [(np.zeros(shape), np.zeros(shape)) for shape in SHAPES]
+    optimizer = optimizer_class(split_by_decay(weights, decay), lr=0, betas=(0.66, 0.996))
+    for t, rate in enumerate(RATES, start=1):
+        for w, g, (m, v) in zip(expected, give_gradients(weights), moments, strict=True):
+            m[...], v[...] = 0.66 * m + 0.34 * g, 0.996 * v + 0.004 * g**2
+            m_hat, v_hat = (m / (1 - 0.66**t), v / (1 - 0.996**t)) if is_lamb else (m, v)
+            u, ratio = m_hat / (np.sqrt(v_hat) + 1e-6) + (decay if w.ndim > 1 else 0) * w, 1
+            if is_lamb and w.ndim > 1 and w.any() and u.any():
+                ratio = np.sqrt((w**2).sum() / (u**2).sum())
+            w -= rate / 10 * ratio * u
+        for group in optimizer.param_groups:
+            group["lr"] = rate / 10
+        optimizer.step()
+    for weight, w in zip(weights, expected, strict=True):
+        np.testing.assert_allclose(weight.detach(), w, rtol=1e-5, atol=2e-6)
+
+
+@pytest.mark.parametrize("optimizer_class", [Lars, Lamb, BertAdam])
 def test_an_overflowed_step_changes_nothing(optimizer_class):
     def train(factors):
         weights, scaler = make_weights(), torch.amp.GradScaler("cpu")

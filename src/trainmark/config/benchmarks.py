@@ -38,6 +38,8 @@ class Manifest(Record):
     metrics: tuple[str, ...]
     #: The metrics that `eval_accuracy` carries; several are logged as a table of these names.
     logged_metrics: dict[str, str]
+    #: Turns them into the fractions that the checker expects.
+    logged_scale: float = 1
     #: `module:name` references into the folder.
     recipe_class: str
     workload_class: str

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from math import log
+from math import ceil, log
 from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import PositiveFloat, PositiveInt
@@ -59,6 +59,10 @@ class Recipe(Record):
             global_batch_size=global_batch_size, learning_rate=self.learning_rate * factor
         )
 
+    def for_weights(self, source: str) -> Self:
+        """This recipe for `--weights` when `--model` is not given, if their name implies one."""
+        return self
+
     def with_settings(self, settings: Mapping[str, Any], origin: str) -> Self:
         """Apply `KEY=VALUE` changes; `targets.top1` reaches into a table."""
         values = self.model_dump()
@@ -109,15 +113,26 @@ class ReferencePoint(Record):
 Point = TypeVar("Point", bound=ReferencePoint)
 
 
-def settings_near(points: Iterable[Point], global_batch_size: int) -> dict[str, Any]:
+def settings_near(
+    points: Iterable[Point], global_batch_size: int, step_counts: Iterable[str] = ()
+) -> dict[str, Any]:
     """The nearest point's values, its rate moved to this batch by square root.
 
+    The values named in `step_counts` are stretched to cover the same samples.
     Decay, momentum and warm-up were tuned together at each point, so they are not interpolated.
     """
     nearest = min(points, key=lambda point: abs(log(point.global_batch_size / global_batch_size)))
-    rate = nearest.learning_rate * (global_batch_size / nearest.global_batch_size) ** 0.5
+    factor = global_batch_size / nearest.global_batch_size
     return {
         **dict(nearest),
+        **{key: ceil(getattr(nearest, key) / factor) for key in step_counts},
         "global_batch_size": global_batch_size,
-        "learning_rate": float(f"{rate:.6g}"),
+        "learning_rate": float(f"{nearest.learning_rate * factor**0.5:.10g}"),
     }
+
+
+def beyond_reference(points: Iterable[ReferencePoint], global_batch_size: int) -> list[str]:
+    largest = max((point.global_batch_size for point in points), default=0)
+    if global_batch_size > largest:
+        return [f"the rules have no convergence point above a global batch of {largest:,}"]
+    return []

@@ -141,6 +141,8 @@ def _final_recipe(
     recipe = base if unchanged else base.rescaled(global_batch_size)
     if options.model:
         recipe = recipe.replace("--model", model=options.model)
+    elif options.weights:
+        recipe = recipe.for_weights(str(options.weights))
     recipe = recipe.with_settings(options.settings, "--set")
     for metric in recipe.targets:
         if metric not in benchmark.manifest.metrics:

@@ -17,7 +17,7 @@ from trainmark.engine.workload import make_workload
 
 def perform(plan: Plan, ranks: Ranks, output_folder: str | None) -> dict[str, Any]:
     workload = make_workload(plan, ranks, plan.options.seed or 0)
-    workload.evaluates_only = True
+    workload.purpose = "evaluate"
     if ranks.is_main:
         workload.note = lambda message: print(message, file=sys.stderr)
         workload.output_folder = Path(output_folder) if output_folder else None
@@ -32,6 +32,7 @@ def perform(plan: Plan, ranks: Ranks, output_folder: str | None) -> dict[str, An
     return {
         "metrics": evaluation.metrics,
         "eval_samples": evaluation.samples,
+        "model": workload.model_name,
         "world_size": plan.world_size,
         "precision": plan.precision,
         "loader": plan.loader,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 Groups = list[dict[str, Any]]
@@ -96,3 +97,92 @@ class Lars(_LayerwiseOptimizer):
             nesterov=False,
             maximize=False,
         )
+
+
+class _AdamFamily(_LayerwiseOptimizer):
+    _first_step = 0.0
+
+    def __init__(
+        self,
+        groups: Groups,
+        lr: float,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-6,
+    ) -> None:
+        # "fused" tells `load_state_dict` to keep the step counts on the device.
+        super().__init__(groups, {"lr": lr, "betas": betas, "eps": eps, "fused": True})
+
+    def _adam(
+        self,
+        group: dict[str, Any],
+        weights: list[torch.Tensor],
+        gradients: list[torch.Tensor],
+        found_inf: torch.Tensor | None,
+        targets: list[torch.Tensor],
+        lr: float,
+        weight_decay: float,
+    ) -> None:
+        """Advance the moments of `weights`, and take AdamW's step on `targets`."""
+        for weight in weights:
+            if "step" not in self.state[weight]:
+                self.state[weight]["step"] = torch.full((), self._first_step, device=weight.device)
+        adam(
+            targets,
+            gradients,
+            self._buffers(weights, "exp_avg"),
+            self._buffers(weights, "exp_avg_sq"),
+            [],
+            [self.state[weight]["step"] for weight in weights],
+            fused=True,
+            found_inf=found_inf,
+            decoupled_weight_decay=True,
+            amsgrad=False,
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            lr=lr,
+            weight_decay=weight_decay,
+            eps=group["eps"],
+            maximize=False,
+        )
+
+
+class BertAdam(_AdamFamily):
+    """AdamW without bias correction, as BERT is fine-tuned."""
+
+    # This late, both corrections are exactly 1, so the fused kernel serves.
+    _first_step = 2.0**30
+
+    def _update(
+        self,
+        group: dict[str, Any],
+        weights: list[torch.Tensor],
+        gradients: list[torch.Tensor],
+        found_inf: torch.Tensor | None,
+    ) -> None:
+        self._adam(
+            group, weights, gradients, found_inf, weights, group["lr"], group["weight_decay"]
+        )
+
+
+class Lamb(_AdamFamily):
+    """u = Adam's corrected direction + decay * w;  w = w - lr * |w| / |u| * u."""
+
+    def _update(
+        self,
+        group: dict[str, Any],
+        weights: list[torch.Tensor],
+        gradients: list[torch.Tensor],
+        found_inf: torch.Tensor | None,
+    ) -> None:
+        rate, decay = group["lr"], group["weight_decay"]
+        if not group["adapt"]:
+            self._adam(group, weights, gradients, found_inf, weights, rate, decay)
+            return
+        # An Adam step of rate 1 from -decay * w ends at -u.
+        steps = list(torch._foreach_mul(weights, -decay))
+        self._adam(group, weights, gradients, found_inf, steps, 1.0, 0.0)
+        weight_norms, step_norms = _norms(weights), _norms(steps)
+        ratios = torch.where((weight_norms > 0) & (step_norms > 0), weight_norms / step_norms, 1.0)
+        rates = ratios * rate if found_inf is None else ratios * rate * (found_inf == 0)
+        torch._foreach_mul_(steps, rates.unbind())
+        torch._foreach_add_(weights, steps)

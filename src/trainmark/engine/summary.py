@@ -35,7 +35,6 @@ def summarise(
         samples_per_s_per_device=rate / plan.world_size,
         phases_s=clock.phases_s,
         platform=plan.platform.name,
-        model=plan.recipe.model,
         world_size=plan.world_size,
         batch_size=plan.batch_size,
         accumulation=plan.accumulation,

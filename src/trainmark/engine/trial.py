@@ -161,6 +161,7 @@ class Trial:
             status,
             self._departures,
             message=message,
+            model=self._trainer.workload.model_name if self._trainer else self._plan.recipe.model,
             run_folder=str(self._folder.path),
             ranks=per_rank,
             resumed=self._is_resumed,

@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from trainmark.engine.hub import download, is_hub_name
 from trainmark.errors import InputError, abridge
 from trainmark.files import replacing
 
@@ -19,7 +20,6 @@ WEIGHTS_FILE = "model.safetensors"
 FORMAT_VERSION = 1
 Tensors = dict[str, torch.Tensor]
 _FILE_NAMES = (WEIGHTS_FILE, "pytorch_model.bin")
-_FILE_SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".pkl", ".ckpt", ".tar")
 _WRAPPER_KEYS = ("model", "state_dict", "module")
 
 
@@ -41,29 +41,6 @@ def locate_weights(source: str | Path) -> Path:
         if downloaded := download(str(source), name):
             return downloaded
     raise InputError(f"{source} on the hub has no {' or '.join(_FILE_NAMES)}. Name another model.")
-
-
-def is_hub_name(source: str | Path) -> bool:
-    text = str(source)
-    looks_like_one = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", text) is not None
-    return looks_like_one and not text.endswith(_FILE_SUFFIXES) and not Path(text).exists()
-
-
-def download(repository: str, name: str) -> Path | None:
-    """A file of a hub model; `None` if the model has no such file."""
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        return Path(hf_hub_download(repository, name))
-    except Exception as error:
-        unreachable = isinstance(error, errors.LocalEntryNotFoundError)
-        if isinstance(error, errors.EntryNotFoundError) and not unreachable:
-            return None
-        raise InputError(
-            f"{repository} is not a path here, and the hub did not deliver its {name}: "
-            f"{str(error).strip().splitlines()[0]} Check the name, or download the model "
-            "elsewhere and name its folder."
-        ) from None
 
 
 def load_torch_file(path: Path) -> Any:

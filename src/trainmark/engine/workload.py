@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Literal, TypeVar, cast
 
 import torch
 from torch import nn
@@ -18,6 +18,7 @@ from trainmark.engine.weights import WEIGHTS_FILE, write_weights
 
 RecipeT = TypeVar("RecipeT", bound=Recipe)
 BatchT = TypeVar("BatchT")
+Purpose = Literal["train", "evaluate", "measure"]
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,10 @@ class Workload(ABC, Generic[RecipeT, BatchT]):
         self.device = ranks.device
         #: The same on all ranks.
         self.seed = seed
-        #: Set by `trainmark evaluate`, which needs no training set.
-        self.evaluates_only = False
+        #: What the result names as the model. Change it if weights bring another architecture.
+        self.model_name = plan.recipe.model
+        #: `evaluate` needs no training set, and `measure` (speed alone) no pretrained weights.
+        self.purpose: Purpose = "train"
         #: Where predictions and other files may go; set on rank 0 only.
         self.output_folder: Path | None = None
         #: Append what keeps this run out of the closed division, such as foreign weights.

@@ -64,8 +64,9 @@ class MLLog(Observer):
         self._log.start("block_start", metadata=span, time_ms=at.time_ms)
 
     def evaluated(self, evaluation: Evaluated) -> None:
-        names = self._plan.benchmark.manifest.logged_metrics
-        values = {key: evaluation.metrics[metric] for key, metric in names.items()}
+        manifest = self._plan.benchmark.manifest
+        names, scale = manifest.logged_metrics, manifest.logged_scale
+        values = {key: evaluation.metrics[metric] * scale for key, metric in names.items()}
         accuracy = next(iter(values.values())) if len(values) == 1 else values
         epoch, now = {"epoch_num": evaluation.at.epoch}, evaluation.at.time_ms
         self._log.start("eval_start", metadata=epoch, time_ms=evaluation.started_ms)

@@ -1,0 +1,73 @@
+"""`data check`: reads every sequence, and names what is wrong or repeated."""
+
+import hashlib
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trainmark.benchmarks.bert.architectures import architecture_of
+from trainmark.benchmarks.bert.data import find_corpus
+from trainmark.benchmarks.bert.recipe import BertRecipe
+from trainmark.benchmarks.bert.shards import Shard, find_fault, open_shard
+from trainmark.benchmarks.bert.vocabulary import local_vocabulary
+from trainmark.config.hardware import usable_cores
+from trainmark.config.plan import Plan
+from trainmark.errors import InputError
+
+_BLOCK_ROWS = 4096
+_NAMED_PER_SHARD = 10
+
+
+class _Report(NamedTuple):
+    samples: int
+    digest: str
+    problems: list[str]
+
+
+def check_data(plan: Plan) -> dict[str, Any]:
+    recipe = plan.recipe
+    assert isinstance(recipe, BertRecipe)
+    if plan.data is None:
+        raise InputError("`data check bert` needs --data, a folder of shards.")
+    corpus, vocabulary = find_corpus(plan.data), local_vocabulary(recipe, plan.options.weights)
+    vocab_size = len(vocabulary.tokens) if vocabulary else architecture_of(recipe.model).vocab_size
+    corpus.check_vocabulary(vocab_size, vocabulary)
+    sources = [*corpus.train, *corpus.eval]
+    workers = min(len(sources), plan.options.workers or usable_cores())
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        reports = list(pool.map(partial(_check, vocab_size, recipe.max_length), sources))
+
+    problems = [problem for report in reports for problem in report.problems]
+    first_with: dict[str, Path | Shard] = {}
+    for source, report in zip(sources, reports, strict=True):
+        if report.samples and first_with.setdefault(report.digest, source) != source:
+            problems.append(f"{source} holds the same sequences as {first_with[report.digest]}.")
+    train = sum(report.samples for report in reports[: len(corpus.train)])
+    held_out = sum(report.samples for report in reports) - train
+    return {
+        "train_shards": len(corpus.train),
+        "train_samples": train,
+        "eval_samples": held_out,
+        "unofficial_because": corpus.unofficial_because(train, held_out),
+        "problems": problems,
+    }
+
+
+def _check(vocab_size: int, max_length: int, source: Path | Shard) -> _Report:
+    digest, faults = hashlib.sha256(), []
+    try:
+        shard = open_shard(source)
+        for first in range(0, len(shard), _BLOCK_ROWS):
+            rows = range(first, min(first + _BLOCK_ROWS, len(shard)))
+            for row, sample in zip(rows, shard.read(rows), strict=True):
+                digest.update(sample.tokens.astype("<i4").tobytes())
+                if fault := find_fault(sample, vocab_size, max_length):
+                    faults.append(f"{source}, record {row}, {fault}.")
+    except InputError as error:
+        return _Report(0, "", [str(error)])
+    if len(faults) > _NAMED_PER_SHARD:
+        more = len(faults) - _NAMED_PER_SHARD
+        faults[_NAMED_PER_SHARD:] = [f"{source} has {more:,} more bad records."]
+    return _Report(len(shard), digest.hexdigest(), faults)

@@ -1,0 +1,121 @@
+"""Finds the training and evaluation shards in the folders that people have."""
+
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trainmark.benchmarks.bert.shards import HDF5_SUFFIXES, Shard, open_shard
+from trainmark.benchmarks.bert.vocabulary import Vocabulary
+from trainmark.errors import InputError, abridge
+from trainmark.files import read_json, visible_entries
+
+MANIFEST = "prepared.json"
+FORMAT_VERSION = 1
+_RECORD_NAME = re.compile(r".*\.tfrecords?|part-\d+-of-\d+|eval_10k")
+# NVIDIA's tree holds the same data several times over. The first of these that is there is used.
+_PREFERRED = ("varlength_shuffled", "varlength", "uncompressed")
+_MAX_DEPTH = 5
+_OFFICIAL_SHARD_COUNTS = (500, 2048, 4320)
+_OFFICIAL_TRAIN_SAMPLES = range(150_000_000, 163_000_000)
+_OFFICIAL_EVAL_SAMPLES = 10_000
+
+
+@dataclass(frozen=True)
+class Corpus:
+    train: Sequence[Path | Shard]
+    eval: Sequence[Path | Shard]
+    #: What `data prepare` recorded, if it made the shards.
+    manifest: dict[str, Any] | None = None
+
+    def fingerprint(self) -> str:
+        """Covers each shard's name and size, and the first sequence of each split."""
+        digest = hashlib.sha256()
+        for split in filter(None, (self.train, self.eval)):
+            for source in split:
+                size = source.stat().st_size if isinstance(source, Path) else len(source)
+                digest.update(repr((source.name, size)).encode())
+            digest.update(repr(open_shard(split[0]).read([0])[0].tokens.tolist()).encode())
+        return digest.hexdigest()[:16]
+
+    def check_vocabulary(self, vocab_size: int, vocabulary: Vocabulary | None) -> None:
+        made_with = (self.manifest or {}).get("vocabulary")
+        own = vocabulary.identity if vocabulary else {"size": vocab_size}
+        if made_with and not own.items() <= made_with.items():
+            raise InputError(
+                f"The shards were made with the vocabulary {made_with}, but the model has {own}. "
+                "Prepare the data with the same --weights or --model."
+            )
+
+    def unofficial_because(self, train_samples: int, eval_samples: int) -> str:
+        if self.manifest is not None:
+            return "the data was prepared from text, and is not MLPerf's Wikipedia set"
+        is_whole = (
+            len(self.train) in _OFFICIAL_SHARD_COUNTS and train_samples in _OFFICIAL_TRAIN_SAMPLES
+        )
+        if eval_samples == _OFFICIAL_EVAL_SAMPLES and (is_whole or not self.train):
+            return ""
+        return (
+            f"the data is not MLPerf's Wikipedia set: it has {train_samples:,} training sequences "
+            f"in {len(self.train):,} shard(s), and {eval_samples:,} for evaluation"
+        )
+
+
+def find_corpus(root: Path, with_train: bool = True) -> Corpus:
+    if root.is_file() and not with_train:
+        return Corpus([], [root], _manifest(root.parent.parent))
+    manifest, files = _manifest(root), list(_shard_files(root, 0))
+    held_out = [file for file in files if "eval" in str(file.relative_to(root)).lower()]
+    train = sorted(set(files) - set(held_out))
+    # eval_all is the pool from which the official 10,000 were drawn.
+    held_out = [file for file in held_out if "eval_all" not in file.name]
+    held_out = [file for file in held_out if "eval_10k" in file.name] or held_out
+    if not with_train:
+        held_out, train = held_out or train, []
+    if not held_out or (with_train and not train):
+        raise InputError(
+            f"{root} holds no {'training' if held_out else 'evaluation'} shards. It needs HDF5 or "
+            "TFRecord files, those for evaluation with `eval` in their path. "
+            "`trainmark data prepare bert` makes both from text."
+        )
+    return Corpus(_one_set(train) if train else [], _one_set(held_out), manifest)
+
+
+def _manifest(root: Path) -> dict[str, Any] | None:
+    if not (root / MANIFEST).is_file():
+        return None
+    manifest = read_json(root / MANIFEST)
+    if not isinstance(manifest, dict) or manifest.get("format_version") != FORMAT_VERSION:
+        raise InputError(f"{root / MANIFEST} was written by a newer trainmark. Upgrade to read it.")
+    if not manifest.get("complete"):
+        raise InputError(f"{root} is half prepared. Run the same `data prepare` again to finish.")
+    return manifest
+
+
+def _shard_files(folder: Path, depth: int) -> Iterator[Path]:
+    for entry in visible_entries(folder):
+        if entry.is_dir():
+            if depth < _MAX_DEPTH:
+                yield from _shard_files(Path(entry), depth + 1)
+        elif entry.name.lower().endswith(HDF5_SUFFIXES) or _RECORD_NAME.fullmatch(entry.name):
+            yield Path(entry)
+
+
+def _one_set(files: list[Path]) -> list[Path]:
+    def rank(folder: Path) -> tuple[int, bool]:
+        found = (place for place, word in enumerate(_PREFERRED) if folder.name.endswith(word))
+        return next(found, len(_PREFERRED)), by_folder[folder][0].suffix not in HDF5_SUFFIXES
+
+    by_folder: dict[Path, list[Path]] = {}
+    for file in files:
+        by_folder.setdefault(file.parent, []).append(file)
+    best = min(map(rank, by_folder))
+    chosen = [folder for folder in by_folder if rank(folder) == best]
+    if len(chosen) > 1 and best[0] == len(_PREFERRED):
+        raise InputError(
+            f"Several folders hold shards: {abridge(chosen)}. Name a folder with one training "
+            "set and one evaluation set; links will do."
+        )
+    return by_folder[chosen[-1]]

@@ -1,0 +1,99 @@
+"""BERT's hyperparameters, schedule and rules."""
+
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from trainmark.benchmarks.bert.architectures import model_named_by
+from trainmark.config.recipe import (
+    Recipe,
+    ReferencePoint,
+    Schedule,
+    beyond_reference,
+    settings_near,
+)
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class EncoderRecipe(Recipe):
+    """What pretraining and fine-tuning share."""
+
+    max_length: Annotated[int, Field(ge=8, le=8192)]
+    dropout: Fraction
+    weight_decay: NonNegativeFloat
+    #: A `vocab.txt`, where the weights come without one.
+    vocabulary: str | None = None
+    #: Follows the weights, or else the vocabulary, if unset.
+    lowercase: bool | None = None
+
+    def for_weights(self, source: str) -> Self:
+        return self.replace(model=model_named_by(source) or self.model)
+
+
+class LambPoint(ReferencePoint):
+    training_steps: int
+    beta_1: float
+    beta_2: float
+    warmup_steps: int = 0
+    start_warmup_step: int = 0
+    weight_decay: float = 0.01
+
+
+class BertRecipe(EncoderRecipe):
+    tunable: ClassVar[frozenset[str]] = frozenset(
+        {*LambPoint.model_fields, "epsilon", "vocabulary", "lowercase"}
+    )
+
+    #: For `data prepare`: masks per sequence, and differently masked copies of the text.
+    max_predictions: PositiveInt
+    duplicates: PositiveInt
+    training_steps: Annotated[int, Field(gt=0, le=10**8)]
+    warmup_steps: NonNegativeInt
+    start_warmup_step: int
+    beta_1: Fraction
+    beta_2: Fraction
+    epsilon: PositiveFloat
+    #: The rules' interval if unset.
+    eval_every_samples: PositiveInt | None = None
+    reference_points: tuple[LambPoint, ...]
+
+    def schedule(self, train_samples: int) -> Schedule:
+        by_rule = 25_000 * int(0.05 * (230.23 * self.global_batch_size + 3e6) / 25_000)
+        interval, last = self.steps_for(self.eval_every_samples or by_rule), self.training_steps
+        evaluations = tuple(range(interval, last, interval))
+        return Schedule(train_samples, self.warmup_steps, last, last, evaluations)
+
+    def learning_rate_at(self, step: int, schedule: Schedule) -> float:
+        into_warmup = step - self.start_warmup_step
+        if into_warmup < self.warmup_steps:
+            return self.learning_rate * max(0, into_warmup) / max(1, self.warmup_steps)
+        return self.learning_rate * max(0.0, 1 - step / self.training_steps)
+
+    def epoch_number(self, step: int, schedule: Schedule) -> float:
+        return step * self.global_batch_size
+
+    def rescaled(self, global_batch_size: int) -> Self:
+        own = LambPoint(**{key: getattr(self, key) for key in LambPoint.model_fields})
+        counts = ("training_steps", "warmup_steps", "start_warmup_step")
+        return self.replace(
+            **settings_near(self.reference_points or [own], global_batch_size, counts)
+        )
+
+    def log_values(self, schedule: Schedule, batch_size: int) -> dict[str, Any]:
+        return {
+            "opt_name": "lamb",
+            "opt_base_learning_rate": self.learning_rate,
+            "opt_lamb_epsilon": self.epsilon,
+            "opt_lamb_beta_1": self.beta_1,
+            "opt_lamb_beta_2": self.beta_2,
+            "opt_lamb_weight_decay_rate": self.weight_decay,
+            "opt_lamb_learning_rate_decay_poly_power": 1.0,
+            "opt_learning_rate_training_steps": self.training_steps,
+            "opt_learning_rate_warmup_steps": self.warmup_steps,
+            "num_warmup_steps": self.warmup_steps,
+            "start_warmup_step": self.start_warmup_step,
+        }
+
+    def rule_violations(self, batch_size: int) -> list[str]:
+        return beyond_reference(self.reference_points, self.global_batch_size)

@@ -1,0 +1,60 @@
+"""An endless, shuffled stream over shards, in memory that does not grow with their number."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from trainmark.benchmarks.bert.shards import Ints, Shard, open_shard
+
+_SHARDS_PER_WINDOW = 8
+
+
+@dataclass(frozen=True)
+class _Window:
+    first: int
+    shards: list[Shard]
+    #: For each place in the window, which shard and which row.
+    owners: Ints
+    rows: Ints
+
+
+class ShardStream:
+    """Each epoch takes the shards in a new order, and shuffles the rows of eight at a time.
+
+    Every rank follows the same stream, so the count of shards need not match that of ranks.
+    """
+
+    def __init__(self, sources: Sequence[Path | Shard], seed: int) -> None:
+        self._windows = self._make_windows(sources, seed)
+        self._window: _Window | None = None
+
+    def take(self, first: int, count: int) -> list[tuple[Shard, int]]:
+        """Shard and row at these places. Calls must move forward."""
+        places: list[tuple[Shard, int]] = []
+        while len(places) < count:
+            position = first + len(places)
+            while self._window is None or position >= self._window.first + len(self._window.rows):
+                self._window = next(self._windows)
+            window = self._window
+            assert position >= window.first
+            span = slice(position - window.first, first + count - window.first)
+            pairs = zip(window.owners[span].tolist(), window.rows[span].tolist(), strict=True)
+            places += [(window.shards[owner], row) for owner, row in pairs]
+        return places
+
+    @staticmethod
+    def _make_windows(sources: Sequence[Path | Shard], seed: int) -> Iterator[_Window]:
+        first = 0
+        for epoch in itertools.count():
+            random = np.random.default_rng([seed, epoch])
+            order = random.permutation(len(sources))
+            for chosen in np.array_split(order, -(-len(order) // _SHARDS_PER_WINDOW)):
+                shards = [open_shard(sources[index]) for index in chosen]
+                starts = np.cumsum([0, *map(len, shards)])
+                shuffled = random.permutation(starts[-1])
+                owners = np.searchsorted(starts, shuffled, side="right") - 1
+                yield _Window(first, shards, owners.astype(np.int8), shuffled - starts[owners])
+                first += len(shuffled)

@@ -1,0 +1,150 @@
+"""What BERT pretraining gives the loop."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.optim import Optimizer
+
+from trainmark.benchmarks.bert import weights
+from trainmark.benchmarks.bert.data import find_corpus
+from trainmark.benchmarks.bert.loader import Batches, SequenceLoader, pack_samples
+from trainmark.benchmarks.bert.model import PretrainingModel
+from trainmark.benchmarks.bert.packaged import packaged_corpus
+from trainmark.benchmarks.bert.packing import Batch, place
+from trainmark.benchmarks.bert.recipe import BertRecipe
+from trainmark.benchmarks.bert.shards import HDF5_SUFFIXES, Shard, open_shard
+from trainmark.benchmarks.bert.synthetic import synthetic_lengths, synthetic_sample
+from trainmark.benchmarks.bert.vocabulary import find_vocabulary, local_vocabulary
+from trainmark.engine.optimizers import Lamb, split_by_decay
+from trainmark.engine.workload import DataSummary, Evaluation, Workload
+
+_NVIDIA_CHECKPOINT = "phase1/model.ckpt-28252.pt"
+# Counting TFRecords means reading them. Past this size, the count is estimated from one shard.
+_COUNTED_BYTES = 1 << 30
+
+
+class Bert(Workload[BertRecipe, Batch]):
+    def build_model(self) -> nn.Module:
+        recipe, source = self.recipe, self._weights_source()
+        pretrained = weights.read_pretrained(source) if source else None
+        self._architecture = weights.choose_architecture(
+            recipe.model, self.plan.options.model is not None, pretrained
+        )
+        self.model_name = self._architecture.name
+        self._vocabulary = local_vocabulary(recipe, source)
+        weights.check_fits(self._architecture, self._vocabulary)
+        is_official = (
+            pretrained and pretrained.is_mlperf_checkpoint and self.model_name == recipe.model
+        )
+        if not (is_official or self.plan.options.quick):
+            self.departures.append("the run does not start from MLPerf's checkpoint")
+        # The reference computes GELU in its tanh form, whatever its config file says.
+        stock = weights.build_stock(
+            "BertForPreTraining", self._architecture, recipe.dropout, "gelu_pytorch_tanh"
+        )
+        model = PretrainingModel(stock)
+        weights.initialise(model, pretrained, is_new=lambda name: False)
+        return model.to(self.device)
+
+    def _weights_source(self) -> str | Path | None:
+        options, data = self.plan.options, self.plan.data
+        if options.weights or options.quick or data is None or self.purpose == "measure":
+            return options.weights
+        if (data / _NVIDIA_CHECKPOINT).is_file() and not options.model:
+            self.note(f"Starting from {data / _NVIDIA_CHECKPOINT}.")
+            return data / _NVIDIA_CHECKPOINT
+        self.note(
+            "No --weights: starting from random weights, from which the target is out of reach. "
+            "Pass MLPerf's model.ckpt-28252."
+        )
+        return None
+
+    def build_optimizer(self, model: nn.Module) -> Optimizer:
+        recipe = self.recipe
+        groups = split_by_decay(model.parameters(), recipe.weight_decay)
+        return Lamb(groups, recipe.learning_rate, (recipe.beta_1, recipe.beta_2), recipe.epsilon)
+
+    def compile(self, model: nn.Module) -> None:
+        assert isinstance(model, PretrainingModel)
+        model.compile_layers()
+
+    def synthetic_batch(self, batch_size: int, number: int) -> Batch:
+        random, sizes = np.random.default_rng([number, self.ranks.rank]), self._architecture
+        longest = min(self.recipe.max_length, sizes.max_position_embeddings)
+        samples = [
+            synthetic_sample(length, sizes.vocab_size, self.recipe.max_predictions, random)
+            for length in synthetic_lengths(batch_size, longest, random)
+        ]
+        return place(pack_samples(samples, self.device.type), self.device)
+
+    def open_data(self) -> DataSummary:
+        root, with_train = self.plan.data, self.purpose != "evaluate"
+        if root is None:
+            vocabulary = find_vocabulary(self.recipe, self.plan.options.weights)
+            corpus = packaged_corpus(self.recipe, vocabulary, with_train)
+        else:
+            corpus = self.ranks.from_main(lambda: find_corpus(root, with_train))
+        corpus.check_vocabulary(self._architecture.vocab_size, self._vocabulary)
+        self._corpus = corpus
+        estimate = self.ranks.from_main(lambda: _estimated_count(corpus.train))
+        train_samples, eval_samples = (
+            estimate or self._count(corpus.train),
+            self._count(corpus.eval),
+        )
+        return DataSummary(
+            train_samples,
+            eval_samples,
+            self.ranks.from_main(corpus.fingerprint),
+            corpus.unofficial_because(train_samples, eval_samples),
+            {"train_shards": len(corpus.train), "train_samples_estimated": bool(estimate)},
+        )
+
+    def _count(self, sources: Sequence[Path | Shard]) -> int:
+        own = sources[self.ranks.rank :: self.ranks.world_size]
+        return int(self.ranks.sum([sum(len(open_shard(source)) for source in own)])[0])
+
+    def train_batches(self, first: int) -> Batches:
+        return SequenceLoader(self, self._corpus.train, self._architecture).training(first)
+
+    def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
+        token_logits, next_logits = model(batch)
+        labels = batch["masked_labels"]
+        summed = functional.cross_entropy(token_logits.float(), labels, reduction="sum")
+        next_loss = functional.cross_entropy(next_logits.float(), batch["next_labels"])
+        return summed / (len(labels) + 1e-5) + next_loss
+
+    def warm_up_evaluation(self, model: nn.Module) -> None:
+        model(self.synthetic_batch(self.plan.eval_batch_size, 0))
+
+    def evaluate(self, model: nn.Module) -> Evaluation:
+        totals = torch.zeros(4, dtype=torch.float64, device=self.device)
+        loader = SequenceLoader(self, self._corpus.eval, self._architecture)
+        with closing(loader.evaluation()) as batches:
+            for batch in batches:
+                logits, labels = model(batch)[0].float(), batch["masked_labels"]
+                totals[0] += len(batch["lengths"])
+                totals[1] += len(labels)
+                totals[2] += (logits.argmax(dim=1) == labels).sum()
+                totals[3] += functional.cross_entropy(logits, labels, reduction="sum")
+        samples, masked, correct, loss = self.ranks.sum(totals)
+        masked = max(masked, 1)
+        return Evaluation(
+            {"masked_lm_accuracy": correct / masked, "loss": loss / masked}, int(samples)
+        )
+
+    def save_weights(self, model: nn.Module, folder: Path) -> None:
+        assert isinstance(model, PretrainingModel)
+        weights.save_folder(model, self._vocabulary, folder)
+
+
+def _estimated_count(sources: Sequence[Path | Shard]) -> int | None:
+    records = [s for s in sources if isinstance(s, Path) and s.suffix.lower() not in HDF5_SUFFIXES]
+    sizes = [path.stat().st_size for path in records]
+    if len(records) < len(sources) or sum(sizes) <= _COUNTED_BYTES:
+        return None
+    return round(len(open_shard(records[0])) * sum(sizes) / sizes[0])

@@ -1,0 +1,1 @@
+"""Fine-tuning BERT on SQuAD. It has no MLPerf entry."""

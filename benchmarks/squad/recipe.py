@@ -1,0 +1,58 @@
+"""The hyperparameters and schedule of SQuAD fine-tuning."""
+
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+
+from trainmark.benchmarks.bert.recipe import EncoderRecipe, Fraction
+from trainmark.config.recipe import Schedule
+
+# Room for [CLS] and two [SEP]; some other tokenizers use four.
+_SPECIAL_TOKENS = 4
+
+
+class SquadRecipe(EncoderRecipe):
+    version: Annotated[Literal["1.1", "2.0"], BeforeValidator(str)]
+    #: How far each window starts after the one before, in tokens.
+    doc_stride: PositiveInt
+    max_query_length: PositiveInt
+    n_best: PositiveInt
+    max_answer_length: PositiveInt
+    #: In 2.0, abstain when the null answer beats the best span by more than this.
+    null_threshold: float
+    warmup_share: Fraction
+    epochs: Annotated[float, Field(gt=0, le=10_000)]
+    evals_per_epoch: Annotated[int, Field(gt=0, le=100)]
+    default_f1: dict[str, float]
+
+    @model_validator(mode="after")
+    def _leaves_room_for_the_context(self) -> Self:
+        if self.max_query_length + _SPECIAL_TOKENS >= self.max_length:
+            raise ValueError("max_query_length leaves no room in max_length. Set both")
+        return self
+
+    def with_settings(self, settings: Mapping[str, Any], origin: str) -> Self:
+        """Unless it is set, the target follows the model's size and the data's version."""
+        recipe = super().with_settings(settings, origin)
+        size = "base" if "-base-" in recipe.model else "large"
+        f1 = recipe.default_f1.get(f"{size} {recipe.version}")
+        if f1 is None or "targets" in settings or "targets.f1" in settings:
+            return recipe
+        return recipe.replace(targets={**recipe.targets, "f1": f1})
+
+    def schedule(self, train_samples: int) -> Schedule:
+        total = self.steps_for(self.epochs * train_samples)
+        parts = range(1, math.ceil(self.epochs * self.evals_per_epoch))
+        evaluations = (self.steps_for(n * train_samples / self.evals_per_epoch) for n in parts)
+        return Schedule(
+            train_samples, int(total * self.warmup_share), total, total, (*evaluations,)
+        )
+
+    def learning_rate_at(self, step: int, schedule: Schedule) -> float:
+        assert isinstance(schedule.decay_steps, int)
+        if step < schedule.warmup_steps:
+            return self.learning_rate * (step + 1) / schedule.warmup_steps
+        left = max(0, schedule.decay_steps - step)
+        return self.learning_rate * left / (schedule.decay_steps - schedule.warmup_steps)

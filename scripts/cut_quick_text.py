@@ -1,0 +1,27 @@
+"""Cut the quick BERT text out of Debian's bible-kjv, and train its vocabulary."""
+
+import lzma
+import subprocess
+from itertools import groupby
+from pathlib import Path
+
+from tokenizers import BertWordPieceTokenizer
+
+TARGET = Path(__file__).parent.parent / "benchmarks/bert/quick"
+PASSAGES = "Gen1:1-2Ki25:30"
+VOCABULARY_SIZE = 2048
+
+
+def main() -> None:
+    printed = subprocess.run(["bible", "-f", PASSAGES], check=True, capture_output=True, text=True)
+    verses = [line.split(" ", 1) for line in printed.stdout.splitlines()]
+    chapters = groupby(verses, key=lambda verse: verse[0].partition(":")[0])
+    text = "\n\n".join("\n".join(verse for _, verse in chapter) for _, chapter in chapters)
+    (TARGET / "text.txt.xz").write_bytes(lzma.compress(text.encode(), preset=9))
+    tokenizer = BertWordPieceTokenizer()
+    tokenizer.train_from_iterator([text], vocab_size=VOCABULARY_SIZE, show_progress=False)
+    tokenizer.save_model(str(TARGET))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+import gzip
+import json
+
+import numpy as np
+import pytest
+
+from support import settings, shared_data
+from trainmark.benchmarks.bert.instances import InstanceMaker
+from trainmark.benchmarks.bert.packaged import TEXT, packaged_chapters
+from trainmark.benchmarks.bert.shards import open_shard
+from trainmark.benchmarks.bert.text import read_documents
+from trainmark.benchmarks.bert.vocabulary import read_vocabulary
+
+VOCABULARY = read_vocabulary(TEXT.with_name("vocab.txt"))
+DOCUMENTS = [["One & two.", "Three said Mr. Four!", "Five."], ["Six."]]
+PARAGRAPHS = "One & two. Three said Mr. Four!\nFive."
+
+
+def unmasked(sample):
+    tokens = sample.tokens.copy()
+    tokens[sample.masked_positions] = sample.masked_labels
+    return tokens
+
+
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        ("a.txt", f"{PARAGRAPHS}\n\n\nSix.".encode()),
+        ("a.txt", f"{PARAGRAPHS}\n\nSix.\n".replace("\n", "\r\n").encode("utf-8-sig")),
+        ("a.txt", f"{PARAGRAPHS}\n\nSix.\n".encode("utf-16")),
+        ("a.gz", gzip.compress(f"{PARAGRAPHS}\n\nSix.\n".encode())),
+        (
+            "wiki_00",
+            f'<doc id="1">\nT\n\n{PARAGRAPHS}\n</doc>\n<doc id="2">\nU\n\nSix.\n</doc>'.encode(),
+        ),
+        ("wiki_00", (json.dumps({"text": PARAGRAPHS}) + '\n{"text": "Six."}').encode()),
+    ],
+    ids=["plain", "windows", "utf-16", "gzip", "tags", "json"],
+)
+def test_every_form_of_text_gives_the_same_documents(tmp_path, name, contents):
+    (tmp_path / name).write_bytes(contents)
+    assert list(read_documents(tmp_path / name)) == DOCUMENTS
+
+
+def test_instances_follow_the_papers_proportions():
+    samples = InstanceMaker(VOCABULARY, 128, 20).make(packaged_chapters()[1], 5, "seed")
+    shown = np.concatenate([sample.tokens[sample.masked_positions] for sample in samples])
+    labels = np.concatenate([sample.masked_labels for sample in samples])
+    assert len(labels) / sum(len(s.tokens) for s in samples) == pytest.approx(0.15, abs=0.005)
+    assert (shown == VOCABULARY.ids["[MASK]"]).mean() == pytest.approx(0.8, abs=0.01)
+    assert (shown == labels).mean() == pytest.approx(0.1, abs=0.01)
+    assert np.mean([sample.next_label for sample in samples]) == pytest.approx(0.55, abs=0.07)
+    assert max(len(sample.tokens) for sample in samples) == 128
+    for sample in samples:
+        separators = np.flatnonzero(unmasked(sample) == VOCABULARY.ids["[SEP]"])
+        assert separators.tolist() == [sample.segments.argmax() - 1, len(sample.tokens) - 1]
+
+
+def test_the_quick_target_is_far_above_guessing_the_commonest_token(cli):
+    samples = InstanceMaker(VOCABULARY, 32, 5).make(packaged_chapters()[1], 1, "eval")
+    labels = np.concatenate([sample.masked_labels for sample in samples])
+    target = cli("plan", "bert", "--quick", "--json").json["targets"]["masked_lm_accuracy"]
+    assert target > 3 * np.bincount(labels).max() / len(labels)
+
+
+def test_preparing_holds_out_whole_articles_and_can_be_restarted(cli, tmp_path):
+    words = [token for token in VOCABULARY.tokens[300:] if token.isalpha()][:30]
+    (tmp_path / "raw.txt").write_text("\n\n".join(f"{word} {word}.\n" * 40 for word in words))
+    command = ["data", "prepare", "bert", "--quick", "--data=raw.txt", "--out=set", "--json"]
+    counts = cli(*command).json
+    train, held_out = (next((tmp_path / "set" / split).iterdir()) for split in ("train", "eval"))
+
+    def words_in(path):
+        shard = open_shard(path)
+        ids = np.concatenate([unmasked(sample) for sample in shard.read(range(len(shard)))])
+        return {VOCABULARY.tokens[token] for token in ids} & set(words)
+
+    assert words_in(held_out) == set(words[::10])
+    assert words_in(train) == set(words) - set(words[::10])
+
+    manifest, written = tmp_path / "set" / "prepared.json", train.stat().st_mtime_ns
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "complete": None}))
+    held_out.unlink()
+    cli("run", "bert", "--quick", "--data=set").refused("half prepared")
+    assert cli(*command).json == counts
+    assert train.stat().st_mtime_ns == written
+    cli(*command, "--seed=2").refused("other seed")
+    result = cli("run", "bert", "--quick", "--data=set", "--max-steps=1", "--json").json
+    assert "not MLPerf's Wikipedia" in result["data"]["unofficial_because"]
+
+
+@pytest.mark.system
+def test_pretrained_bert_scores_alike_on_prepared_wikipedia_in_every_form(cli, tmp_path, write):
+    weights = "--weights=google-bert/bert-base-uncased"
+    raw = shared_data("wikipedia")
+    cli("data", "prepare", "bert", "--data", raw, "--out=set", weights, *settings(duplicates=1))
+    held_out = open_shard(tmp_path / "set/eval/part_eval.hdf5").read(range(12))
+    scores = []
+    for form, loader in [("varlength", "dali"), ("padded", "torch"), ("tfrecord", "dali")]:
+        path = write(tmp_path / form / "eval", held_out, form, 512, 76)
+        ran = cli("evaluate", "bert", weights, "--data", path, "--loader", loader, "--json")
+        scores.append(ran.json["metrics"]["masked_lm_accuracy"])
+    assert 0.6 < scores[0] == scores[1] == scores[2] < 0.75
