@@ -1,7 +1,7 @@
 BIN := .venv/bin
 SHELL_SCRIPTS = .ci/run $(wildcard scripts/*.sh slurm/*.sh slurm/*.sub containers/*.sh tests/*/*.sh benchmarks/*/*.sh)
 
-.PHONY: run setup test test-system lint format launch-files
+.PHONY: run setup test test-system test-image lint format launch-files
 
 run: setup
 	$(BIN)/trainmark run resnet50 --quick
@@ -20,6 +20,9 @@ test-system: setup .venv/tensorflow
 .venv/tensorflow: | setup
 	$(BIN)/pip install --quiet --target $@.partial --constraint constraints.txt tensorflow-cpu
 	mv $@.partial $@
+
+test-image:
+	tests/cluster/test_image.sh
 
 lint: setup
 	$(BIN)/ruff check .

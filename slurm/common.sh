@@ -59,3 +59,27 @@ run_and_time() {
     find_python
     exec "$TRAINMARK_PYTHON" -P -m trainmark.cli.launch "$@"
 }
+
+# Checks the launch variables of a whole job, and completes them.
+prepare_job() {
+    [[ -n ${BENCHMARK:-} ]] || fail "BENCHMARK is not set. Source a config_<platform>.sh first."
+    [[ -n ${DGXSYSTEM:-} ]] || fail "DGXSYSTEM is not set. Source a config_<platform>.sh first."
+    local manifest=$TRAINMARK_ROOT/benchmarks/$BENCHMARK/benchmark.toml
+    [[ -f $manifest ]] || fail "BENCHMARK is $BENCHMARK, which is no folder of benchmarks/."
+    load_config
+    [[ -n ${LOGDIR:-} ]] || fail "LOGDIR is not set. Name a folder for the results."
+    if [[ -n ${DATADIR:-} ]]; then
+        [[ -d $DATADIR ]] || fail "DATADIR $DATADIR is not a folder. Check the path."
+        DATADIR=$(realpath -- "$DATADIR")
+    elif [[ ${EXTRA_PARAMS:-} != *--quick* ]]; then
+        fail "DATADIR is not set. Name the data set's folder, or set EXTRA_PARAMS=--quick."
+    fi
+    : "${NEXP:=$(sed -n 's/^runs = //p' "$manifest")}" "${NEXP:=1}"
+    local name
+    for name in NEXP DGXNGPU DGXNNODES; do
+        [[ ${!name:-1} =~ ^[1-9][0-9]*$ ]] || fail "$name is ${!name}. Set it to a whole number."
+    done
+    [[ ${SEED:-0} =~ ^[0-9]+$ ]] || fail "SEED is $SEED. Set it to a whole number, or unset it."
+    mkdir -p -- "$LOGDIR" || fail "LOGDIR $LOGDIR cannot be created. Choose another."
+    LOGDIR=$(realpath -- "$LOGDIR")
+}

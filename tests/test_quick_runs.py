@@ -1,5 +1,7 @@
 """Each quick recipe reaches its target, and the official checker accepts its log."""
 
+import itertools
+
 import pytest
 
 from support import TRAINMARK, checker_objections, execute
@@ -9,7 +11,7 @@ pytestmark = pytest.mark.system
 
 @pytest.mark.parametrize(
     ("benchmark", "devices"),
-    [("resnet50", 2), ("bert", 1), ("bert", 2), ("squad", 1), ("squad", 2)],
+    [("resnet50", 2), *itertools.product(["bert", "squad", "maskrcnn"], [1, 2])],
 )
 def test_quick_run(tmp_path, benchmark, devices):
     arguments = ["run", benchmark, "--quick", "--platform=CPU", "--devices", devices, "--seed=1"]

@@ -42,7 +42,7 @@ def prepare_data(plan: Plan, out: Path) -> dict[str, Any]:
     recipe, weights = plan.recipe, plan.options.weights
     assert isinstance(recipe, BertRecipe)
     if plan.data is None and weights and not plan.options.quick:
-        return convert_checkpoint(Path(weights), out)
+        return convert_checkpoint(Path(weights).absolute(), out)
     vocabulary = find_vocabulary(recipe, weights)
     files = [file for file in text_files(plan.data or TEXT) if out not in file.parents]
     seed = _REFERENCE_SEED if plan.options.seed is None else plan.options.seed

@@ -84,7 +84,9 @@ def find_vocabulary(recipe: EncoderRecipe, weights: str | Path | None) -> Vocabu
         architecture_of(recipe.model)
         vocabulary = _of_weights(hub_name(recipe.model))
     if vocabulary is None:
-        raise InputError(f"{weights} comes without a vocab.txt. Add --set vocabulary=FILE.")
+        raise InputError(
+            f"No vocab.txt was found for {weights or recipe.model}. Add --set vocabulary=FILE."
+        )
     return _with_casing_checked(vocabulary, recipe)
 
 

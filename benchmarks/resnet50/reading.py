@@ -40,7 +40,7 @@ def read_encoded(
 ) -> EncodedBatch:
     """`draws` holds a training batch's random numbers; evaluation has none."""
     samples = [images.read(index) for index in indices]
-    vetted = [_vet(images, index, data) for index, (data, _) in zip(indices, samples, strict=True)]
+    vetted = [vet(images, index, data) for index, (data, _) in zip(indices, samples, strict=True)]
     files, shapes = [data for data, _ in vetted], np.array([shape for _, shape in vetted])
     if draws is None:
         crops, flips = transform.centre_crops(shapes), np.zeros(len(indices), np.int32)
@@ -52,7 +52,7 @@ def read_encoded(
     return EncodedBatch(indices, data, starts, crops, flips, labels)
 
 
-def _vet(images: ImageSet, index: int, encoded: bytes) -> tuple[bytes, tuple[int, int]]:
+def vet(images: ImageSet, index: int, encoded: bytes) -> tuple[bytes, tuple[int, int]]:
     """Only whole, ordinary JPEGs pass as they are.
 
     A decoder that reads just the crop may miss a cut-off file, and GPU decoders differ on CMYK.

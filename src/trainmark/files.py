@@ -18,18 +18,24 @@ _TOML_LIMIT_BYTES = 64 << 10
 _TOML_LIMIT_LINE = 1000
 
 
-def read_text(path: Path, limit_bytes: int) -> str:
-    """UTF-8 or UTF-16, with or without a byte-order mark, with any line ending."""
+def read_bytes(path: Path, limit_bytes: int) -> bytes:
     try:
         with path.open("rb") as file:
-            too_large = os.fstat(file.fileno()).st_size > limit_bytes
-            raw = b"" if too_large else file.read(limit_bytes + 1)
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+            too_large = size > limit_bytes
+            raw = b"" if too_large else file.read(size + 1 if size else limit_bytes + 1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if too_large or len(raw) > limit_bytes:
         raise InputError(
             f"{path} is larger than the limit of {limit_bytes:,} bytes. Is it the right file?"
         )
+    return raw
+
+
+def read_text(path: Path, limit_bytes: int) -> str:
+    """UTF-8 or UTF-16, with or without a byte-order mark, with any line ending."""
+    raw = read_bytes(path, limit_bytes)
     try:
         text = raw.decode(encoding_of(raw))
     except UnicodeDecodeError as error:

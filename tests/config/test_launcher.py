@@ -1,7 +1,7 @@
 import pytest
 
 from trainmark import InputError
-from trainmark.config.launcher import first_host, launched_placement
+from trainmark.config.launcher import expand_hosts, launched_placement
 
 SLURM = {
     "SLURM_JOB_ID": "41",
@@ -14,11 +14,11 @@ SLURM = {
 
 
 @pytest.mark.parametrize(
-    ("nodes", "first"),
-    [("a", "a"), ("n[01-04,9],m1", "n01"), ("x,y[1-2]", "x"), ("r[2,3]-n[5-6]", "r2-n5")],
+    ("nodes", "hosts"),
+    [("a", "a"), ("n[09-10,7],m1", "n09 n10 n7 m1"), ("r[2,3]-n[5-6]", "r2-n5 r2-n6 r3-n5 r3-n6")],
 )
-def test_first_host(nodes, first):
-    assert first_host(nodes) == first
+def test_host_lists_are_expanded(nodes, hosts):
+    assert expand_hosts(nodes) == hosts.split()
 
 
 def test_slurm_jobs_that_share_a_node_get_different_ports():

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from trainmark.engine.optimizers import BertAdam, Lamb, Lars, split_by_decay
+from trainmark.engine.optimizers import BertAdam, Lamb, Lars, Sgd, split_by_decay
 
 SHAPES = [(4, 3, 3, 3), (5, 4), (5,), (2, 2), (3, 3)]
 RATES = [0.5, 2.0, 1.0, 0.1]
@@ -65,7 +65,7 @@ def test_lamb_and_bert_adam_equal_their_formulas_in_float64(optimizer_class):
         np.testing.assert_allclose(weight.detach(), w, rtol=1e-5, atol=2e-6)
 
 
-@pytest.mark.parametrize("optimizer_class", [Lars, Lamb, BertAdam])
+@pytest.mark.parametrize("optimizer_class", [Sgd, Lars, Lamb, BertAdam])
 def test_an_overflowed_step_changes_nothing(optimizer_class):
     def train(factors):
         weights, scaler = make_weights(), torch.amp.GradScaler("cpu")
@@ -79,3 +79,15 @@ def test_an_overflowed_step_changes_nothing(optimizer_class):
 
     torch.testing.assert_close(train([float("inf"), 1, float("nan"), 1]), train([1, 1]))
     assert not torch.equal(train([1])[0], make_weights()[0])
+
+
+def test_sgd_equals_pytorchs():
+    def train(optimizer_class):
+        weights = make_weights()
+        optimizer = optimizer_class(split_by_decay(weights, 0.05), lr=0.1, momentum=0.9)
+        for _ in range(3):
+            give_gradients(weights)
+            optimizer.step()
+        return weights
+
+    torch.testing.assert_close(train(Sgd), train(torch.optim.SGD))

@@ -50,6 +50,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "checkpoint-every": _number("also save a checkpoint this often; it is timed", "STEPS"),
     "resume": _text("RUN_FOLDER", "continue from its newest checkpoint"),
     "clear-caches": _switch("empty the page cache before each run, as the rules ask"),
+    "bind-cores": _switch("give each rank its own cores, near its GPU"),
     "org": _text("NAME", "the submitting organisation"),
     "set": {"action": "append", **_text("KEY=VALUE", "change a key of the recipe; repeatable")},
     "json": _switch("print one JSON object; progress goes to standard error"),

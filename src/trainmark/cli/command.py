@@ -1,6 +1,7 @@
 """What a command is, and what it hands back for printing."""
 
 import argparse
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,7 @@ class Command:
 
 
 def table(rows: Iterable[Iterable[object]]) -> str:
-    cells = [[str(cell) for cell in row] for row in rows]
+    # A name from a log must not be able to steer the terminal.
+    cells = [[re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

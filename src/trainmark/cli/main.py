@@ -4,16 +4,16 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
-from importlib import metadata
 from typing import Any, NoReturn
 
-from trainmark.cli import data, training
+from trainmark import __version__
+from trainmark.cli import data, doctor, results, training
 from trainmark.cli.arguments import Parser
 from trainmark.config.launcher import Placement, launched_placement
 from trainmark.errors import InputError, RunError
 from trainmark.files import to_json
 
-COMMANDS = (*training.COMMANDS, *data.COMMANDS)
+COMMANDS = (*training.COMMANDS, *data.COMMANDS, *doctor.COMMANDS, *results.COMMANDS)
 # A function, so that errors in assembling the arguments are reported like any other.
 Arguments = Callable[[], Sequence[str]]
 ClosingLine = Callable[[dict[str, Any]], str]
@@ -21,7 +21,7 @@ ClosingLine = Callable[[dict[str, Any]], str]
 
 def build_parser() -> Parser:
     parser = Parser(prog="trainmark", description="Time to train to a fixed quality.")
-    parser.add_argument("--version", action="version", version=metadata.version("trainmark"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in COMMANDS:
         own = commands.add_parser(command.name, help=command.help, description=command.help)

@@ -47,6 +47,8 @@ class Manifest(Record):
     prepare_data: str | None = None
     score_predictions: str | None = None
     needs_data: bool = True
+    #: Other spellings of keys that `--set` accepts.
+    aliases: dict[str, str] = Field(default_factory=dict)
     memory: Memory = Memory()
     recipe: dict[str, Any]
     quick: dict[str, Any] = Field(default_factory=dict)

@@ -1,5 +1,6 @@
 """This process's place in a job that torchrun, srun or trainmark itself started."""
 
+import itertools
 import os
 import re
 from collections.abc import Mapping
@@ -19,6 +20,12 @@ class Placement:
     local_size: int = 1
     #: A `torch.distributed` init method.
     rendezvous: str = ""
+    #: In rank order, where the launcher tells.
+    hosts: tuple[str, ...] = ()
+
+    def node_of(self, rank: int) -> str:
+        node = rank // self.local_size
+        return self.hosts[node] if node < len(self.hosts) else f"node {node}"
 
     @property
     def nodes(self) -> int:
@@ -65,7 +72,8 @@ def _from_torchrun(environment: Mapping[str, str]) -> Placement:
 
 
 def _from_slurm(environment: Mapping[str, str]) -> Placement:
-    host = environment.get("MASTER_ADDR") or first_host(environment["SLURM_STEP_NODELIST"])
+    hosts = expand_hosts(environment["SLURM_STEP_NODELIST"])
+    host = environment.get("MASTER_ADDR") or hosts[0]
     # Differs between jobs and steps that share a node, and stays below the ephemeral ports.
     job, step = int(environment["SLURM_JOB_ID"]), int(environment.get("SLURM_STEP_ID", 0))
     port = int(environment.get("MASTER_PORT", 20000 + (job * 61 + step) % 12007))
@@ -75,6 +83,7 @@ def _from_slurm(environment: Mapping[str, str]) -> Placement:
         local_rank=int(environment["SLURM_LOCALID"]),
         local_size=_tasks_per_node(environment),
         rendezvous=f"tcp://{host}:{port}",
+        hosts=tuple(hosts),
     )
 
 
@@ -85,6 +94,20 @@ def _tasks_per_node(environment: Mapping[str, str]) -> int:
     return counts.pop() if len(counts) == 1 else 0
 
 
-def first_host(node_list: str) -> str:
-    """The first name of a Slurm host list; containers have no `scontrol` to expand it."""
-    return re.sub(r"\[([^,\]-]+)[^\]]*\]", r"\1", node_list).partition(",")[0]
+def expand_hosts(node_list: str) -> list[str]:
+    """The names in a Slurm host list; containers have no `scontrol` to ask."""
+    hosts: list[str] = []
+    for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", node_list):
+        parts = re.split(r"\[([^\]]*)\]", pattern)
+        choices = (_numbers(part) if place % 2 else [part] for place, part in enumerate(parts))
+        hosts += map("".join, itertools.product(*choices))
+    return hosts
+
+
+def _numbers(spans: str) -> list[str]:
+    bounds = (span.partition("-") for span in spans.split(","))
+    return [
+        str(number).zfill(len(low))
+        for low, _, high in bounds
+        for number in range(int(low), int(high or low) + 1)
+    ]

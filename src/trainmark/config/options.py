@@ -39,12 +39,13 @@ class Options(Record):
     checkpoint_every: Steps | None = None
     resume: Path | None = None
     clear_caches: bool = False
+    bind_cores: bool = False
     org: Annotated[str, Field(min_length=1)] = "unnamed"
     settings: dict[str, Any] = Field(default_factory=dict)
 
 
 def parse_settings(assignments: list[str]) -> dict[str, Any]:
-    """Read `--set KEY=VALUE` options. A value is TOML, JSON, or else plain text."""
+    """Read `--set KEY=VALUE` options. A value is TOML, JSON, a tuple, or else plain text."""
     settings = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
@@ -59,4 +60,7 @@ def _parse_value(text: str) -> Any:
         return tomllib.loads(f"value = {text}")["value"]
     with suppress(ValueError, RecursionError):
         return json.loads(text)
+    if text.startswith("(") and text.endswith(")"):
+        with suppress(ValueError, RecursionError):
+            return json.loads(f"[{text[1:-1].rstrip(', ')}]")
     return text.strip()

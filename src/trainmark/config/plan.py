@@ -45,6 +45,8 @@ class Plan(Record):
 
     @property
     def eval_batch_size(self) -> int:
+        if self.recipe.global_eval_batch_size:
+            return -(-self.recipe.global_eval_batch_size // self.world_size)
         return self.recipe.eval_batch_size or self.batch_size
 
     @property

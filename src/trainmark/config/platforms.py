@@ -79,6 +79,14 @@ def builtin_platforms() -> dict[str, Path]:
     return {path.stem: path for path in sorted(root.glob("*.toml"))}
 
 
+def find_builtin_platform(name: str) -> Platform:
+    return _read_platform(builtin_platforms()[name])
+
+
+def _read_platform(path: Path) -> Platform:
+    return Platform.parse({"name": path.stem, **read_toml(path)}, path)
+
+
 def find_platform(
     name_or_file: str | Path, benchmark: Benchmark
 ) -> tuple[Platform, PlatformConfig]:
@@ -91,7 +99,7 @@ def find_platform(
             f"--platform {text} is neither a known platform nor a file. "
             + suggest(text.upper(), builtin)
         )
-    platform = Platform.parse({"name": path.stem, **read_toml(path)}, path)
+    platform = _read_platform(path)
     names = {*builtin_folders(), benchmark.name}
     for name in platform.benchmarks:
         if name not in names:

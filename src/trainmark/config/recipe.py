@@ -41,6 +41,8 @@ class Recipe(Record):
     train_samples: PositiveInt
     #: Per device; the training batch if unset.
     eval_batch_size: PositiveInt | None = None
+    #: The same, for all devices together.
+    global_eval_batch_size: PositiveInt | None = None
     max_grad_norm: PositiveFloat | None = None
     #: All must be met in one evaluation. `loss` is a ceiling, any other metric a floor.
     targets: dict[str, float]
@@ -113,6 +115,10 @@ class ReferencePoint(Record):
 Point = TypeVar("Point", bound=ReferencePoint)
 
 
+def nearest_point(points: Iterable[Point], global_batch_size: int) -> Point:
+    return min(points, key=lambda point: abs(log(point.global_batch_size / global_batch_size)))
+
+
 def settings_near(
     points: Iterable[Point], global_batch_size: int, step_counts: Iterable[str] = ()
 ) -> dict[str, Any]:
@@ -121,7 +127,7 @@ def settings_near(
     The values named in `step_counts` are stretched to cover the same samples.
     Decay, momentum and warm-up were tuned together at each point, so they are not interpolated.
     """
-    nearest = min(points, key=lambda point: abs(log(point.global_batch_size / global_batch_size)))
+    nearest = nearest_point(points, global_batch_size)
     factor = global_batch_size / nearest.global_batch_size
     return {
         **dict(nearest),

@@ -17,11 +17,17 @@ from trainmark.errors import InputError, suggest
 
 _MEMORY_HEADROOM = 0.85
 _CPU_MEMORY_GB = 8
+_ALWAYS_TUNABLE = {
+    "global_batch_size",
+    "eval_batch_size",
+    "global_eval_batch_size",
+    "train_samples",
+}
 
 
 def resolve(name: str | Path, options: Options, placement: Placement | None = None) -> Plan:
     benchmark = find_benchmark(name)
-    options = _normalised(options)
+    options = _normalised(options, benchmark.manifest.aliases)
     platform, config = _platform_and_config(benchmark, options)
     nodes, devices = _topology(platform, options, placement)
     precision = options.precision or config.precision or platform.fastest_precision
@@ -67,9 +73,9 @@ def resolve(name: str | Path, options: Options, placement: Placement | None = No
     )
 
 
-def _normalised(options: Options) -> Options:
+def _normalised(options: Options, aliases: dict[str, str]) -> Options:
     """Absolute paths, so that a saved plan works from any folder; and one spelling per key."""
-    settings = dict(options.settings)
+    settings = {aliases.get(key, key): value for key, value in options.settings.items()}
     changes: dict[str, Any] = {
         key: settings.pop(key) for key in ("batch_size", "global_batch_size") if key in settings
     }
@@ -180,7 +186,7 @@ def _departures(
     if options.quick:
         return ["the quick recipe is not the MLPerf recipe"]
     official = benchmark.recipe(quick=False)
-    free = recipe.tunable | {"global_batch_size", "eval_batch_size", "train_samples"}
+    free = recipe.tunable | _ALWAYS_TUNABLE
     reasons = [
         f"{key} is {value}, not {getattr(official, key)}"
         for key, value in recipe

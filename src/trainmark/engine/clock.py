@@ -4,14 +4,15 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal, Protocol, Self, get_args
+from typing import Literal, Protocol, Self
 
 import torch
 
 from trainmark.engine.device import synchronize
 
-Phase = Literal["data_wait", "compute", "evaluation", "checkpoint", "other"]
-PHASES: tuple[Phase, ...] = get_args(Phase)
+PHASES = ("data_wait", "compute", "evaluation", "checkpoint", "other")
+#: `forward` is a part of `compute`: the part in which a rank waits for no other.
+Phase = Literal["data_wait", "forward", "compute", "evaluation", "checkpoint", "other"]
 
 
 class Mark(Protocol):
@@ -48,6 +49,8 @@ class Clock:
         self._started = 0.0
         self._stopped: float | None = 0.0
         self.start_ms = 0
+        #: Since `start`.
+        self.forward_s = 0.0
 
     def carry_over(self, elapsed_s: float, phases_s: dict[str, float]) -> None:
         self._earlier_s, self._totals = elapsed_s, dict(phases_s)
@@ -115,4 +118,7 @@ class Clock:
     def _collect(self) -> None:
         while len(self._marks) > 1 and self._marks[1][0].query():
             mark, phase = self._marks.popleft()
-            self._totals[phase] += mark.elapsed_time(self._marks[0][0]) / 1000
+            seconds = mark.elapsed_time(self._marks[0][0]) / 1000
+            self._totals["compute" if phase == "forward" else phase] += seconds
+            if phase == "forward":
+                self.forward_s += seconds

@@ -15,6 +15,7 @@ from trainmark.config.launcher import Placement
 from trainmark.config.plan import Plan
 from trainmark.config.record import Precision
 from trainmark.config.resolve import dali_is_installed
+from trainmark.engine.affinity import bind_cores
 from trainmark.errors import InputError
 
 COMPUTE_TYPES = {
@@ -26,23 +27,28 @@ COMPUTE_TYPES = {
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-def claim_device(plan: Plan, placement: Placement) -> torch.device:
+def claim_device(plan: Plan, placement: Placement) -> tuple[torch.device, int]:
+    """The device, and how many cores are this rank's."""
     if plan.loader == "dali" and not dali_is_installed():
         raise InputError(
             "DALI is not installed. Install nvidia-dali-cuda120, or use --loader torch."
         )
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(cores_per_rank(placement))
     # cuDNN allows TF32 by default, which would make "fp32" untrue.
     torch.backends.cuda.matmul.allow_tf32 = plan.precision != "fp32"
     torch.backends.cudnn.allow_tf32 = plan.precision != "fp32"
     if plan.platform.accelerator == "cpu":
         _keep_freed_memory()
-        return torch.device("cpu")
-    device = torch.device("cuda", _gpu_index(plan, placement))
-    _check_gpu(plan, device)
-    torch.cuda.set_device(device)
-    return device
+        device = torch.device("cpu")
+    else:
+        device = torch.device("cuda", _gpu_index(plan, placement))
+        _check_gpu(plan, device)
+        torch.cuda.set_device(device)
+    cores = _cores_per_rank(placement)
+    if plan.options.bind_cores and placement.local_size > 1:
+        cores = min(bind_cores(placement, device) or cores, usable_cores())
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(cores)
+    return device, cores
 
 
 def _gpu_index(plan: Plan, placement: Placement) -> int:
@@ -102,7 +108,7 @@ def has_code_for(architectures: Iterable[str], major: int, minor: int) -> bool:
     return False
 
 
-def cores_per_rank(placement: Placement) -> int:
+def _cores_per_rank(placement: Placement) -> int:
     cores = usable_cores()
     is_bound = (
         cores * placement.local_size <= (os.cpu_count() or 1) and "SLURM_CPU_BIND" in os.environ

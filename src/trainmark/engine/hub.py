@@ -15,15 +15,14 @@ def is_hub_name(source: str | Path) -> bool:
 
 
 def download(repository: str, name: str) -> Path | None:
-    """A file of a hub model; `None` if the model has no such file."""
+    """A file of a hub model; `None` if neither the hub nor its local cache gives it."""
     from huggingface_hub import errors, hf_hub_download
 
     try:
         return Path(hf_hub_download(repository, name))
+    except errors.EntryNotFoundError:
+        return None
     except Exception as error:
-        unreachable = isinstance(error, errors.LocalEntryNotFoundError)
-        if isinstance(error, errors.EntryNotFoundError) and not unreachable:
-            return None
         raise InputError(
             f"{repository} is not a path here, and the hub did not deliver its {name}: "
             f"{str(error).strip().splitlines()[0]} Check the name, or download the model "

@@ -85,8 +85,10 @@ class Loop:
         for micro_batch in range(1, accumulation + 1):
             with self._clock.phase("data_wait"):
                 batch = next(batches)
+            with self._clock.phase("forward"):
+                loss = trainer.forward(batch, is_last=micro_batch == accumulation)
             with self._clock.phase("compute"):
-                losses.append(trainer.accumulate(batch, is_last=micro_batch == accumulation))
+                losses.append(trainer.backward(loss))
         with self._clock.phase("compute"):
             trainer.update()
             state.step += 1

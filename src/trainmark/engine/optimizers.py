@@ -1,7 +1,7 @@
-"""The MLPerf references' layer-wise optimizers, on multi-tensor kernels and without host syncs."""
+"""The MLPerf references' optimizers, on multi-tensor kernels and without host syncs."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -21,7 +21,15 @@ def split_by_decay(parameters: Iterable[nn.Parameter], weight_decay: float) -> G
     ]
 
 
-class _LayerwiseOptimizer(Optimizer):
+class _Work(NamedTuple):
+    group: dict[str, Any]
+    weights: list[torch.Tensor]
+    gradients: list[torch.Tensor]
+    #: Non-zero when fp16 overflowed and the step must change nothing.
+    found_inf: torch.Tensor | None
+
+
+class _FusedOptimizer(Optimizer):
     # GradScaler then hands over `found_inf` as a tensor instead of reading it on the host.
     _step_supports_amp_scaling = True
 
@@ -34,15 +42,9 @@ class _LayerwiseOptimizer(Optimizer):
                 gradients = [weight.grad for weight in weights]
                 if scale is not None:
                     torch._foreach_div_(gradients, scale)
-                self._update(group, weights, gradients, getattr(self, "found_inf", None))
+                self._update(_Work(group, weights, gradients, getattr(self, "found_inf", None)))
 
-    def _update(
-        self,
-        group: dict[str, Any],
-        weights: list[torch.Tensor],
-        gradients: list[torch.Tensor],
-        found_inf: torch.Tensor | None,
-    ) -> None:
+    def _update(self, work: _Work) -> None:
         raise NotImplementedError
 
     def _buffers(self, weights: list[torch.Tensor], name: str) -> list[Any]:
@@ -56,7 +58,42 @@ def _norms(tensors: list[torch.Tensor]) -> torch.Tensor:
     return torch.stack(torch._foreach_norm(tensors))
 
 
-class Lars(_LayerwiseOptimizer):
+class Sgd(_FusedOptimizer):
+    """PyTorch's form of SGD.
+
+    `torch.optim.SGD(fused=True)` leaves its momentum uninitialised when the first step
+    overflows, as it usually does in fp16. Here it starts at zero.
+    """
+
+    def __init__(self, groups: Groups, lr: float, momentum: float = 0.9, **defaults: Any) -> None:
+        super().__init__(groups, {"lr": lr, "momentum": momentum, **defaults})
+
+    def _update(self, work: _Work) -> None:
+        self._sgd(work, work.group["lr"], work.group["weight_decay"])
+
+    def _sgd(
+        self,
+        work: _Work,
+        lr: float,
+        weight_decay: float,
+    ) -> None:
+        group, weights, gradients, found_inf = work
+        sgd(
+            weights,
+            gradients,
+            self._buffers(weights, "velocity"),
+            fused=True,
+            found_inf=found_inf,
+            weight_decay=weight_decay,
+            momentum=group["momentum"],
+            lr=lr,
+            dampening=0.0,
+            nesterov=False,
+            maximize=False,
+        )
+
+
+class Lars(Sgd):
     """v = momentum * v + lr * ratio * (g + decay * w);  w = w - v.
 
     Unlike in `torch.optim.SGD`, the rate sits inside the momentum. With `trust=None` the ratio
@@ -66,15 +103,10 @@ class Lars(_LayerwiseOptimizer):
     def __init__(
         self, groups: Groups, lr: float, momentum: float = 0.9, trust: float | None = 0.001
     ) -> None:
-        super().__init__(groups, {"lr": lr, "momentum": momentum, "trust": trust})
+        super().__init__(groups, lr, momentum, trust=trust)
 
-    def _update(
-        self,
-        group: dict[str, Any],
-        weights: list[torch.Tensor],
-        gradients: list[torch.Tensor],
-        found_inf: torch.Tensor | None,
-    ) -> None:
+    def _update(self, work: _Work) -> None:
+        group, weights, gradients, _ = work
         decay, rates = group["weight_decay"], group["lr"]
         if group["adapt"] and group["trust"]:
             weight_norms, gradient_norms = _norms(weights), _norms(gradients)
@@ -84,22 +116,10 @@ class Lars(_LayerwiseOptimizer):
         if decay:
             torch._foreach_add_(gradients, weights, alpha=decay)
         torch._foreach_mul_(gradients, rates)
-        sgd(
-            weights,
-            gradients,
-            self._buffers(weights, "velocity"),
-            fused=True,
-            found_inf=found_inf,
-            weight_decay=0.0,
-            momentum=group["momentum"],
-            lr=1.0,
-            dampening=0.0,
-            nesterov=False,
-            maximize=False,
-        )
+        self._sgd(work, lr=1.0, weight_decay=0.0)
 
 
-class _AdamFamily(_LayerwiseOptimizer):
+class _AdamFamily(_FusedOptimizer):
     _first_step = 0.0
 
     def __init__(
@@ -114,15 +134,13 @@ class _AdamFamily(_LayerwiseOptimizer):
 
     def _adam(
         self,
-        group: dict[str, Any],
-        weights: list[torch.Tensor],
-        gradients: list[torch.Tensor],
-        found_inf: torch.Tensor | None,
+        work: _Work,
         targets: list[torch.Tensor],
         lr: float,
         weight_decay: float,
     ) -> None:
         """Advance the moments of `weights`, and take AdamW's step on `targets`."""
+        group, weights, gradients, found_inf = work
         for weight in weights:
             if "step" not in self.state[weight]:
                 self.state[weight]["step"] = torch.full((), self._first_step, device=weight.device)
@@ -152,35 +170,22 @@ class BertAdam(_AdamFamily):
     # This late, both corrections are exactly 1, so the fused kernel serves.
     _first_step = 2.0**30
 
-    def _update(
-        self,
-        group: dict[str, Any],
-        weights: list[torch.Tensor],
-        gradients: list[torch.Tensor],
-        found_inf: torch.Tensor | None,
-    ) -> None:
-        self._adam(
-            group, weights, gradients, found_inf, weights, group["lr"], group["weight_decay"]
-        )
+    def _update(self, work: _Work) -> None:
+        self._adam(work, work.weights, work.group["lr"], work.group["weight_decay"])
 
 
 class Lamb(_AdamFamily):
     """u = Adam's corrected direction + decay * w;  w = w - lr * |w| / |u| * u."""
 
-    def _update(
-        self,
-        group: dict[str, Any],
-        weights: list[torch.Tensor],
-        gradients: list[torch.Tensor],
-        found_inf: torch.Tensor | None,
-    ) -> None:
+    def _update(self, work: _Work) -> None:
+        group, weights, _, found_inf = work
         rate, decay = group["lr"], group["weight_decay"]
         if not group["adapt"]:
-            self._adam(group, weights, gradients, found_inf, weights, rate, decay)
+            self._adam(work, weights, rate, decay)
             return
         # An Adam step of rate 1 from -decay * w ends at -u.
         steps = list(torch._foreach_mul(weights, -decay))
-        self._adam(group, weights, gradients, found_inf, steps, 1.0, 0.0)
+        self._adam(work, steps, 1.0, 0.0)
         weight_norms, step_norms = _norms(weights), _norms(steps)
         ratios = torch.where((weight_norms > 0) & (step_norms > 0), weight_norms / step_norms, 1.0)
         rates = ratios * rate if found_inf is None else ratios * rate * (found_inf == 0)

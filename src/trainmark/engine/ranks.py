@@ -10,20 +10,23 @@ import torch.distributed as dist
 
 from trainmark.config.launcher import Placement
 from trainmark.config.plan import Plan
-from trainmark.engine.device import claim_device, cores_per_rank
+from trainmark.engine.device import claim_device
 from trainmark.engine.failures import Failure, as_failure
+from trainmark.engine.rendezvous import open_store, roll_call
 from trainmark.engine.watchdog import Watchdog
-from trainmark.errors import RunError
 
 Value = TypeVar("Value")
-_RENDEZVOUS_TIMEOUT = timedelta(minutes=5)
 # Dead ranks are the watchdog's job. This must outlast rank 0 indexing data or compiling.
 _COLLECTIVE_TIMEOUT = timedelta(minutes=60)
 
 
 class Ranks:
     def __init__(
-        self, placement: Placement, device: torch.device, watchdog: Watchdog | None = None
+        self,
+        placement: Placement,
+        device: torch.device,
+        cores: int = 1,
+        watchdog: Watchdog | None = None,
     ) -> None:
         self.rank = placement.rank
         self.world_size = placement.world_size
@@ -31,7 +34,7 @@ class Ranks:
         self.is_main = placement.rank == 0
         self.device = device
         #: This rank's share of the node's cores.
-        self.cores = cores_per_rank(placement)
+        self.cores = cores
         self._watchdog = watchdog
 
     def sum(self, values: Sequence[float] | torch.Tensor) -> list[float]:
@@ -46,6 +49,13 @@ class Ranks:
         values = [value] * self.world_size
         if self.world_size > 1:
             dist.all_gather_object(values, value)
+        return values
+
+    def gather_on_main(self, value: Value) -> list[Value]:
+        """Every rank's value on rank 0, and an empty list elsewhere."""
+        values = [value] * self.world_size if self.is_main else []
+        if self.world_size > 1:
+            dist.gather_object(value, values or None)
         return values
 
     def from_main(self, compute: Callable[[], Value]) -> Value:
@@ -73,17 +83,18 @@ def join(plan: Plan, placement: Placement) -> Iterator[Ranks]:
     """Meet the other ranks. Whatever fails on one is raised on all, as a `Failure`."""
     if placement.world_size == 1:
         try:
-            yield Ranks(placement, claim_device(plan, placement))
+            yield Ranks(placement, *claim_device(plan, placement))
         except Exception as error:
             raise as_failure(error, 0, 1) from None
         return
 
-    store = _rendezvous(placement)
+    store = open_store(placement)
     # Its own connection: a store's client is locked while a collective's set-up waits on it.
     watchdog = Watchdog(dist.PrefixStore("watchdog", store.clone()), placement)
-    watchdog.start()
     try:
-        device = claim_device(plan, placement)
+        roll_call(store, placement)
+        watchdog.start()
+        device, cores = claim_device(plan, placement)
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
             store=dist.PrefixStore("ranks", store),
@@ -92,7 +103,7 @@ def join(plan: Plan, placement: Placement) -> Iterator[Ranks]:
             timeout=_COLLECTIVE_TIMEOUT,
             device_id=device if device.type == "cuda" else None,
         )
-        ranks = Ranks(placement, device, watchdog)
+        ranks = Ranks(placement, device, cores, watchdog)
         yield ranks
         ranks.barrier()
         watchdog.stop()
@@ -101,18 +112,3 @@ def join(plan: Plan, placement: Placement) -> Iterator[Ranks]:
         own = as_failure(error, placement.rank, placement.world_size)
         raise watchdog.first_failure(own) from None
     dist.destroy_process_group()
-
-
-def _rendezvous(placement: Placement) -> dist.Store:
-    try:
-        meeting = dist.rendezvous(
-            placement.rendezvous, placement.rank, placement.world_size, timeout=_RENDEZVOUS_TIMEOUT
-        )
-        store: dist.Store = next(meeting)[0]
-    except (RuntimeError, ValueError) as error:
-        raise RunError(
-            f"Rank {placement.rank} could not meet the others at {placement.rendezvous}: "
-            f"{str(error).splitlines()[0]} Check that every node started and can reach the "
-            "first, or set MASTER_ADDR and MASTER_PORT."
-        ) from None
-    return store

@@ -32,11 +32,11 @@ class SampleOrder:
     def between(self, first: int, count: int) -> Indices:
         epochs, offsets = np.divmod(np.arange(first, first + count), self.samples)
         return np.concatenate(
-            [
-                permutation(self.samples, self.seed, int(epoch))[offsets[epochs == epoch]]
-                for epoch in np.unique(epochs)
-            ]
+            [self.epoch_order(int(epoch))[offsets[epochs == epoch]] for epoch in np.unique(epochs)]
         )
+
+    def epoch_order(self, epoch: int) -> Indices:
+        return permutation(self.samples, self.seed, epoch)
 
     def uniforms(self, number: int, per_sample: int) -> NDArray[np.float64]:
         """Random numbers for augmentation, tied to each sample's place in the stream."""

@@ -1,6 +1,7 @@
 """Works out a result's figures."""
 
 import math
+import socket
 from typing import Any
 
 from trainmark.config.plan import Plan
@@ -8,6 +9,16 @@ from trainmark.engine.clock import Clock
 from trainmark.engine.state import RunState
 from trainmark.engine.system import versions
 from trainmark.results.result import Result, Status
+
+
+def describe_rank(plan: Plan, clock: Clock, steps: int) -> dict[str, Any]:
+    """Ranks keep step with each other, so only the forward pass shows a rank's own speed."""
+    samples = steps * plan.batch_size * plan.accumulation
+    return {
+        "host": socket.gethostname(),
+        "phases_s": clock.phases_s,
+        "forward_samples_per_s": samples / clock.forward_s if clock.forward_s else None,
+    }
 
 
 def summarise(

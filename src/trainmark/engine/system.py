@@ -11,11 +11,12 @@ from typing import Any
 import pynvml
 import torch
 
+from trainmark import __version__
 from trainmark.config.hardware import usable_cores
 from trainmark.engine.ranks import Ranks
 
 FORMAT_VERSION = 1
-_PACKAGES = ("trainmark", "torchvision", "transformers", "mlperf-logging", "nvidia-dali-cuda120")
+_PACKAGES = ("torchvision", "transformers", "mlperf-logging", "nvidia-dali-cuda120")
 
 
 def describe_system(ranks: Ranks) -> dict[str, Any]:
@@ -29,7 +30,11 @@ def describe_system(ranks: Ranks) -> dict[str, Any]:
 
 
 def versions() -> dict[str, str]:
-    found = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    found = {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "trainmark": __version__,
+    }
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
@@ -75,6 +80,8 @@ def _processors() -> list[dict[str, str]]:
 
 def _describe_device(ranks: Ranks) -> dict[str, Any]:
     described = {"rank": ranks.rank, "host": socket.gethostname(), "kind": ranks.device.type}
+    if hasattr(os, "sched_getaffinity"):
+        described["cpus"] = sorted(os.sched_getaffinity(0))
     if ranks.device.type != "cuda":
         return {**described, "name": "CPU", "threads": torch.get_num_threads()}
     gpu = torch.cuda.get_device_properties(ranks.device)

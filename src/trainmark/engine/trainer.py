@@ -31,15 +31,20 @@ class Trainer:
         self._one = torch.ones((), device=self._device)
         self._seed_rank()
 
-    def accumulate(self, batch: Any, is_last: bool) -> torch.Tensor:
-        """Add one micro-batch's gradients. Ranks exchange them only with the last."""
-        local = self._parallel is not None and not is_last
-        with self._parallel.no_sync() if self._parallel and local else nullcontext():
-            with autocast(self._device, self._plan.precision):
-                loss = self.workload.loss(self._parallel or self.model, batch)
-            loss = loss.float() / self._plan.accumulation
-            self.scaler.scale(loss).backward()
+    def forward(self, batch: Any, is_last: bool) -> torch.Tensor:
+        """One micro-batch's share of the loss. Ranks exchange gradients only after the last."""
+        parallel = self._parallel
+        exchange = nullcontext() if parallel is None or is_last else parallel.no_sync()
+        with exchange, autocast(self._device, self._plan.precision):
+            loss = self.workload.loss(self.model if parallel is None else parallel, batch)
+        return loss.float() / self._plan.accumulation
+
+    def backward(self, loss: torch.Tensor) -> torch.Tensor:
+        self.scaler.scale(loss).backward()
         return loss.detach()
+
+    def accumulate(self, batch: Any, is_last: bool) -> torch.Tensor:
+        return self.backward(self.forward(batch, is_last))
 
     def update(self) -> None:
         self.scaler.unscale_(self.optimizer)

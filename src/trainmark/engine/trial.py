@@ -17,7 +17,7 @@ from trainmark.engine.memory import explain_out_of_memory, is_out_of_memory
 from trainmark.engine.ranks import Ranks
 from trainmark.engine.signals import StopRequest
 from trainmark.engine.state import RunState
-from trainmark.engine.summary import summarise
+from trainmark.engine.summary import describe_rank, summarise
 from trainmark.engine.system import describe_system
 from trainmark.engine.trainer import Trainer
 from trainmark.engine.workload import make_workload
@@ -39,6 +39,7 @@ class Trial:
         self._clock = Clock(ranks.device)
         self._is_resumed = plan.options.resume is not None
         self._departures = list(plan.not_submittable_because)
+        self._first_step = 0
         self._trainer: Trainer | None = None
         self._loop: Loop | None = None
         self._folder = ranks.from_main(self._claim_folder)
@@ -51,7 +52,7 @@ class Trial:
         self._ranks._when_stuck(self._record_failure)
         try:
             status, message = self._train()
-            own = {"host": socket.gethostname(), "phases_s": self._clock.phases_s}
+            own = describe_rank(self._plan, self._clock, self._state.step - self._first_step)
             result = self._finish(status, message, self._ranks.gather(own))
         except Exception as error:
             self._clock.abandon()
@@ -89,6 +90,7 @@ class Trial:
         checkpoints = Checkpoints(self._folder.checkpoints, ranks, self._note)
         if self._is_resumed:
             self._state = checkpoints.restore(trainer, clock)
+            self._first_step = self._state.step
             self._departures.append("the run was resumed from a checkpoint")
         self._system = describe_system(ranks)
         caches_cleared = plan.options.clear_caches and self._clear_caches()

@@ -14,7 +14,7 @@ from trainmark.engine.failures import Failure, decode_failure, encode_failure
 from trainmark.errors import RunError
 
 _POLL_S = 0.5
-_SILENCE_LIMIT_S = 40.0
+_SILENCE_LIMIT_S = 30.0
 _ACKNOWLEDGE_WITHIN_S = 3.0
 _UNWIND_WITHIN_S = 10.0
 
@@ -37,6 +37,7 @@ class Watchdog:
         self.on_stuck: Callable[[Failure], None] = lambda failure: None
 
     def start(self) -> None:
+        self._beat_at = time.monotonic()
         self._thread.start()
 
     def stop(self) -> None:
@@ -86,13 +87,12 @@ class Watchdog:
         watched = (self._place.rank + 1) % self._place.world_size
         self._store.add(f"beat/{self._place.rank}", 1)
         beat = self._store.add(f"beat/{watched}", 0)
-        # A rank that has not beaten yet is still starting, which the rendezvous limits.
-        if beat != self._beat or beat == 0:
+        if beat != self._beat:
             self._beat, self._beat_at = beat, time.monotonic()
         elif time.monotonic() - self._beat_at > _SILENCE_LIMIT_S:
             silent = RunError(
-                f"Rank {watched} has been silent for {_SILENCE_LIMIT_S:.0f} s: it was killed or "
-                "its node is down. Look in that node's system log."
+                f"Rank {watched} has been silent for {_SILENCE_LIMIT_S:.0f} s: it was killed, or "
+                f"{self._place.node_of(watched)} is down. Look in that node's system log."
             )
             self._store.compare_set("failure", "", encode_failure(silent))
         if self._store.check(["failure"]):

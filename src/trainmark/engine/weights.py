@@ -40,7 +40,10 @@ def locate_weights(source: str | Path) -> Path:
     for name in _FILE_NAMES:
         if downloaded := download(str(source), name):
             return downloaded
-    raise InputError(f"{source} on the hub has no {' or '.join(_FILE_NAMES)}. Name another model.")
+    raise InputError(
+        f"{source} is not a path here, and the hub gave no {' or '.join(_FILE_NAMES)} for it. "
+        "Check the name and the network, or download the model elsewhere and name its folder."
+    )
 
 
 def load_torch_file(path: Path) -> Any:

@@ -49,6 +49,15 @@ class RunFolder:
         return self.path / "result.json"
 
     @property
+    def telemetry(self) -> Path:
+        return self.path / "telemetry.json"
+
+    @property
+    def appendix(self) -> Path:
+        """Tables and pictures that a benchmark adds to the report."""
+        return self.path / "appendix.json"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 
@@ -57,7 +66,14 @@ class RunFolder:
         names = (self.path / f"attempt_{index}" for index in itertools.count())
         attempt = next(name for name in names if not name.exists())
         attempt.mkdir()
-        for file in (self.config, self.system, self.mllog, self.metrics, self.result):
+        for file in (
+            self.config,
+            self.system,
+            self.mllog,
+            self.metrics,
+            self.telemetry,
+            self.result,
+        ):
             if file.exists():
                 shutil.copy2(file, attempt)
         self.result.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Mask R-CNN R50-FPN on COCO 2017."""

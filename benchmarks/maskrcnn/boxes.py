@@ -1,0 +1,88 @@
+"""Box arithmetic in the reference's convention, where a box's width is x2 - x1 + 1."""
+
+import math
+
+import torch
+from torchvision import ops
+
+Weights = tuple[float, float]
+#: For centres and for sizes.
+RPN_WEIGHTS, HEAD_WEIGHTS = (1.0, 1.0), (10.0, 5.0)
+STRIDES = (4, 8, 16, 32, 64)
+RATIOS = (0.5, 1.0, 2.0)
+_ANCHOR_SCALE = 8
+_LARGEST_LOG_SCALE = math.log(1000 / 16)
+
+
+def outer(boxes: torch.Tensor) -> torch.Tensor:
+    """The same pixels in torchvision's convention, where the width is x2 - x1."""
+    return torch.cat([boxes[..., :2], boxes[..., 2:] + 1], dim=-1)
+
+
+def iou(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    overlaps: torch.Tensor = ops.box_iou(outer(first), outer(second))
+    return overlaps
+
+
+def suppress(
+    boxes: torch.Tensor, scores: torch.Tensor, groups: torch.Tensor, threshold: float
+) -> torch.Tensor:
+    """Non-maximum suppression within each group: the indices that remain, best first."""
+    kept: torch.Tensor = ops.batched_nms(outer(boxes), scores, groups, threshold)
+    return kept
+
+
+def _centres_and_sizes(boxes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    sizes = boxes[..., 2:] - boxes[..., :2] + 1
+    return boxes[..., :2] + sizes / 2, sizes
+
+
+def encode(targets: torch.Tensor, anchors: torch.Tensor, weights: Weights) -> torch.Tensor:
+    (centres, sizes), (own_centres, own_sizes) = map(_centres_and_sizes, (targets, anchors))
+    shifts, scales = (centres - own_centres) / own_sizes, (sizes / own_sizes).log()
+    return torch.cat([weights[0] * shifts, weights[1] * scales], dim=-1)
+
+
+def decode(deltas: torch.Tensor, anchors: torch.Tensor, weights: Weights) -> torch.Tensor:
+    own_centres, own_sizes = _centres_and_sizes(anchors)
+    centres = own_centres + deltas[..., :2].float() / weights[0] * own_sizes
+    sizes = own_sizes * (deltas[..., 2:].float() / weights[1]).clamp(max=_LARGEST_LOG_SCALE).exp()
+    return torch.cat([centres - sizes / 2, centres + sizes / 2 - 1], dim=-1)
+
+
+def clip(boxes: torch.Tensor, height: int, width: int) -> torch.Tensor:
+    # A diverged model must end in a non-finite loss, not in a kernel that indexes with NaN.
+    boxes = boxes.nan_to_num()
+    xs, ys = boxes[..., 0::2].clamp(0, width - 1), boxes[..., 1::2].clamp(0, height - 1)
+    return torch.stack([xs, ys], dim=-1).flatten(-2)
+
+
+def level_anchors(stride: int, height: int, width: int, device: torch.device) -> torch.Tensor:
+    """In the order row, column, ratio."""
+    rows, columns = (torch.arange(count, device=device) * stride for count in (height, width))
+    centres = torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=-1) + (stride - 1) / 2
+    by_ratio = []
+    for ratio in RATIOS:
+        cell_width = round(stride / math.sqrt(ratio))
+        sides = (cell_width, round(cell_width * ratio))
+        reach = [(side * _ANCHOR_SCALE - 1) / 2 for side in sides]
+        corners = [centres[..., axis] + sign * reach[axis] for sign in (-1, 1) for axis in (0, 1)]
+        by_ratio.append(torch.stack(corners, dim=-1))
+    return torch.stack(by_ratio, dim=2).view(-1, 4)
+
+
+def draw_samples(
+    is_positive: torch.Tensor, is_negative: torch.Tensor, count: int, positive_share: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each row, random positives up to their share, then negatives up to `count`.
+
+    Returns indices and whether each is in use. The shapes are fixed, so the host does not wait.
+    """
+    keys = 1 + torch.rand(is_positive.shape, device=is_positive.device)
+    limit = is_positive.shape[-1]
+    positive_keys, positives = (keys * is_positive).topk(min(limit, int(count * positive_share)))
+    negative_keys, negatives = (keys * is_negative).topk(min(limit, count))
+    room = count - (positive_keys > 0).sum(dim=-1, keepdim=True)
+    fits = torch.arange(negatives.shape[-1], device=keys.device) < room
+    in_use = torch.cat([positive_keys > 0, (negative_keys > 0) & fits], dim=-1)
+    return torch.cat([positives, negatives], dim=-1), in_use

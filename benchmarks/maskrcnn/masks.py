@@ -1,0 +1,84 @@
+"""Masks on their way in (to small canvases) and out (to run lengths)."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from hotcoco import mask as coco_mask
+from numpy.typing import NDArray
+from torch.nn import functional
+
+from trainmark.benchmarks.maskrcnn.coco import RunLengths
+
+# A positive region is at least half as wide as its instance, so each of its cells gets two pixels.
+CANVAS_SIDE = 128
+#: The mask, and the box that it covers; that box is empty if there is no mask.
+Canvas = tuple[NDArray[np.uint8], NDArray[Any]]
+
+
+def empty_canvas() -> Canvas:
+    return np.zeros((CANVAS_SIDE, CANVAS_SIDE), np.uint8), np.zeros(4)
+
+
+def draw_polygons(polygons: Sequence[NDArray[Any]]) -> Canvas:
+    """Each polygon is points x (x, y)."""
+    if not polygons:
+        return empty_canvas()
+    points = np.concatenate(polygons)
+    low, high = points.min(axis=0), points.max(axis=0)
+    scale = CANVAS_SIDE / np.maximum(high - low, 1e-3)
+    scaled = [((polygon - low) * scale).ravel().tolist() for polygon in polygons]
+    merged = coco_mask.merge(coco_mask.frPyObjects(scaled, CANVAS_SIDE, CANVAS_SIDE))
+    return coco_mask.decode(merged), np.concatenate([low, high])
+
+
+def draw_run_lengths(mask: RunLengths) -> Canvas:
+    pixels = coco_mask.decode(compressed(mask))
+    rows, columns = np.flatnonzero(pixels.any(axis=1)), np.flatnonzero(pixels.any(axis=0))
+    if not len(rows):
+        return empty_canvas()
+    frame = np.array([columns[0], rows[0], columns[-1] + 1, rows[-1] + 1])
+    centres = (np.arange(CANVAS_SIDE)[:, None] + 0.5) / CANVAS_SIDE
+    xs, ys = (frame[:2] + centres * (frame[2:] - frame[:2])).astype(int).T
+    return pixels[ys][:, xs], frame
+
+
+def compressed(mask: RunLengths) -> dict[str, Any]:
+    encoded = {"size": list(mask.size), "counts": mask.counts}
+    if not isinstance(mask.counts, str):
+        encoded["counts"] = coco_mask.frPyObjects(encoded, *mask.size)["counts"].decode()
+    return encoded
+
+
+def paste(
+    probabilities: torch.Tensor, box: Sequence[float], height: int, width: int
+) -> dict[str, Any]:
+    """Stretch a predicted mask over its box, as the reference does, and encode it.
+
+    The runs are found inside the box, without making an image of the full size.
+    """
+    # A border of zeros keeps the mask from being cut off square at the box.
+    padded = functional.pad(probabilities, (1, 1, 1, 1))
+    corners = np.array(box).reshape(2, 2)
+    reach = (corners[1] - corners[0]) / 2 * len(padded) / len(probabilities)
+    (left, top), (right, bottom) = (
+        (corners.mean(axis=0) + np.stack([-reach, reach])).astype(int).tolist()
+    )
+    size = max(1, bottom - top + 1), max(1, right - left + 1)
+    stretched = (
+        functional.interpolate(padded[None, None], size, mode="bilinear")[0, 0].numpy() > 0.5
+    )
+    visible = stretched[max(0, -top) : max(0, height - top), max(0, -left) : max(0, width - left)]
+    return encode_part(visible, max(0, top), max(0, left), height, width)
+
+
+def encode_part(
+    part: NDArray[np.bool_], top: int, left: int, height: int, width: int
+) -> dict[str, Any]:
+    columns, rows = np.nonzero(np.diff(part.T, axis=1, prepend=False, append=False))
+    edges, repeats = np.unique((left + columns) * height + top + rows, return_counts=True)
+    # A run that ends at the foot of one column and resumes at the head of the next is one run.
+    edges = edges[(repeats == 1) & (edges < height * width)]
+    counts = np.diff(edges, prepend=0, append=height * width)
+    return compressed(RunLengths((height, width), counts.tolist()))

@@ -1,0 +1,152 @@
+"""Mask R-CNN's hyperparameters, schedule and rules."""
+
+import itertools
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from trainmark.config.recipe import (
+    Recipe,
+    ReferencePoint,
+    Schedule,
+    beyond_reference,
+    nearest_point,
+)
+
+_UNIT_RATE, _UNIT_BATCH = 0.02, 16
+_UNIT_DECAY_STEPS = (60_000, 80_000)
+_DECAY_FACTOR = 0.1
+_CANDIDATES_PER_IMAGE = 1000
+_BEARABLE_MULTIPLE = 2.5
+
+
+class SgdPoint(ReferencePoint):
+    warmup_steps: int
+    decay_steps: tuple[int, int]
+    training_steps: int
+
+
+class MaskRcnnRecipe(Recipe):
+    tunable: ClassVar[frozenset[str]] = frozenset(
+        {*SgdPoint.model_fields, "warmup_factor", "candidates"}
+    )
+
+    model: Literal["maskrcnn-r50-fpn", "maskrcnn-quick"]
+    num_classes: PositiveInt
+    min_size: Annotated[int, Field(ge=32)]
+    max_size: Annotated[int, Field(ge=32)]
+    width: PositiveInt
+    blocks: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt]
+    #: Counted from the stem.
+    frozen_stages: Annotated[int, Field(ge=0, le=4)]
+    pyramid_channels: PositiveInt
+    box_head_width: PositiveInt
+    #: Anchors kept on each level before suppression, in training and in evaluation.
+    rpn_top_n: PositiveInt
+    test_top_n: PositiveInt
+    #: Proposals kept over one device's whole batch; 1,000 for each image if unset.
+    candidates: PositiveInt | None = None
+    regions_per_image: Annotated[int, Field(ge=4)]
+    #: The slope of the linear scaling rule.
+    rate_per_image: PositiveFloat
+    momentum: Annotated[float, Field(ge=0, lt=1)]
+    weight_decay: NonNegativeFloat
+    warmup_steps: NonNegativeInt
+    #: Subtracted from the rate for each step of warm-up left; a ramp from zero if unset.
+    warmup_factor: PositiveFloat | None = None
+    decay_steps: tuple[NonNegativeInt, NonNegativeInt]
+    training_steps: Annotated[int, Field(gt=0, le=10**7)]
+    eval_every_epochs: PositiveInt
+    reference_points: tuple[SgdPoint, ...]
+
+    def candidates_for(self, batch_size: int) -> int:
+        return self.candidates or _CANDIDATES_PER_IMAGE * batch_size
+
+    @property
+    def _ramp(self) -> float:
+        return self.warmup_factor or self.learning_rate / max(1, self.warmup_steps)
+
+    def schedule(self, train_samples: int) -> Schedule:
+        stride = max(self.eval_every_epochs * train_samples, self.global_batch_size)
+        ends = (self.steps_for(samples) for samples in itertools.count(stride, stride))
+        evaluations = tuple(itertools.takewhile(lambda step: step < self.training_steps, ends))
+        return Schedule(
+            train_samples, self.warmup_steps, self.decay_steps, self.training_steps, evaluations
+        )
+
+    def learning_rate_at(self, step: int, schedule: Schedule) -> float:
+        return self.group_rate(step, 1)
+
+    def group_rate(self, step: int, multiple: float) -> float:
+        """For a group whose base is `multiple` times the recipe's. Warm-up is not multiplied."""
+        shortfall = max(0, self.warmup_steps - step) * self._ramp
+        decays = sum(step >= boundary for boundary in self.decay_steps)
+        return max(0.0, self.learning_rate * multiple - shortfall) * _DECAY_FACTOR**decays
+
+    def rescaled(self, global_batch_size: int) -> Self:
+        own = SgdPoint(**{key: getattr(self, key) for key in SgdPoint.model_fields})
+        point = nearest_point(self.reference_points or [own], global_batch_size)
+        stretch = point.global_batch_size / global_batch_size
+        # Past the largest rate with which the reference converged, linear scaling is not trusted.
+        highest = max((known.learning_rate for known in self.reference_points), default=0.04)
+        return self.replace(
+            global_batch_size=global_batch_size,
+            learning_rate=min(highest, _allowed_rate(self.rate_per_image * global_batch_size)),
+            warmup_steps=point.warmup_steps,
+            decay_steps=tuple(int(step * stretch) for step in point.decay_steps),
+            training_steps=max(1, int(point.training_steps * stretch)),
+        )
+
+    def log_values(self, schedule: Schedule, batch_size: int) -> dict[str, Any]:
+        return {
+            "opt_name": "sgd_with_momentum",
+            "opt_base_learning_rate": self.learning_rate,
+            "opt_learning_rate_warmup_steps": self.warmup_steps,
+            "opt_learning_rate_warmup_factor": self._ramp,
+            "opt_learning_rate_decay_factor": _DECAY_FACTOR,
+            "opt_learning_rate_decay_steps": self.decay_steps,
+            "num_image_candidates": self.candidates_for(batch_size),
+            "min_image_size": self.min_size,
+            "max_image_size": self.max_size,
+        }
+
+    def rule_violations(self, batch_size: int) -> list[str]:
+        batch, rate = self.global_batch_size, self.learning_rate
+        tenths = round(10 * self.decay_steps[0] * batch / _UNIT_BATCH / _UNIT_DECAY_STEPS[0])
+        allowed_steps = (step * tenths / 10 * _UNIT_BATCH / batch for step in _UNIT_DECAY_STEPS)
+        broken = {
+            "learning_rate must be 0.02 * K, or 0.02 / K below a global batch of 16": (
+                abs(_allowed_rate(rate) / rate - 1) > 1e-7
+                or (rate < _UNIT_RATE and batch >= _UNIT_BATCH)
+            ),
+            "decay_steps must be (60000, 80000) * (1 + K / 10) * 16 / global batch": any(
+                abs(step - allowed) > 1
+                for step, allowed in zip(self.decay_steps, allowed_steps, strict=True)
+            ),
+            "candidates must be 1,000, or 1,000 for each image of a device's batch": (
+                self.candidates_for(batch_size) / _CANDIDATES_PER_IMAGE not in (1, batch_size)
+            ),
+        }
+        rules = [rule for rule, is_broken in broken.items() if is_broken]
+        return rules + beyond_reference(self.reference_points, batch)
+
+    def warnings(self) -> list[str]:
+        usual, found = _allowed_rate(self.rate_per_image * self.global_batch_size), []
+        if self.learning_rate > _BEARABLE_MULTIPLE * usual:
+            found.append(
+                f"Warning: learning rate {self.learning_rate:g} is far above the {usual:g} that a "
+                f"global batch of {self.global_batch_size} bears. The loss will probably diverge; "
+                "leave the rate unset to have it scaled."
+            )
+        if self._ramp * self.warmup_steps > 2 * self.learning_rate:
+            found.append(
+                "Warning: warmup_factor is subtracted for each step left, not multiplied, so "
+                "the rate stays at zero for most of the warm-up. Leave it unset."
+            )
+        return found
+
+
+def _allowed_rate(rate: float) -> float:
+    if rate >= _UNIT_RATE:
+        return round(_UNIT_RATE * round(rate / _UNIT_RATE), 10)
+    return _UNIT_RATE / round(_UNIT_RATE / rate)

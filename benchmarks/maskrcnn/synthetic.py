@@ -1,0 +1,45 @@
+"""Made-up batches with COCO's shapes, counts of instances and sizes of boxes."""
+
+import numpy as np
+import torch
+
+from trainmark.benchmarks.maskrcnn.batch import Batch, Targets
+from trainmark.benchmarks.maskrcnn.dali import Colours
+from trainmark.benchmarks.maskrcnn.masks import CANVAS_SIDE
+from trainmark.benchmarks.maskrcnn.reading import SIZE_MULTIPLE, resized_size
+from trainmark.benchmarks.maskrcnn.recipe import MaskRcnnRecipe
+from trainmark.engine.prefetch import to_device
+
+_SHORT_SIDES = (480, 480, 427, 427, 360, 612)
+_LONG_SIDE = 640
+_MEAN_INSTANCES = 7.3
+_PIXEL_DEVIATION = 57
+
+
+def synthetic_batch(
+    recipe: MaskRcnnRecipe, colours: Colours, count: int, seed: list[int], device: torch.device
+) -> Batch:
+    random = np.random.default_rng(seed)
+    turn = -1 if random.random() < 0.25 else 1
+    shapes = [(int(side), _LONG_SIDE)[::turn] for side in random.choice(_SHORT_SIDES, count)]
+    sizes = [resized_size(shape, (recipe.min_size, recipe.max_size)) for shape in shapes]
+    padded = -(-np.max(sizes, axis=0) // SIZE_MULTIPLE) * SIZE_MULTIPLE
+    noise = torch.Generator(device).manual_seed(int(random.integers(2**32)))
+    pixels = torch.randn((count, *padded.tolist(), 3), generator=noise, device=device)
+    pixels *= _PIXEL_DEVIATION / colours.deviation[0]
+
+    counts = random.geometric(1 / _MEAN_INSTANCES, count)
+    extents = np.repeat(np.array(sizes)[:, ::-1] - 1, counts, axis=0)
+    shares = np.exp(random.uniform(np.log(0.03), np.log(0.7), (len(extents), 1)))
+    sides = extents * shares * random.uniform(0.6, 1.4, extents.shape)
+    corners = (extents - sides) * random.random(extents.shape)
+    boxes = np.concatenate([corners, corners + sides], axis=1).astype(np.float32)
+    labels = random.integers(1, recipe.num_classes + 1, len(boxes))
+    axis = np.linspace(-1, 1, CANVAS_SIDE) ** 2
+    canvases = (axis + axis[:, None] < random.uniform(0.5, 1.2, (len(boxes), 1, 1))).astype(
+        np.uint8
+    )
+    tensors = (to_device(values, device) for values in (boxes, labels, canvases, boxes))
+    return Batch(
+        pixels.permute(0, 3, 1, 2), sizes, list(range(count)), Targets(counts.tolist(), *tensors)
+    )

@@ -1,0 +1,115 @@
+"""Reads a backbone (the reference's pickle, torchvision's, timm's) or a whole trained model."""
+
+import json
+import pickle
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainmark.engine.weights import Tensors, locate_weights, read_weights
+from trainmark.errors import InputError
+
+_CAFFE_NAMES = (
+    (r"^conv1_w$", "conv1.weight"),
+    (r"^res_conv1_bn_", "bn1_"),
+    (r"^res(\d)_(\d+)_", lambda match: f"layer{int(match[1]) - 1}.{match[2]}."),
+    (r"branch2([abc])_w$", lambda match: f"conv{'abc'.index(match[1]) + 1}.weight"),
+    (r"branch2([abc])_bn_", lambda match: f"bn{'abc'.index(match[1]) + 1}_"),
+    (r"branch1_w$", "downsample.0.weight"),
+    (r"branch1_bn_", "downsample.1_"),
+    (r"(bn\d|downsample\.1)_s$", r"\1.weight"),
+    (r"(bn\d|downsample\.1)_b$", r"\1.bias"),
+)
+# The classifier, the solver's state, and convolution biases that the reference does not load.
+_UNUSED_BLOBS = re.compile(r"^(fc1000|pred)_|_momentum$|(conv1|branch\d[abc]?)_b$")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    tensors: Tensors
+    is_caffe: bool
+    is_backbone_only: bool
+    #: The COCO category of each label, if the weights say.
+    category_ids: tuple[int, ...] = ()
+
+
+def read_pretrained(source: str | Path) -> Pretrained:
+    path = locate_weights(source)
+    if path.suffix == ".pkl":
+        return Pretrained(read_caffe_backbone(path), is_caffe=True, is_backbone_only=True)
+    tensors, metadata = read_weights(path)
+    if "backbone.is_caffe" in tensors:
+        categories = tuple(json.loads(metadata.get("category_ids", "[]")))
+        return Pretrained(tensors, bool(tensors["backbone.is_caffe"]), False, categories)
+    unused = re.compile(r"^fc\.|num_batches_tracked$")
+    return Pretrained(
+        {name: t for name, t in tensors.items() if not unused.search(name)}, False, True
+    )
+
+
+def read_caffe_backbone(path: Path) -> Tensors:
+    try:
+        with path.open("rb") as file:
+            blobs = _ArraysOnly(file, encoding="latin1").load()
+        blobs = blobs.get("blobs", blobs)
+        arrays = {name: blobs[name].array for name in blobs if not _UNUSED_BLOBS.search(name)}
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"Cannot read {path} as Detectron weights: {error!r}. Download it again."
+        ) from None
+    tensors = {}
+    for name, array in arrays.items():
+        for pattern, replacement in _CAFFE_NAMES:
+            name = re.sub(pattern, replacement, name)
+        tensors[name] = torch.tensor(array, dtype=torch.float32)
+        # The statistics are already folded into each scale and shift.
+        if name.endswith(".bias"):
+            tensors[name.replace("bias", "running_mean")] = torch.zeros(array.shape)
+            tensors[name.replace("bias", "running_var")] = torch.ones(array.shape)
+    return tensors
+
+
+class _FloatType:
+    def __init__(self, code: str, *flags: Any) -> None:
+        if code not in ("f2", "f4", "f8"):
+            raise pickle.UnpicklingError(f"an array of type {code}")
+        self.dtype = np.dtype(code)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.dtype = self.dtype.newbyteorder(state[1])
+
+
+class _FloatArray:
+    """Stands in for NumPy's own unpickling, which also builds arrays of arbitrary objects."""
+
+    def __init__(self, *ignored: Any) -> None:
+        pass
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        shape, kind, is_fortran, data = state[-4:]
+        raw = data.encode("latin1") if isinstance(data, str) else data
+        values = np.frombuffer(raw, kind.dtype).reshape(shape, order="F" if is_fortran else "C")
+        self.array = values.astype(np.float32)
+
+
+class _ArraysOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        admitted = {
+            ("numpy", "_reconstruct"): _FloatArray,
+            ("numpy", "ndarray"): _FloatArray,
+            ("numpy", "dtype"): _FloatType,
+            # How Python 3 writes bytes in the old protocols.
+            ("_codecs", "encode"): lambda text, encoding: text.encode("latin1"),
+        }
+        if found := admitted.get((module.partition(".")[0], name)):
+            return found
+        raise InputError(
+            f"The pickle asks for {module}.{name}, which could execute code. "
+            "Only arrays are admitted: use the reference's R-50.pkl."
+        )

@@ -1,0 +1,38 @@
+"""`doctor`."""
+
+import argparse
+
+from trainmark import api
+from trainmark.cli.arguments import Parser, options_of
+from trainmark.cli.command import Command, Output, table
+from trainmark.engine.findings import Finding
+from trainmark.engine.job import execute
+from trainmark.errors import InputError, RunError
+
+
+def _configure(parser: Parser) -> None:
+    parser.add_options(
+        ["platform", "nodes", "devices", "precision", "loader", "data", "out", "json"]
+    )
+
+
+def _perform(arguments: argparse.Namespace) -> Output:
+    # Only the plan's hardware is used, so any benchmark serves.
+    plan = api.make_plan("resnet50", options_of(arguments, quick=True))
+    try:
+        findings = [Finding(**values) for values in execute("doctor", plan)]
+    except (InputError, RunError) as error:
+        findings = [Finding("start", "failed", "", "the ranks could not start", str(error))]
+    failed = [finding for finding in findings if finding.status == "failed"]
+    lines = [table((item.status, item.check, item.where, item.detail) for item in findings)]
+    lines += [f"\n{item.check}: {item.fix}" for item in findings if item.fix]
+    values = {
+        "format_version": 1,
+        "status": "failed" if failed else "success",
+        "findings": [finding._asdict() for finding in findings],
+    }
+    complaint = f"{len(failed)} check(s) failed. {failed[0].fix}" if failed else ""
+    return Output(values, "\n".join(dict.fromkeys(lines)), int(bool(failed)), complaint)
+
+
+COMMANDS = (Command("doctor", "Check the machine, or every node of a job", _configure, _perform),)

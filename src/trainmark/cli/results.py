@@ -1,0 +1,129 @@
+"""`score`, `package` and `report`. Their libraries load only when they are called."""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+from trainmark.cli.arguments import Parser
+from trainmark.cli.command import Command, Output, table
+from trainmark.errors import InputError, abridge
+
+
+def _add_paths(parser: Parser) -> None:
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        type=Path,
+        metavar="PATH",
+        help="run folders, mllog files, or folders of them",
+    )
+    parser.add_options(["json"])
+
+
+def _configure_score(parser: Parser) -> None:
+    _add_paths(parser)
+    parser.add_argument(
+        "--check", action="store_true", help="exit with 1 if any log breaks the rules"
+    )
+
+
+def _score(arguments: argparse.Namespace) -> Output:
+    from trainmark.results.runs import find_runs
+    from trainmark.results.scores import score_runs
+
+    scores = [score.describe() for score in score_runs(find_runs(arguments.paths))]
+    bad = [run["path"] for score in scores for run in score["runs"] if run["objections"]]
+    failed = arguments.check and bool(bad)
+    return Output(
+        {"format_version": 1, "scores": scores},
+        "\n\n".join(map(_describe_score, scores)),
+        int(failed),
+        f"The compliance check failed for {abridge(bad)}." if failed else "",
+    )
+
+
+def _describe_score(score: dict[str, Any]) -> str:
+    rows: list[tuple[str, str]] = []
+    for run in score["runs"]:
+        outcome = f"{run['minutes']:.4f} min" if run["minutes"] else run["status"]
+        rows.append(
+            (
+                min(run["path"], os.path.relpath(run["path"]), key=len),
+                outcome + ", dropped" * run["dropped"],
+            )
+        )
+        rows += [("", objection) for objection in run["objections"]]
+    minutes, spread, convergence = score["minutes"], score["spread"], score["convergence"]
+    summary = [("score" if score["valid"] else "mean", f"{minutes:.4f} min" if minutes else "none")]
+    if convergence:
+        verdict = f"{'passed' if convergence['passed'] else 'failed'}: {convergence['message']}"
+        scaling = f"{score['unscaled_minutes']:.4f} min x {score['scaling']:.7f}"
+        summary += [("convergence", verdict), ("scaling", scaling)]
+    if spread["stdev_minutes"] is not None:
+        span = f"{spread['min_minutes']:.4f} to {spread['max_minutes']:.4f} min"
+        summary.append(("spread", f"{span}, standard deviation {spread['stdev_minutes']:.4f}"))
+    summary += [("not valid", problem) for problem in score["problems"]] or [("valid", "yes")]
+    title = f"{score['benchmark']} on {score['system']}, {score['division']} division"
+    return "\n".join([table([[title]]), table(rows), table(summary)])
+
+
+def _configure_package(parser: Parser) -> None:
+    _add_paths(parser)
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="where to write")
+    parser.add_argument("--org", required=True, metavar="NAME", help="the submitting organisation")
+    parser.add_argument("--division", choices=["closed", "open"], default="closed")
+    parser.add_argument(
+        "--system", type=Path, metavar="FILE", help="what the runs cannot know of the system"
+    )
+
+
+def _package(arguments: argparse.Namespace) -> Output:
+    from trainmark.results.package import package
+    from trainmark.results.runs import find_runs
+
+    if not arguments.org.strip():
+        raise InputError("--org is empty. Name the submitting organisation.")
+    runs = find_runs(arguments.paths)
+    made = package(runs, arguments.out, arguments.org, arguments.division, arguments.system)
+    rows = [(key, made[key]) for key in ("tree", "archive", "division")]
+    rows += [(benchmark, f"{minutes:.4f} min") for benchmark, minutes in made["minutes"].items()]
+    if made["empty_fields"]:
+        answers = arguments.system or arguments.out / "system.toml"
+        rows.append(
+            ("still empty", f"{abridge(made['empty_fields'])}; fill in {answers} for --system")
+        )
+    return Output({"format_version": 1, "status": "success", **made}, table(rows))
+
+
+def _configure_report(parser: Parser) -> None:
+    _add_paths(parser)
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("report.html"),
+        metavar="FILE",
+        help="the page, with .md and .csv summaries beside it; or one summary alone, by its suffix",
+    )
+
+
+def _report(arguments: argparse.Namespace) -> Output:
+    from trainmark.results.report import write_report
+    from trainmark.results.runs import find_runs
+
+    files = [str(path) for path in write_report(find_runs(arguments.paths), arguments.out)]
+    return Output({"format_version": 1, "status": "success", "files": files}, "\n".join(files))
+
+
+COMMANDS = (
+    Command("score", "The MLPerf score of run folders or mllog files", _configure_score, _score),
+    Command(
+        "package",
+        "Build a submission that the official checkers accept",
+        _configure_package,
+        _package,
+    ),
+    Command(
+        "report", "Write one HTML page; compares when given several", _configure_report, _report
+    ),
+)

@@ -1,0 +1,33 @@
+"""What `doctor` reports. Imports no torch."""
+
+import statistics
+from collections.abc import Mapping
+from typing import NamedTuple
+
+_SLOW_SHARE = 0.7
+
+
+class Finding(NamedTuple):
+    check: str
+    #: `ok`, `warning` or `failed`.
+    status: str
+    where: str
+    detail: str
+    fix: str = ""
+
+
+def laggards(check: str, rates: Mapping[str, float], unit: str, fix: str) -> list[Finding]:
+    """A slow member is a warning, not a failure: a run on it is slow, but its time is true."""
+    usual = statistics.median_high(rates.values())
+    slow = [
+        Finding(
+            check, "warning", name, f"slow: {rate:.3g} {unit}, where others reach {usual:.3g}", fix
+        )
+        for name, rate in rates.items()
+        if rate < _SLOW_SHARE * usual
+    ]
+    return slow or [
+        Finding(
+            check, "ok", "all", f"{min(rates.values()):.3g} to {max(rates.values()):.3g} {unit}"
+        )
+    ]

@@ -1,0 +1,91 @@
+"""The system description of a submission: what the runs recorded, and what the user adds."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trainmark.errors import InputError, suggest
+from trainmark.files import read_json, read_toml
+from trainmark.results.runs import Run
+
+#: What no run can know, with an example of each.
+ASKED = {
+    "system_name": "DGX H100",
+    "host_processor_frequency": "2.0 GHz",
+    "host_processor_caches": "105 MB L3",
+    "host_processor_interconnect": "UPI",
+    "host_memory_configuration": "32x 64 GB DDR5",
+    "host_storage_type": "NVMe SSD",
+    "host_storage_capacity": "8x 3.84 TB",
+    "host_networking": "8x 400 Gb/s InfiniBand",
+    "host_networking_topology": "fat tree",
+    "accelerator_host_interconnect": "PCIe 5.0 x16",
+    "accelerator_frequency": "1980 MHz",
+    "accelerator_on-chip_memories": "50 MB L2",
+    "accelerator_memory_configuration": "HBM3",
+    "accelerator_interconnect": "NVLink 4",
+    "accelerator_interconnect_topology": "NVSwitch",
+    "cooling": "air",
+    "hw_notes": "anything unusual",
+}
+_FIXED = ("submitter", "division", "number_of_nodes", "accelerators_per_node")
+
+
+def describe_system(run: Run, org: str, division: str, answers: Path | None) -> dict[str, str]:
+    """Every value is a string, because the summarizer crashes on numbers."""
+    assert run.system and run.config and run.result  # noqa: PT018
+    node, device, versions = (
+        run.system["nodes"][0],
+        run.system["devices"][0],
+        run.system["versions"],
+    )
+    on_gpu = device["kind"] == "cuda"
+    recorded = {
+        "submitter": org,
+        "division": division,
+        "status": "onprem",
+        **dict.fromkeys(ASKED, ""),
+        "system_name": run.config["platform"]["name"],
+        "number_of_nodes": run.config["nodes"],
+        "host_processors_per_node": node["sockets"],
+        "host_processor_model_name": node["cpu"],
+        "host_processor_core_count": node["cores"] // node["sockets"],
+        "host_processor_vcpu_count": node["threads"],
+        "host_memory_capacity": f"{node['memory_gb']} GiB",
+        "accelerators_per_node": run.config["devices"] if on_gpu else 0,
+        "accelerator_model_name": device["name"] if on_gpu else "",
+        "accelerator_memory_capacity": f"{device['memory_gb']} GiB" if on_gpu else "",
+        "framework": f"PyTorch {versions['torch']}",
+        "other_software_stack": ", ".join(f"{name} {own}" for name, own in versions.items()),
+        "operating_system": f"{node['operating_system']}, kernel {node['kernel']}",
+        "sw_notes": "",
+    }
+    given = _read_answers(answers, recorded) if answers else {}
+    described = {key: str(value) for key, value in (recorded | given).items()}
+    # Why a result is open must survive whatever the user adds.
+    notes = (described["sw_notes"], *run.result.not_submittable_because)
+    return described | {"sw_notes": "; ".join(filter(None, notes))}
+
+
+def _read_answers(path: Path, recorded: Mapping[str, Any]) -> dict[str, Any]:
+    answers = read_json(path) if path.suffix.lower() == ".json" else read_toml(path)
+    if not isinstance(answers, dict):
+        raise InputError(f"{path} is not a table of keys and values. Start from system.toml.")
+    for key, value in answers.items():
+        if key not in recorded:
+            raise InputError(f"{path}: unknown key {key}. {suggest(key, recorded)}")
+        if not isinstance(value, str | int | float):
+            raise InputError(f"{path}: {key} must be text. Put it in quotes.")
+        if key in _FIXED and str(value) != str(recorded[key]):
+            raise InputError(
+                f"{path}: {key} is {value}, but this package has {recorded[key]}. Remove it."
+            )
+    if answers.get("status", "onprem") not in ("onprem", "cloud", "preview", "research"):
+        raise InputError(f"{path}: status must be onprem, cloud, preview or research.")
+    return {key: value for key, value in answers.items() if value != ""}
+
+
+def answers_template() -> str:
+    lines = [f'{key} = ""  # such as {example}' for key, example in ASKED.items()]
+    heading = "# Fill in what you know, then package again with --system and this file."
+    return "\n".join([heading, 'status = "onprem"  # or cloud, preview, research', *lines, ""])

@@ -1,0 +1,117 @@
+"""Reads anyone's mllog file, however a launcher mangled it, in bounded memory."""
+
+import io
+import json
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import resources
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mlperf_logging.compliance_checker.mlp_parser.ruleset_310 import TOKEN, string_to_logline
+
+from trainmark.errors import InputError
+from trainmark.files import MEBIBYTE, encoding_of
+
+RULESET = "3.1.0"
+_LINE_LIMIT = MEBIBYTE
+_EVENT_LIMIT, _KEPT_LIMIT = 200_000, 64 * MEBIBYTE
+_NAMED_LINES = 20
+_KEY = re.compile(r'"key":\s*"([^"]*)"')
+
+
+class Event(NamedTuple):
+    key: str
+    value: Any
+    time_ms: float
+    metadata: dict[str, Any]
+    line: int
+    #: The event alone, as the official tools expect a line.
+    text: str
+
+
+@dataclass
+class Log:
+    path: Path
+    #: Only those that the rules mention.
+    events: list[Event] = field(default_factory=list)
+    unreadable_lines: list[int] = field(default_factory=list)
+
+    def all(self, key: str) -> list[Event]:
+        return [event for event in self.events if event.key == key]
+
+    def value(self, key: str) -> Any:
+        return next((event.value for event in self.events if event.key == key), None)
+
+    def text(self) -> str:
+        return "".join(f"{event.text}\n" for event in self.events)
+
+
+@cache
+def _known_keys() -> frozenset[str]:
+    rules = resources.files("mlperf_logging") / "compliance_checker" / f"training_{RULESET}"
+    texts = (file.read_text() for file in rules.iterdir() if file.name.endswith(".yaml"))
+    return frozenset(
+        {"seed", *(key for text in texts for key in re.findall(r"NAME:\s*(\w+)", text))}
+    )
+
+
+def read_log(path: Path) -> Log:
+    log, kept = Log(path), 0
+    for number, line in _lines(path):
+        for part in line.split(TOKEN)[1:]:
+            key = _KEY.search(part)
+            if key and key[1] not in _known_keys():
+                continue
+            if event := _parse(part, number):
+                log.events.append(event)
+                kept += len(event.text)
+            elif len(log.unreadable_lines) < _NAMED_LINES:
+                log.unreadable_lines.append(number)
+        if len(log.events) > _EVENT_LIMIT or kept > _KEPT_LIMIT:
+            raise InputError(
+                f"{path} has over {_EVENT_LIMIT:,} events or {_KEPT_LIMIT // MEBIBYTE} MiB under "
+                "the rules' keys. Is it the log of one run?"
+            )
+    return log
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Lines that hold an event. An endless line is read in pieces, cut just before an event."""
+    number, carried = 1, ""
+    try:
+        with path.open("rb") as raw:
+            text = io.TextIOWrapper(raw, encoding_of(raw.peek(2)), errors="replace", newline="\n")
+            while piece := text.readline(_LINE_LIMIT):
+                line, carried = carried + piece, ""
+                if len(piece) == _LINE_LIMIT and not piece.endswith("\n"):
+                    last = line.rfind(TOKEN, -_LINE_LIMIT // 2)
+                    cut = last if last >= 0 else len(line) - len(TOKEN)
+                    line, carried = line[:cut], line[cut:]
+                if TOKEN in line:
+                    yield number, line
+                number += piece.endswith("\n")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    if TOKEN in carried:
+        yield number, carried
+
+
+def _parse(part: str, number: int) -> Event | None:
+    try:
+        # Whatever another process wrote after the closing brace is not part of the event.
+        text = TOKEN + json.dumps(json.JSONDecoder().raw_decode(part)[0])
+        parsed = string_to_logline(number, text)
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        return None
+    metadata = parsed.value["metadata"]
+    if not (
+        isinstance(metadata, dict)
+        and isinstance(parsed.key, str)
+        and math.isfinite(parsed.timestamp)
+    ):
+        return None
+    return Event(parsed.key, parsed.value["value"], parsed.timestamp, metadata, number, text)

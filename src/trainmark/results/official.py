@@ -1,0 +1,93 @@
+"""Calls mlperf-logging's checkers, on copies, and turns what they say into plain values."""
+
+import logging
+import re
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from mlperf_logging.benchmark_meta import get_allowed_benchmarks, get_result_file_counts
+from mlperf_logging.compliance_checker import mlp_compliance
+from mlperf_logging.compliance_checker.mlp_parser.ruleset_310 import string_to_logline
+
+from trainmark.results.logs import RULESET, Log
+
+USAGE = "training"
+# The checker builds a file name from each of these values, and executes that file's rules.
+_NAMES_A_RULE_FILE = ("submission_benchmark", "submission_division", "opt_name")
+
+
+class Convergence(NamedTuple):
+    passed: bool
+    message: str
+    scaling: float
+
+
+def required_runs(benchmark: str) -> int | None:
+    """`None` for a benchmark that the ruleset does not have."""
+    is_known = benchmark in get_allowed_benchmarks(USAGE, RULESET)
+    return int(get_result_file_counts(USAGE)[benchmark]) if is_known else None
+
+
+def compliance_objections(log: Log) -> list[str]:
+    for key in _NAMES_A_RULE_FILE:
+        for event in log.all(key):
+            if not (isinstance(event.value, str) and re.fullmatch(r"\w+", event.value)):
+                return [f"line {event.line}: {key} is not a plain name"]
+    checker = mlp_compliance.make_checker(usage=USAGE, ruleset=RULESET, quiet=True, werror=False)
+    lines = [string_to_logline(event.line, event.text) for event in log.events]
+    try:
+        with _silenced():
+            checker.check_loglines(lines, f"{USAGE}_{RULESET}/common.yaml")
+    except (OSError, TypeError, KeyError) as error:
+        checker.put_message(f"The checker could not finish: {error}")
+    finally:
+        mlp_compliance.enqueued_configs.clear()
+    messages = [*checker.overwritable.values(), *checker.not_overwritable]
+    return [_one_line(message) for message in messages]
+
+
+def _one_line(message: str) -> str:
+    lines = message.splitlines()
+    return " ".join([lines[0], *(line for line in lines if line.startswith("failed test"))])
+
+
+def check_convergence(logs: Sequence[Log]) -> Convergence:
+    from mlperf_logging.rcp_checker import rcp_checker
+
+    with tempfile.TemporaryDirectory() as folder, _silenced():
+        for number, log in enumerate(logs):
+            Path(folder, f"result_{number}.txt").write_text(log.text())
+        try:
+            passed, message, scaling = rcp_checker.check_directory(
+                folder, USAGE, RULESET, False, False, rcp_pass="pruned_rcps"
+            )
+        except (LookupError, TypeError, ValueError, NameError, OSError) as error:
+            return Convergence(False, f"the checker could not read the logs: {error!r}", 1.0)
+    if not passed and message in ("RCP found", "RCP Interpolation"):
+        message = f"converged faster than the reference allows ({message})"
+    return Convergence(bool(passed), message, float(scaling) if passed else 1.0)
+
+
+def run_tool(tool: str, *arguments: str, cwd: Path) -> tuple[int, str]:
+    """One of the official commands. They write into `cwd`, and some exit 0 on failure."""
+    command = [sys.executable, "-P", "-m", f"mlperf_logging.{tool}", *arguments]
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, errors="replace")
+    return done.returncode, done.stdout + done.stderr
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """The checkers talk to the root logger, which would also install a handler on it."""
+    root, quiet = logging.getLogger(), logging.NullHandler()
+    root.addHandler(quiet)
+    logging.disable(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
+        root.removeHandler(quiet)

@@ -1,0 +1,160 @@
+"""Finds runs under the paths that a user names: run folders, submission trees or bare logs."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from trainmark.config.benchmarks import builtin_folders, find_benchmark
+from trainmark.errors import InputError, abridge
+from trainmark.files import read_json, visible_entries
+from trainmark.results import official
+from trainmark.results.folder import RunFolder
+from trainmark.results.logs import Log, read_log
+from trainmark.results.result import Result, read_result
+
+_LOG_SUFFIXES = (".txt", ".log", ".out")
+_MAX_DEPTH = 12
+_RECIPE_KEYS = ("recipe", "batch_size", "precision", "loader", "compile")
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    path: Path
+    log: Log
+    #: These three exist for trainmark's own runs, and the result only once one has ended.
+    config: dict[str, Any] | None = None
+    system: dict[str, Any] | None = None
+    result: Result | None = None
+
+    @property
+    def is_own(self) -> bool:
+        return self.path.is_dir()
+
+    @cached_property
+    def benchmark(self) -> str:
+        """As MLPerf names it."""
+        if logged := self.log.value("submission_benchmark"):
+            return str(logged)
+        name = self.result.benchmark if self.result else (self.config or {}).get("benchmark")
+        if name in builtin_folders():
+            return find_benchmark(name).manifest.mlperf_name or name
+        return str(name or "unknown")
+
+    @property
+    def system_name(self) -> str:
+        if (
+            not self.is_own
+            and len(self.path.parents) > 2
+            and self.path.parents[2].name == "results"
+        ):
+            return self.path.parents[1].name
+        if self.config:
+            shape = f"{self.config['nodes']}x{self.config['devices']}"
+            return f"{self.config['platform']['name']} ({shape})"
+        return str(self.log.value("submission_platform") or "unknown")
+
+    @property
+    def hardware(self) -> str:
+        """Equal for runs on the same kind of machine, whichever nodes they got."""
+        nodes, devices = ((self.system or {}).get(key, []) for key in ("nodes", "devices"))
+        kinds = [node["cpu"] for node in nodes] + [device["name"] for device in devices]
+        return json.dumps([self.system_name, self.log.value("submission_org"), sorted(kinds)])
+
+    @property
+    def recipe(self) -> str:
+        """Equal for runs that differ only in their seed."""
+        if self.config is None:
+            return str(self.log.value("submission_division"))
+        fingerprint = self.result and self.result.data and self.result.data.get("fingerprint")
+        options = [self.config["options"].get(key) for key in ("weights", "max_steps")]
+        chosen = [self.config.get(key) for key in _RECIPE_KEYS]
+        return json.dumps([*chosen, *options, fingerprint or self.config["options"].get("data")])
+
+    @cached_property
+    def flaw(self) -> str:
+        """Why the run has no time that counts; empty if it has."""
+        starts, stops = self.log.all("run_start"), self.log.all("run_stop")
+        if len({event.time_ms for event in starts}) > 1:
+            return f"several runs in one file (lines {abridge(event.line for event in starts)})"
+        if self.result and self.result.status != "success":
+            return self.result.status
+        if not starts or not stops:
+            return "unfinished"
+        if stops[-1].metadata.get("status") != "success":
+            return "aborted"
+        return "" if stops[-1].time_ms > starts[0].time_ms else "stops before it starts"
+
+    @property
+    def minutes(self) -> float | None:
+        if self.flaw:
+            return None
+        # A resumed run's log spans its wait in the queue; its result sums the time it ran.
+        if self.result and self.result.resumed:
+            return self.result.wall_s / 60
+        return (self.log.all("run_stop")[-1].time_ms - self.log.all("run_start")[0].time_ms) / 60e3
+
+    @cached_property
+    def objections(self) -> list[str]:
+        found = [f"line {number} cannot be read" for number in self.log.unreadable_lines]
+        if official.required_runs(self.benchmark) and self.log.events:
+            found += official.compliance_objections(self.log)
+        return found
+
+
+def find_runs(paths: Iterable[Path]) -> list[Run]:
+    runs: dict[Path, Run] = {}
+    for path in paths:
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Name run folders or mllog files.")
+        found = list(_runs_in(path.resolve(), 0))
+        if not found:
+            raise InputError(
+                f"{path} holds no run: no run folder, and no file with :::MLLOG lines."
+            )
+        runs.update((run.path, run) for run in found)
+    return list(runs.values())
+
+
+def _runs_in(path: Path, depth: int) -> Iterator[Run]:
+    if path.name in ("mllog.txt", "result.json") and _is_run_folder(path.parent):
+        path = path.parent
+    if _is_run_folder(path):
+        yield _read_run_folder(RunFolder(path))
+    elif path.is_dir():
+        for entry in visible_entries(path) if depth < _MAX_DEPTH else []:
+            if entry.is_dir() or (entry.is_file() and entry.name.lower().endswith(_LOG_SUFFIXES)):
+                yield from _runs_in(Path(entry).resolve(), depth + 1)
+    else:
+        log = read_log(path)
+        # A result file that a crash left empty is a failed run, not one to overlook.
+        if log.events or log.unreadable_lines or (depth and path.name.startswith("result_")):
+            yield Run(path, log)
+
+
+def _is_run_folder(path: Path) -> bool:
+    if not path.is_dir():
+        return False
+    folder = RunFolder(path)
+    has_files = folder.config.exists() and (folder.mllog.exists() or folder.system.exists())
+    return has_files or (path.name.startswith("run_") and folder.checkpoints.is_dir())
+
+
+def _read_run_folder(folder: RunFolder) -> Run:
+    log = read_log(folder.mllog) if folder.mllog.exists() else Log(folder.mllog)
+    config, system = (_read_table(file) for file in (folder.config, folder.system))
+    if config and not {"nodes", "devices", "platform", "options", "recipe"} <= config.keys():
+        raise InputError(f"{folder.config} is not the config of a run. Restore it.")
+    result = read_result(folder.path) if folder.result.exists() else None
+    return Run(folder.path, log, config, system, result)
+
+
+def _read_table(path: Path) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
+    values = read_json(path)
+    if not isinstance(values, dict) or values.get("format_version") != 1:
+        raise InputError(f"{path} is damaged, or from a newer trainmark. Restore it, or upgrade.")
+    return values

@@ -1,0 +1,218 @@
+"""The report's verdicts and tables, as plain text that each format then escapes."""
+
+import statistics
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import resources
+from typing import Any, NamedTuple
+
+from trainmark.config.platforms import find_builtin_platform
+from trainmark.observe.progress import format_duration, format_metrics, format_rate
+from trainmark.results.result import Result
+from trainmark.results.runs import Run
+from trainmark.results.scores import Score
+
+_SETTINGS = ("nodes", "devices", "batch_size", "accumulation", "precision", "loader", "compile")
+_STARVED_SHARE = 0.1
+
+
+class Table(NamedTuple):
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One set of runs, as the report presents it."""
+
+    label: str
+    score: Score
+
+    @cached_property
+    def results(self) -> list[Result]:
+        return [run.result for run in self.score.runs if run.result and run.result.steps]
+
+    @property
+    def first(self) -> Run:
+        return next((run for run in self.score.runs if run.minutes), self.score.runs[0])
+
+    @property
+    def unit(self) -> str:
+        return f"{self.results[0].sample_unit}/s" if self.results else "samples/s"
+
+    @property
+    def rate(self) -> float | None:
+        seconds = sum(result.wall_s for result in self.results)
+        return sum(result.samples_trained for result in self.results) / seconds if seconds else None
+
+    @cached_property
+    def settings(self) -> dict[str, str]:
+        config = self.first.config
+        if config is None:
+            wanted = ("opt_", "global_batch", "gradient_accumulation", "submission_")
+            events = self.first.log.events
+            return {e.key: str(e.value) for e in events if any(part in e.key for part in wanted)}
+        recipe = {key: own for key, own in config["recipe"].items() if key != "reference_points"}
+        values = {key: config.get(key) for key in _SETTINGS} | recipe
+        if result := self.first.result:
+            values |= {"model": result.model, "data": (result.data or {}).get("fingerprint")}
+        return {key: str(value) for key, value in values.items() if value is not None}
+
+    @cached_property
+    def system(self) -> dict[str, str]:
+        if not (system := self.first.system):
+            return {"name": self.score.system}
+        node, devices = system["nodes"][0], system["devices"]
+        return {
+            "devices": f"{len(devices)} x {devices[0]['name']} on {len(system['nodes'])} node(s)",
+            "processor": f"{node['cpu']}, {node['cores']} cores",
+            "memory": f"{node['memory_gb']} GiB",
+            "operating system": node["operating_system"],
+            **system["versions"],
+        }
+
+
+def verdict(entry: Entry) -> tuple[str, list[str]]:
+    """A headline, and the sentences that qualify it."""
+    score, runs = entry.score, entry.score.runs
+    finished = sum(bool(run.minutes) for run in runs)
+    did = "reached the target" if not entry.results or entry.results[0].targets else "finished"
+    if score.minutes:
+        headline = f"{did.capitalize()} in {format_duration(score.minutes * 60)}"
+    else:
+        endings = sorted(
+            {run.flaw or "not compliant" for run in runs if run.flaw or run.objections}
+        )
+        headline = f"No time to train: {', '.join(endings).replace('_', ' ')}"
+    lines = [f"{finished} of {len(runs)} run(s) {did}."]
+    if score.minutes and len(runs) > 1:
+        lines[0] += " The time is their mean" + (
+            ", without the fastest and the slowest." if score.dropped else "."
+        )
+    if score.scaling != 1:
+        lines[0] += f" It is scaled by {score.scaling:.4f} for converging early."
+    if rate := entry.rate:
+        each = format_rate(rate / entry.results[0].world_size)
+        lines.append(
+            f"{format_rate(rate)} {entry.unit} in total, {each} per device, evaluation included."
+        )
+        waited = sum(own.phases_s["data_wait"] for own in entry.results)
+        if (share := waited / sum(own.wall_s for own in entry.results)) > _STARVED_SHARE:
+            lines.append(
+                f"{share:.0%} of the time went to waiting for data: see trainmark diagnose."
+            )
+    result = entry.first.result
+    reasons = [*(result.not_submittable_because if result else []), *score.problems]
+    lines.append(
+        f"Not a closed MLPerf result: {'; '.join(reasons)}."
+        if reasons
+        else f"A valid set in the {score.division} division."
+    )
+    return headline, lines
+
+
+def runs_table(entries: Sequence[Entry]) -> Table:
+    rows = []
+    for entry in entries:
+        for run in entry.score.runs:
+            result = run.result
+            rows.append(
+                (
+                    entry.label,
+                    run.path.name,
+                    (run.flaw or "success") + ", dropped" * (run in entry.score.dropped),
+                    format_duration(run.minutes * 60) if run.minutes else "",
+                    format_metrics(result.metrics, {}) if result else "",
+                    f"{format_rate(result.samples_per_s)} {entry.unit}" if result else "",
+                    str(run.log.value("seed")),
+                )
+            )
+    return Table("Runs", ("System", "Run", "Status", "Time", "Quality", "Total rate", "Seed"), rows)
+
+
+def comparison_table(entries: Sequence[Entry]) -> Table:
+    """Against the first entry: by time to train where the work is the same, else by rate."""
+    base, rows = entries[0], []
+    for entry in entries:
+        work = ("targets", "data", "model")
+        is_same_work = all(entry.settings.get(key) == base.settings.get(key) for key in work)
+        speed_up, basis = None, "not comparable"
+        if is_same_work and base.score.minutes and entry.score.minutes:
+            speed_up, basis = base.score.minutes / entry.score.minutes, "time to train"
+        elif base.rate and entry.rate:
+            speed_up, basis = entry.rate / base.rate, "rate" if is_same_work else "rate; other work"
+        growth = _growth(base, entry) if is_same_work else None
+        rows.append(
+            (
+                entry.label,
+                format_duration(entry.score.minutes * 60) if entry.score.minutes else "",
+                f"{format_rate(entry.rate)} {entry.unit}" if entry.rate else "",
+                f"{speed_up:.2f}x" if speed_up else "",
+                basis,
+                f"{speed_up / growth:.0%}" if speed_up and growth else "",
+            )
+        )
+    columns = ("System", "Time to train", "Total rate", "Speed-up", "By", "Scaling efficiency")
+    return Table("Comparison", columns, rows)
+
+
+def _growth(base: Entry, entry: Entry) -> float | None:
+    """How many times the devices, if they are of one kind."""
+    if not (base.first.system and entry.first.system):
+        return None
+    before, after = base.first.system["devices"], entry.first.system["devices"]
+    is_scaled = before[0]["name"] == after[0]["name"] and len(before) != len(after)
+    return len(after) / len(before) if is_scaled else None
+
+
+def side_by_side(
+    title: str, entries: Sequence[Entry], values: Sequence[dict[str, str]], differing: bool = False
+) -> Table:
+    keys = dict.fromkeys(key for own in values for key in own)
+    rows = [(key, *(own.get(key, "") for own in values)) for key in keys]
+    rows = [row for row in rows if len(set(row[1:])) > 1 or not differing]
+    return Table(title, ("", *(entry.label for entry in entries)), rows)
+
+
+def published_table(entries: Sequence[Entry]) -> Table:
+    listing = resources.files("trainmark.results") / "published.toml"
+    rows: dict[tuple[str, ...], None] = {}
+    for entry in entries:
+        for time in tomllib.loads(listing.read_text())["times"]:
+            if time["benchmark"] == entry.score.benchmark and _is_like(
+                entry.first, time["platform"]
+            ):
+                source = f"NVIDIA, mlcommons/training_results_v{time['round']}"
+                caveats = f"{time['differs']} {_own_caveat(entry, time['platform'])}".strip()
+                rows[
+                    time["platform"], f"{time['minutes']:,} min", source, caveats or "Nothing."
+                ] = None
+    return Table(
+        "Published MLPerf times", ("Platform", "Time", "Source", "What differs"), list(rows)
+    )
+
+
+def _is_like(run: Run, platform: str) -> bool:
+    used: dict[str, Any] = (run.config or {}).get("platform", {})
+    family = find_builtin_platform(platform).device_name.removeprefix("Tesla ").split()[0]
+    return used.get("name") == platform or family in used.get("device_name", "")
+
+
+def _own_caveat(entry: Entry, platform: str) -> str:
+    devices = find_builtin_platform(platform).devices
+    caveats = []
+    if entry.results and entry.results[0].world_size != devices:
+        caveats.append(f"That had {devices} GPU(s), not {entry.results[0].world_size}.")
+    if entry.score.division != "closed":
+        caveats.append("This run is not in the closed division.")
+    return " ".join(caveats)
+
+
+def rank_rates(entry: Entry) -> list[float]:
+    per_run = [
+        [rank.get("forward_samples_per_s") or 0 for rank in own.ranks] for own in entry.results
+    ]
+    return [statistics.fmean(rates) for rates in zip(*filter(None, per_run), strict=False)]

@@ -1,0 +1,167 @@
+"""Writes the files of a submission."""
+
+import json
+import re
+import shlex
+import shutil
+from importlib import metadata, resources
+from pathlib import Path
+from typing import Any
+
+from mlperf_logging.compliance_checker.mlp_parser.ruleset_310 import TOKEN
+
+from trainmark.config.benchmarks import builtin_folders
+from trainmark.files import write_json
+from trainmark.results.runs import Run
+
+IMPLEMENTATION = "trainmark"
+_LITTER = shutil.ignore_patterns("__pycache__", ".*")
+_BUNDLED = ("benchmarks", "platforms", "slurm", "containers")
+_README = """\
+# {benchmark} on {system}
+
+Measured with trainmark {version}, whose code is in `../{implementation}`. MLCommons has not
+verified this result.
+
+1. `./setup.sh` installs that code and its dependencies into `.venv`.
+2. Get the data as `../{implementation}/trainmark/benchmarks/{name}/README.md` describes, set
+   `DATADIR` to it, and check it with `./init_datasets.sh`.
+3. `./run_and_time.sh` makes one run with the settings in `config.json`.{nodes}{weights}
+"""
+_SCRIPT = """\
+#!/usr/bin/env bash
+set -euo pipefail
+cd "$(dirname "$0")"
+export PYTHONPATH=$PWD/../{implementation}
+"""
+
+
+def safe_name(text: str) -> str:
+    """For a file name, so that no name can lead out of the tree or trip the checkers' globs."""
+    return re.sub(r"[^A-Za-z0-9_.-]+", "_", text).strip("._-")[:80] or "unnamed"
+
+
+def write_tree(root: Path, system: str, description: dict[str, str], sets: list[list[Run]]) -> None:
+    (root / "systems").mkdir(parents=True)
+    write_json(root / "systems" / f"{system}.json", description)
+    labels = {
+        "submission_org": description["submitter"],
+        "submission_division": description["division"],
+        "submission_status": description["status"],
+    }
+    for runs in sets:
+        benchmark = runs[0].benchmark
+        results = root / "results" / system / benchmark
+        results.mkdir(parents=True)
+        for number, run in enumerate(runs):
+            (results / f"result_{number}.txt").write_text(_labelled(run, labels), encoding="utf-8")
+        implementations = root / "benchmarks" / benchmark / "implementations"
+        _copy_code(implementations / IMPLEMENTATION)
+        _write_recipe(implementations / system, next(run for run in runs if run.minutes), system)
+
+
+def _labelled(run: Run, labels: dict[str, str]) -> str:
+    """The run's log, whole. Only who submits it, and where, is filled in."""
+    lines = (
+        run.log.path.read_text(encoding="utf-8", errors="replace").split("\n")
+        if run.log.events
+        else []
+    )
+    for event in run.log.events:
+        if event.key in labels:
+            values = json.loads(event.text.removeprefix(TOKEN))
+            lines[event.line - 1] = TOKEN + json.dumps(values | {"value": labels[event.key]})
+    return "\n".join(lines)
+
+
+def _copy_code(target: Path) -> None:
+    """The package as a wheel lays it out, whether it runs from a wheel or from a checkout."""
+    package = Path(__file__).parents[1]
+
+    def ignore(folder: str, names: list[str]) -> set[str]:
+        return _LITTER(folder, names) | (set(_BUNDLED) if Path(folder) == package else set())
+
+    shutil.copytree(package, target / "trainmark", ignore=ignore)
+    root = Path(str(resources.files("trainmark.benchmarks"))).resolve().parent
+    for name in _BUNDLED:
+        shutil.copytree(root / name, target / "trainmark" / name, ignore=_LITTER)
+
+
+def _write_recipe(folder: Path, run: Run, system: str) -> None:
+    assert run.config and run.result  # noqa: PT018
+    config, versions, name = run.config, run.result.versions, run.result.benchmark
+    folder.mkdir()
+    write_json(folder / "config.json", config)
+    write_json(
+        folder / f"{system}_{IMPLEMENTATION}.json",
+        {"framework": f"PyTorch {versions['torch']}", "precision": config["precision"]},
+    )
+    (folder / "platform.toml").write_text(_platform_file(config), encoding="utf-8")
+    (folder / "requirements.txt").write_text(_requirements(versions))
+    options = config["options"]
+    data = '--data "${DATADIR:?Name the data set.}"' if options["data"] else ""
+    quick = "--quick" if options["quick"] else ""
+    weights = '--weights "${WEIGHTS:?Name the starting weights.}"' if options["weights"] else ""
+    trainmark, bench = (
+        ".venv/bin/python -m trainmark",
+        shlex.quote(name if name in builtin_folders() else config["locator"]),
+    )
+    scripts = {
+        "setup.sh": "python3 -m venv .venv\n.venv/bin/pip install -r requirements.txt",
+        "init_datasets.sh": f"{trainmark} data check {bench} {quick} {data}" if data else "",
+        "run_and_time.sh": (
+            f"export BENCHMARK={bench}\nexec .venv/bin/python -m trainmark.cli.launch "
+            f'{shlex.join(_arguments(config))} {quick} {data} {weights} "$@"'
+        ),
+    }
+    for file, body in scripts.items():
+        (folder / file).write_text(f"{_SCRIPT.format(implementation=IMPLEMENTATION)}{body}\n")
+        (folder / file).chmod(0o755)
+    nodes = f"\n   Start it with `srun -N {config['nodes']} --ntasks-per-node {config['devices']}`."
+    readme = _README.format(
+        benchmark=run.benchmark,
+        system=system,
+        version=versions.get("trainmark", ""),
+        implementation=IMPLEMENTATION,
+        name=safe_name(name),
+        nodes=nodes if config["nodes"] > 1 else "",
+        weights="\n   Set `WEIGHTS` to the starting weights." if weights else "",
+    )
+    (folder / "README.md").write_text(readme)
+
+
+def _arguments(config: dict[str, Any]) -> list[str]:
+    """Every resolved value is spelled out, so the result does not depend on any default."""
+    flags = ("nodes", "devices", "batch_size", "global_batch_size", "precision", "loader")
+    recipe = {
+        key: value
+        for key, value in config["recipe"].items()
+        if key not in ("global_batch_size", "reference_points")
+    }
+    limit = config["options"]["max_steps"]
+    return [
+        "--platform=platform.toml",
+        *(f"--{key.replace('_', '-')}={config[key]}" for key in flags),
+        "--compile" if config["compile"] else "--no-compile",
+        *([f"--max-steps={limit}"] if limit else []),
+        *(f"--set={key}={json.dumps(value)}" for key, value in recipe.items()),
+    ]
+
+
+def _platform_file(config: dict[str, Any]) -> str:
+    values = {
+        key: value for key, value in config["platform"].items() if value and key != "benchmarks"
+    }
+    return "".join(
+        f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in values.items()
+    )
+
+
+def _requirements(versions: dict[str, str]) -> str:
+    lines = []
+    for requirement in metadata.requires("trainmark") or []:
+        name = re.split(r"[^\w-]", requirement)[0]
+        if "extra ==" not in requirement:
+            used = versions.get(name, "").partition("+")[0]
+            lines.append(f"{name}=={used}" if used else requirement)
+    return "\n".join([*lines, ""])

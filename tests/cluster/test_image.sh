@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# Builds the Dockerfile without a Docker engine or a registry, and trains to the quick target in it.
+# Needs root, buildah and debootstrap. BUILD_FLAGS passes options, such as mounts, to buildah.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+
+scratch=$(mktemp -d)
+buildah=(buildah --root "$scratch/storage" --runroot "$scratch/run")
+trap '"${buildah[@]}" rm --all >/dev/null; "${buildah[@]}" rmi --all --force >/dev/null; rm -rf "$scratch"' EXIT
+
+# shellcheck disable=SC2016
+mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Codename: bookworm' | sed -n 1p)
+debootstrap --variant=minbase --include=ca-certificates bookworm "$scratch/base" ${mirror:+"$mirror"} >/dev/null
+base=$("${buildah[@]}" from scratch)
+"${buildah[@]}" add --quiet "$base" "$scratch/base" /
+"${buildah[@]}" commit --quiet "$base" localhost/base
+
+read -ra flags <<<"${BUILD_FLAGS:-}"
+"${buildah[@]}" bud --isolation chroot --pull-never --build-arg BASE_IMAGE=localhost/base \
+    "${flags[@]}" --file containers/Dockerfile --tag localhost/trainmark .
+
+# As run_with_docker.sh does: a user with no name, who owns only the results.
+install -d -m 777 "$scratch/results"
+chmod 755 "$scratch"
+"${buildah[@]}" run --isolation chroot --user 12345:12345 --volume "$scratch/results:/results" \
+    --volume /dev/shm:/dev/shm --env HOME=/tmp --env USER=tester --env DGXSYSTEM=CPU \
+    --env LOGDIR=/results --env CLEAR_CACHES=0 \
+    "$("${buildah[@]}" from --pull-never localhost/trainmark)" \
+    /opt/trainmark/benchmarks/resnet50/run_and_time.sh --quick
+grep '"status": "success"' "$scratch/results/run_0/result.json"
