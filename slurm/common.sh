@@ -16,9 +16,19 @@ find_python() {
         fail "$TRAINMARK_PYTHON has no trainmark. Run 'make setup', or set TRAINMARK_PYTHON."
 }
 
+# These reach shell arithmetic, which would evaluate anything else.
+check_numbers() {
+    local name
+    for name in NEXP DGXNGPU DGXNNODES; do
+        [[ ${!name:-1} =~ ^[1-9][0-9]*$ ]] || fail "$name is ${!name}. Set it to a whole number."
+    done
+    [[ ${SEED:-0} =~ ^[0-9]+$ ]] || fail "SEED is $SEED. Set it to a whole number, or unset it."
+}
+
 # Fills in, from config_$DGXSYSTEM.sh, the variables that the caller has not set.
 load_config() {
     local config name kept=()
+    check_numbers
     config=$(find "$TRAINMARK_ROOT/benchmarks/$BENCHMARK/" -maxdepth 1 \
         -iname "config_$(basename -- "${DGXSYSTEM:-none}").sh" -print -quit 2>/dev/null) || true
     if [[ -n $config ]]; then
@@ -75,11 +85,6 @@ prepare_job() {
         fail "DATADIR is not set. Name the data set's folder, or set EXTRA_PARAMS=--quick."
     fi
     : "${NEXP:=$(sed -n 's/^runs = //p' "$manifest")}" "${NEXP:=1}"
-    local name
-    for name in NEXP DGXNGPU DGXNNODES; do
-        [[ ${!name:-1} =~ ^[1-9][0-9]*$ ]] || fail "$name is ${!name}. Set it to a whole number."
-    done
-    [[ ${SEED:-0} =~ ^[0-9]+$ ]] || fail "SEED is $SEED. Set it to a whole number, or unset it."
     mkdir -p -- "$LOGDIR" || fail "LOGDIR $LOGDIR cannot be created. Choose another."
     LOGDIR=$(realpath -- "$LOGDIR")
 }

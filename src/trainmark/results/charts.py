@@ -123,7 +123,7 @@ def rank_chart(title: str, unit: str, groups: Mapping[str, Sequence[float]]) -> 
         width, bars = 0.8 / len(groups), []
         for number, rates in enumerate(groups.values()):
             places = [rank - 0.4 + width * (number + 0.5) for rank in range(len(rates))]
-            bars.append(axes.bar(places, rates, width, color=_COLOURS[number % len(_COLOURS)]))
+            bars.append(axes.bar(places, rates, width, color=_COLOURS[number % len(_COLOURS)])[0])
         ranks = max(map(len, groups.values()))
         axes.set_xticks(range(0, ranks, max(1, ranks // 16)))
         axes.set(xlabel="rank", ylabel=_short(unit), xlim=(-0.8, ranks - 0.2))

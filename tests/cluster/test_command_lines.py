@@ -1,0 +1,106 @@
+"""Container command lines, recorded by stand-ins for the programs that cannot run here."""
+
+import csv
+import json
+import os
+import shutil
+import sys
+
+import pytest
+
+from support import ROOT, execute
+
+# From pyxis's README and apptainer-exec(1).
+PYXIS = {
+    "--container-image",
+    "--container-mounts",
+    "--container-workdir",
+    "--container-name",
+    "--no-container-mount-home",
+}
+APPTAINER = {"--nv", "--no-eval", "--no-home", "--pwd", "--bind"}
+NASTY = """a b'c"d $(touch injected)"""
+RECORDER = f"""#!{sys.executable}
+import json, os, sys
+print(json.dumps(sys.argv[1:]), file=open("calls", "a"))
+if any(word.endswith("run_and_time.sh") for word in sys.argv) and "SLURM_JOB_ID" in os.environ:
+    os.makedirs("logs/bert_7/run_0")
+    json.dump({{"status": "success", "": 0}}, open("logs/bert_7/run_0/result.json", "w"), indent=2)
+"""
+
+
+@pytest.fixture
+def launch(tmp_path):
+    for name, text in (
+        ("srun", RECORDER),
+        ("docker", RECORDER),
+        ("squeue", "#!/bin/sh\necho UNLIMITED"),
+    ):
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / NASTY).mkdir()
+
+    def call(script, **variables):
+        defaults = {"BENCHMARK": "bert", "DGXSYSTEM": "dgx2", "DATADIR": NASTY, "LOGDIR": "logs"}
+        defaults |= {"NEXP": 1, "TRAINMARK_ROOT": ROOT, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+        if script.endswith("run.sub"):
+            defaults |= {"SLURM_JOB_ID": 7, "SLURM_JOB_NUM_NODES": 2}
+        ran = execute([ROOT / script], cwd=tmp_path, **defaults | variables)
+        calls = (
+            (tmp_path / "calls").read_text().splitlines() if (tmp_path / "calls").exists() else []
+        )
+        assert not (tmp_path / "injected").exists()
+        return ran, [json.loads(line) for line in calls]
+
+    return call
+
+
+def flags(words):
+    return {word.partition("=")[0] for word in words if word.startswith("--")}
+
+
+def test_pyxis(launch, tmp_path):
+    ran, (_, doctor, trial, score) = launch("slurm/run.sub", CONT="registry#trainmark:1")
+    assert ran.code == 0, ran.err
+    assert ("doctor" in doctor, "--check" in score, "--ntasks=32" in trial) == (True, True, True)
+    assert {flag for flag in flags(trial) if "container" in flag} == PYXIS
+    assert f"--container-mounts={tmp_path}/logs:/results,{tmp_path / NASTY}:/data:ro" in trial
+    assert {"DATADIR=/data", "/opt/trainmark/benchmarks/bert/run_and_time.sh"} <= set(trial)
+
+
+def test_apptainer(launch, tmp_path):
+    trial = launch("slurm/run.sub", CONT="my image.sif")[1][2]
+    own = trial[trial.index("apptainer") : trial.index("my image.sif")]
+    assert (own[1], flags(own)) == ("exec", APPTAINER)
+    assert own[-1] == f"{tmp_path}/logs:/results,{tmp_path / NASTY}:/data:ro"
+
+
+def test_docker(launch, tmp_path):
+    ran, (trial, score) = launch("containers/run_with_docker.sh", CONT="image", EXTRA_PARAMS=NASTY)
+    assert (ran.code, "--check" in score) == (0, True)
+    own = trial[: trial.index("image")]
+    assert {"--gpus", "--ipc=host", f"{os.getuid()}:{os.getgid()}", f"EXTRA_PARAMS={NASTY}"} <= set(
+        own
+    )
+    mounts = list(csv.reader(word for word in own if word.startswith("type=bind")))
+    assert mounts[1] == ["type=bind", f"source={tmp_path / NASTY}", "target=/data", "readonly"]
+    if shutil.which("docker"):
+        # The client parses every option before it prints its help.
+        assert execute(["docker", *own, "--help"]).code == 0
+
+
+@pytest.mark.parametrize("script", ["slurm/run.sub", "containers/run_with_docker.sh"])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("BENCHMARK", ""),
+        ("LOGDIR", ""),
+        ("DATADIR", ""),
+        ("DATADIR", "nowhere"),
+        ("NEXP", "a[$(touch injected)]"),
+    ],
+)
+def test_a_missing_variable_or_folder_fails_at_once_by_name(launch, script, name, value):
+    ran, calls = launch(script, CONT="image", **{name: value})
+    ran.refused(name)
+    assert not calls

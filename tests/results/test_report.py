@@ -1,0 +1,95 @@
+import csv
+import json
+import os
+import re
+import shutil
+
+import pytest
+
+from support import execute, shared_data
+
+HOSTILE = '=1+1<script>document.title="ran"</script>|$\\frac$'
+
+
+@pytest.fixture
+def comparison(cli, runs):
+    """Run 4 becomes a system with twice the devices and 1.5 times the speed, and a GPU's record."""
+    for number in (1, 2, 3):
+        shutil.rmtree(runs / f"run_{number}")
+    for name, devices, milliseconds in (("run_0", 1, 3000), ("run_4", 2, 2000)):
+        config, system = (
+            json.loads((runs / name / f"{kind}.json").read_text()) for kind in ("config", "system")
+        )
+        config |= {"devices": devices, "platform": {"name": HOSTILE if devices == 2 else "DGX1"}}
+        system["devices"] *= devices
+        lines = [
+            json.loads(line[9:]) for line in (runs / name / "mllog.txt").read_text().splitlines()
+        ]
+        lines[-1]["time_ms"] = (
+            next(e for e in lines if e["key"] == "run_start")["time_ms"] + milliseconds
+        )
+        (runs / name / "mllog.txt").write_text(
+            "".join(f":::MLLOG {json.dumps(e)}\n" for e in lines)
+        )
+        (runs / name / "config.json").write_text(json.dumps(config))
+        (runs / name / "system.json").write_text(json.dumps(system))
+    samples = [
+        {"elapsed_s": n, "utilization": 90, "power_w": 250, "temperature_c": None} for n in (0, 1)
+    ]
+    (runs / "run_4/telemetry.json").write_text(json.dumps({"ranks": [samples]}))
+    assert cli("report", runs, "--out=out/page.html").code == 0
+    return runs.parent / "out"
+
+
+def test_a_comparison_gives_speed_up_efficiency_differences_and_published_times(comparison):
+    text = (comparison / "page.md").read_text()
+    assert "| 1.50x | time to train | 75% |" in text
+    assert "| devices | 1 | 2 |\n\n" in text
+    assert re.search(r"71.28 min .*training_results_v0.7 .*Earlier rules.*8 GPU\(s\), not 1", text)
+
+
+def test_names_stay_text_in_every_format(comparison):
+    assert "<script>" not in (comparison / "page.html").read_text()
+    assert "\\<script\\>" in (comparison / "page.md").read_text()
+    with (comparison / "page.csv").open(newline="") as file:
+        assert [row["system"] for row in csv.DictReader(file)] == [
+            "DGX1 (1x1)",
+            f"'{HOSTILE} (1x2)",
+        ]
+
+
+def test_bare_logs_and_failed_runs_are_reported(cli, runs, tmp_path):
+    (runs / "run_0/result.json").unlink()
+    (runs / "run_0/mllog.txt").write_text("")
+    (tmp_path / "report.md").write_text("the user's own notes")
+    assert cli("report", shared_data("mlperf-logs"), runs / "run_0").code == 0
+    page = (tmp_path / "report.html").read_text()
+    assert ("Reached the target in 13.6 min" in page, "No time to train: unfinished" in page) == (
+        True,
+        True,
+    )
+    assert (tmp_path / "report.md").read_text() == "the user's own notes"
+
+
+@pytest.mark.system
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
+def test_the_page_shows_every_chart_in_chromium_with_no_network(comparison):
+    # The page forbids scripts, so a frame around it reports what loaded.
+    (comparison / "probe.html").write_text(
+        """<iframe src="page.html" onload="const page = this.contentDocument;
+        document.body.textContent = JSON.stringify([page.title,
+        page.querySelector('strong').innerText,
+        [...page.images].filter(image => image.naturalWidth).map(image => image.alt)])"></iframe>"""
+    )
+    browser = ["chromium", "--headless", "--disable-gpu", "--disable-background-networking"]
+    browser += ["--disable-component-update", "--no-first-run", "--allow-file-access-from-files"]
+    browser += [f"--user-data-dir={comparison}/profile", "--host-resolver-rules=MAP * ~NOTFOUND"]
+    browser += ["--no-sandbox"] * (os.geteuid() == 0)
+    shown = execute([*browser, "--dump-dom", (comparison / "probe.html").as_uri()], timeout=120).out
+    title, verdict, charts = json.loads(re.search("<body>(.*)</body>", shown, re.S)[1])
+    assert (title, verdict) == ("trainmark report", "Reached the target in 3.0 s")
+    assert [chart.split(",")[0] for chart in charts] == [
+        *("Quality: top1", "Training loss", "Throughput", "Where the time went"),
+        *("Each rank's own speed", "GPU utilisation", "GPU power"),
+    ]
+    assert not re.search(r"https?:|src=\"(?!data:)", (comparison / "page.html").read_text())
