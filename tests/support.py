@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import struct
 import subprocess
 import sys
@@ -78,7 +79,7 @@ def checker_objections(run_folder, scratch, closed=False):
     """What the official compliance checker finds wrong with a run's log."""
     log = (Path(run_folder) / "mllog.txt").read_text()
     # The checker knows only MLPerf's benchmarks, so the others borrow a name for their format.
-    log = log.replace('"value": "squad"', '"value": "bert"')
+    log = re.sub('"value": "(squad|spark)"', '"value": "bert"', log)
     (scratch / "log.txt").write_text(log.replace('"open"', '"closed"') if closed else log)
     module = [sys.executable, "-m", "mlperf_logging.compliance_checker"]
     ran = execute([*module, "--usage", "training", "--ruleset", "3.1.0", "log.txt"], cwd=scratch)

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.system
 
 @pytest.mark.parametrize(
     ("benchmark", "devices"),
-    [("resnet50", 2), *itertools.product(["bert", "squad", "maskrcnn"], [1, 2])],
+    [("resnet50", 2), *itertools.product(["bert", "squad", "maskrcnn"], [1, 2]), ("spark", 1)],
 )
 def test_quick_run(tmp_path, benchmark, devices):
     arguments = ["run", benchmark, "--quick", "--platform=CPU", "--devices", devices, "--seed=1"]

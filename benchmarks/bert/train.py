@@ -21,11 +21,13 @@ from trainmark.benchmarks.bert.shards import HDF5_SUFFIXES, Shard, open_shard
 from trainmark.benchmarks.bert.synthetic import synthetic_lengths, synthetic_sample
 from trainmark.benchmarks.bert.vocabulary import find_vocabulary, local_vocabulary
 from trainmark.engine.optimizers import Lamb, split_by_decay
+from trainmark.engine.storage import Extent
 from trainmark.engine.workload import DataSummary, Evaluation, Workload
 
 _NVIDIA_CHECKPOINT = "phase1/model.ckpt-28252.pt"
 # Counting TFRecords means reading them. Past this size, the count is estimated from one shard.
 _COUNTED_BYTES = 1 << 30
+_PROBED_BYTES = 32 << 20
 
 
 class Bert(Workload[BertRecipe, Batch]):
@@ -107,6 +109,16 @@ class Bert(Workload[BertRecipe, Batch]):
     def _count(self, sources: Sequence[Path | Shard]) -> int:
         own = sources[self.ranks.rank :: self.ranks.world_size]
         return int(self.ranks.sum([sum(len(open_shard(source)) for source in own)])[0])
+
+    def stored_samples(self, count: int) -> list[Extent]:
+        """The start of a few shards: they are read ahead whole, not row by row."""
+        extents = []
+        for path in self._corpus.train[self.ranks.rank :: self.ranks.world_size][:4]:
+            if isinstance(path, Path):
+                size = path.stat().st_size
+                length = min(size, _PROBED_BYTES)
+                extents.append(Extent(path, 0, length, len(open_shard(path)) * length / size))
+        return extents
 
     def train_batches(self, first: int) -> Batches:
         return SequenceLoader(self, self._corpus.train, self._architecture).training(first)

@@ -21,7 +21,8 @@ from trainmark.benchmarks.maskrcnn.synthetic import synthetic_batch
 from trainmark.benchmarks.maskrcnn.weights import Pretrained, read_pretrained
 from trainmark.config.recipe import Schedule
 from trainmark.engine.optimizers import Sgd
-from trainmark.engine.weights import WEIGHTS_FILE, load_exactly, write_weights
+from trainmark.engine.storage import Extent
+from trainmark.engine.weights import load_exactly
 from trainmark.engine.workload import DataSummary, Evaluation, Workload
 from trainmark.errors import InputError
 from trainmark.files import replacing
@@ -103,6 +104,7 @@ class MaskRcnn(Workload[MaskRcnnRecipe, Batch]):
 
     def open_data(self) -> DataSummary:
         self._data, summary = self.ranks.from_main(self._index)
+        self._known_ids = self._data.category_ids
         if left_out := self._data.left_out:
             listed = ", ".join(
                 f"{count:,} {kind.replace('_', ' ')}" for kind, count in left_out.items()
@@ -171,5 +173,10 @@ class MaskRcnn(Workload[MaskRcnnRecipe, Batch]):
 
     def save_weights(self, model: nn.Module, folder: Path) -> None:
         self._write_results()
-        metadata = {"category_ids": json.dumps(self._data.category_ids)}
-        write_weights(model.state_dict(), folder / WEIGHTS_FILE, metadata)
+        super().save_weights(model, folder)
+
+    def weights_metadata(self) -> dict[str, str]:
+        return {"category_ids": json.dumps(self._known_ids)}
+
+    def stored_samples(self, count: int) -> list[Extent]:
+        return self._data.train.images.extents(count) if self._data.train else []

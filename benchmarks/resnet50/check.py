@@ -17,7 +17,7 @@ _CHUNK = 256
 def check_data(plan: Plan) -> dict[str, Any]:
     assert isinstance(plan.recipe, ResNetRecipe)
     data = open_dataset(plan.data, max(plan.recipe.num_classes, count_classes(plan.data)))
-    assert data.train is not None
+    assert data.train and data.val  # noqa: PT018
     workers = plan.options.workers
     return {
         "train_samples": len(data.train),

@@ -17,13 +17,13 @@ OFFICIAL_SIZES = (1_281_167, 50_000)
 @dataclass(frozen=True)
 class Dataset:
     train: ImageSet | None
-    val: ImageSet
+    val: ImageSet | None
     #: In label order; empty where the data has only numbers.
     classes: tuple[str, ...]
 
     @property
     def unofficial_because(self) -> str:
-        sizes = (len(self.train) if self.train else OFFICIAL_SIZES[0], len(self.val))
+        sizes = (len(self.train) if self.train else OFFICIAL_SIZES[0], len(self.val or ()))
         if sizes != OFFICIAL_SIZES:
             found = f"{len(self.train):,} training and " if self.train else ""
             return f"the data is not ImageNet 2012: it has {found}{sizes[1]:,} validation images"
@@ -57,6 +57,17 @@ def open_dataset(
             f"{root} has no {'val' if train_at else 'train'}/ folder or TFRecord shards. "
             "Name the folder that holds train/ and val/."
         )
+    return open_splits(train_at, val_at, root, outputs, with_train, known)
+
+
+def open_splits(
+    train_at: list[Path] | Path | None,
+    val_at: list[Path] | Path,
+    root: Path,
+    outputs: int,
+    with_train: bool,
+    known: Sequence[str],
+) -> Dataset:
     val = layout.list_images(val_at, root) if isinstance(val_at, Path) else val_at
     train: layout.Listing | list[Path] | None = train_at if isinstance(train_at, list) else None
     if isinstance(train_at, Path) and (with_train or not (known or _is_imagenet(val, outputs))):
@@ -118,6 +129,10 @@ def _open(split: layout.Listing | list[Path], classes: Sequence[str], outputs: i
     if isinstance(split, layout.Listing):
         label_of = {name: label for label, name in enumerate(classes)}
         return FileSet(split.root, split.names, [label_of[name] for name in split.classes])
+    return open_shards(split, outputs)
+
+
+def open_shards(split: list[Path], outputs: int) -> ImageSet:
     with ThreadPoolExecutor(32) as pool:
         indexes = list(pool.map(index_records, split))
     if empty := [shard for shard, index in zip(split, indexes, strict=True) if not len(index)]:

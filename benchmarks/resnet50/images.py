@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from trainmark.engine.storage import Extent
 from trainmark.engine.tfrecord import read_example
 from trainmark.errors import InputError
 
@@ -35,6 +36,14 @@ class ImageSet(ABC):
 
     @abstractmethod
     def _index_bytes(self) -> bytes: ...
+
+    def extent(self, index: int) -> Extent | None:
+        """Where the image lies on storage."""
+        return None
+
+    def extents(self, count: int) -> list[Extent]:
+        chosen = np.random.default_rng().permutation(len(self))[:count]
+        return list(filter(None, map(self.extent, chosen)))
 
     def fingerprint(self) -> str:
         """Covers the whole index, and the contents of a few evenly spaced images."""
@@ -81,6 +90,9 @@ class FileSet(ImageSet):
     def name(self, index: int) -> str:
         return os.fsdecode(self._path(index))
 
+    def extent(self, index: int) -> Extent:
+        return Extent(Path(self.name(index)))
+
     def _path(self, index: int) -> bytes:
         return self._root + self._names[self._starts[index] : self._starts[index + 1]]
 
@@ -118,6 +130,9 @@ class RecordSet(ImageSet):
         shard = self._shard(index)
         return f"{self._shards[shard]}, record {index - self._firsts[shard]},"
 
+    def extent(self, index: int) -> Extent:
+        return Extent(self._shards[self._shard(index)], *self._records[index].tolist())
+
     def _shard(self, index: int) -> int:
         return int(np.searchsorted(self._firsts, index, side="right")) - 1
 
@@ -140,3 +155,31 @@ class MemorySet(ImageSet):
 
     def _index_bytes(self) -> bytes:
         return bytes(self.labels)
+
+
+class Subset(ImageSet):
+    def __init__(self, whole: ImageSet, indices: NDArray[np.int64]) -> None:
+        self._whole, self._indices = whole, np.sort(indices)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def read(self, index: int) -> tuple[bytes, int]:
+        return self._whole.read(self._indices[index])
+
+    def name(self, index: int) -> str:
+        return self._whole.name(self._indices[index])
+
+    def extent(self, index: int) -> Extent | None:
+        return self._whole.extent(self._indices[index])
+
+    def _index_bytes(self) -> bytes:
+        return self._whole._index_bytes() + self._indices.tobytes()
+
+
+def split_off(images: ImageSet, count: int) -> tuple[ImageSet, ImageSet]:
+    """The rest, and `count` images held out. The choice is the same in every run."""
+    if not 0 < count < len(images):
+        raise InputError(f"{count} of {len(images)} images cannot be held out. Give more images.")
+    shuffled = np.random.default_rng(0).permutation(len(images))
+    return Subset(images, shuffled[count:]), Subset(images, shuffled[:count])

@@ -37,13 +37,15 @@ class ImageLoader:
         self._workload, self._images, self._transform = workload, images, transform
         self._plan, self._device = workload.plan, workload.device
 
-    def training(self, first: int) -> Batches:
+    def training(self, first: int, augment: bool = True) -> Batches:
         order = self._workload.sample_order(len(self._images))
 
         def choose(number: int) -> tuple[Indices, Draws]:
-            return order.indices(number), order.uniforms(number, DRAWS_PER_IMAGE)
+            return order.indices(number), order.uniforms(
+                number, DRAWS_PER_IMAGE
+            ) if augment else None
 
-        return self._load(choose, itertools.count(first), training=True)
+        return self._load(choose, itertools.count(first), training=augment)
 
     def evaluation(self) -> Batches:
         ranks, size = self._workload.ranks, self._plan.eval_batch_size
@@ -74,7 +76,7 @@ class ImageLoader:
             encoded,
             dali.feed,
             dali.INPUTS,
-            plan.batch_size if training else plan.eval_batch_size,
+            max(plan.batch_size, plan.eval_batch_size),
             device,
             min(self._workload.ranks.cores, _DALI_THREADS),
             name_damaged,
@@ -97,3 +99,15 @@ class ImageLoader:
                 # Bytes cross the bus, a quarter of the size of floats.
                 pixels = (to_device(batch.pixels, device) - mean).div_(deviation)
                 yield Batch(pixels.permute(0, 3, 1, 2), to_device(batch.labels, device))
+
+
+def synthetic_images(
+    workload: Workload[Any, Any], count: int, size: int, classes: int, seed: int
+) -> Batch:
+    """In the type and layout that the plan's loader delivers."""
+    plan, device = workload.plan, workload.device
+    random = torch.Generator(device).manual_seed(seed)
+    images = torch.randn((count, size, size, 3), generator=random, device=device)
+    labels = torch.randint(classes, (count,), generator=random, device=device)
+    half = plan.loader == "dali" and plan.precision == "fp16"
+    return Batch((images.half() if half else images).permute(0, 3, 1, 2), labels)

@@ -5,6 +5,8 @@ from torch import nn
 
 from trainmark.errors import InputError, suggest
 
+_HAVE_SIDE_HEADS = ("googlenet", "inception_v3")
+
 
 def build_classifier(name: str, classes: int) -> nn.Module:
     known = torchvision.models.list_models(torchvision.models)
@@ -23,4 +25,16 @@ def build_classifier(name: str, classes: int) -> nn.Module:
     return model
 
 
-_HAVE_SIDE_HEADS = ("googlenet", "inception_v3")
+def build_pretrained(name: str) -> nn.Module:
+    """With torchvision's own ImageNet weights, which it downloads once."""
+    model = build_classifier(name, 1000)
+    try:
+        trained = torchvision.models.get_model(name, weights="DEFAULT", progress=False)
+    except (OSError, RuntimeError) as error:
+        raise InputError(
+            f"torchvision could not fetch the weights of {name}: {error}. "
+            "Download them elsewhere, and name the file."
+        ) from None
+    wanted = model.state_dict()
+    model.load_state_dict({key: own for key, own in trained.state_dict().items() if key in wanted})
+    return model

@@ -26,31 +26,39 @@ class LarsPoint(ReferencePoint):
     momentum: float = 0.9
 
 
-class ResNetRecipe(Recipe):
-    tunable: ClassVar[frozenset[str]] = frozenset(
-        {"optimizer", "learning_rate", "momentum", "weight_decay", "label_smoothing"}
-        | {"warmup_epochs", "epochs", "first_eval_epoch"}
-    )
+class ImageRecipe(Recipe):
+    """What any image classifier needs."""
 
     num_classes: PositiveInt
     image_size: PositiveInt
     eval_resize: PositiveInt
     min_crop_area: Annotated[float, Field(gt=0, le=1)]
     label_smoothing: Fraction
-    optimizer: Literal["lars", "sgd"]
-    end_learning_rate: NonNegativeFloat
     momentum: Fraction
     weight_decay: NonNegativeFloat
-    warmup_epochs: NonNegativeFloat
     epochs: Epochs
+
+    @model_validator(mode="after")
+    def _has_room_to_crop(self) -> Self:
+        if self.eval_resize < self.image_size:
+            raise ValueError("eval_resize is smaller than image_size. Set both")
+        return self
+
+
+class ResNetRecipe(ImageRecipe):
+    tunable: ClassVar[frozenset[str]] = frozenset(
+        {*LarsPoint.model_fields, "optimizer", "label_smoothing"}
+    )
+
+    optimizer: Literal["lars", "sgd"]
+    end_learning_rate: NonNegativeFloat
+    warmup_epochs: NonNegativeFloat
     first_eval_epoch: Epochs
     eval_every_epochs: Epochs
     reference_points: tuple[LarsPoint, ...]
 
     @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
-        if self.eval_resize < self.image_size:
-            raise ValueError("eval_resize is smaller than image_size. Set both")
+    def _has_room_to_warm_up(self) -> Self:
         if self.warmup_epochs > self.epochs:
             raise ValueError("warmup_epochs is larger than epochs. Set both")
         return self

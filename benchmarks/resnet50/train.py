@@ -3,6 +3,7 @@
 import json
 from contextlib import closing
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -16,28 +17,31 @@ from trainmark.benchmarks.resnet50.data import (
     open_dataset,
 )
 from trainmark.benchmarks.resnet50.labels import imagenet_synsets
-from trainmark.benchmarks.resnet50.loader import Batch, Batches, ImageLoader
-from trainmark.benchmarks.resnet50.model import build_classifier
-from trainmark.benchmarks.resnet50.recipe import ResNetRecipe
+from trainmark.benchmarks.resnet50.loader import Batch, Batches, ImageLoader, synthetic_images
+from trainmark.benchmarks.resnet50.model import build_classifier, build_pretrained
+from trainmark.benchmarks.resnet50.recipe import ImageRecipe, ResNetRecipe
 from trainmark.benchmarks.resnet50.transform import Transform
 from trainmark.engine.optimizers import Lars, split_by_decay
+from trainmark.engine.storage import Extent
 from trainmark.engine.weights import (
-    WEIGHTS_FILE,
     load_exactly,
     locate_weights,
     read_weights,
-    write_weights,
 )
 from trainmark.engine.workload import DataSummary, Evaluation, Workload
 from trainmark.errors import InputError
 
+RecipeT = TypeVar("RecipeT", bound=ImageRecipe)
 
-class ResNet(Workload[ResNetRecipe, Batch]):
+
+class ImageClassification(Workload[RecipeT, Batch]):
+    #: In label order: those that loaded weights name, and those of this run.
     _trained_classes: tuple[str, ...] = ()
+    _classes: tuple[str, ...] = ()
 
     def build_model(self) -> nn.Module:
         torch.backends.cudnn.benchmark = True
-        self._outputs = max(self.recipe.num_classes, count_classes(self.plan.data))
+        self._outputs = max(self.recipe.num_classes, self._count_classes())
         if source := self.plan.options.weights:
             model = self._load_model(source)
             self.departures.append("the run starts from trained weights")
@@ -45,7 +49,13 @@ class ResNet(Workload[ResNetRecipe, Batch]):
             model = build_classifier(self.recipe.model, self._outputs)
         return model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
 
+    def _count_classes(self) -> int:
+        return count_classes(self.plan.data)
+
     def _load_model(self, source: str | Path) -> nn.Module:
+        if source == "torchvision":
+            self._outputs = 1000
+            return build_pretrained(self.recipe.model)
         tensors, metadata = read_weights(locate_weights(source))
         self._trained_classes = tuple(json.loads(metadata.get("classes", "[]")))
         if self.purpose == "evaluate" and "fc.weight" in tensors:
@@ -55,33 +65,27 @@ class ResNet(Workload[ResNetRecipe, Batch]):
         load_exactly(model, tensors, source)
         return model
 
-    def build_optimizer(self, model: nn.Module) -> Optimizer:
-        groups = split_by_decay(model.parameters(), self.recipe.weight_decay)
-        trust = 0.001 if self.recipe.optimizer == "lars" else None
-        return Lars(groups, self.recipe.learning_rate, self.recipe.momentum, trust)
-
     def synthetic_batch(self, batch_size: int, number: int) -> Batch:
-        random = torch.Generator(self.device).manual_seed(number)
-        half = self.plan.loader == "dali" and self.plan.precision == "fp16"
-        shape = (batch_size, self.recipe.image_size, self.recipe.image_size, 3)
-        images = torch.randn(shape, generator=random, device=self.device)
-        labels = torch.randint(self._outputs, (batch_size,), generator=random, device=self.device)
-        return Batch((images.half() if half else images).permute(0, 3, 1, 2), labels)
+        return synthetic_images(self, batch_size, self.recipe.image_size, self._outputs, number)
 
     def open_data(self) -> DataSummary:
         self._data, summary = self.ranks.from_main(self._index)
-        recipe = self.recipe
+        self._classes, recipe = self._data.classes, self.recipe
         self._transform = Transform(recipe.image_size, recipe.eval_resize, recipe.min_crop_area)
         return summary
 
     def _index(self) -> tuple[Dataset, DataSummary]:
-        with_train = self.purpose != "evaluate"
-        data = open_dataset(self.plan.data, self._outputs, with_train, self._trained_classes)
+        data = self._open_dataset(with_train=self.purpose != "evaluate")
         if self.purpose == "evaluate" and not self._trained_classes:
             self._check_foreign_labels(data.classes)
         fingerprint = "-".join(part.fingerprint() for part in (data.train, data.val) if part)
         train_samples = len(data.train) if data.train else 0
-        return data, DataSummary(train_samples, len(data.val), fingerprint, data.unofficial_because)
+        return data, DataSummary(
+            train_samples, len(data.val or ()), fingerprint, data.unofficial_because
+        )
+
+    def _open_dataset(self, with_train: bool) -> Dataset:
+        return open_dataset(self.plan.data, self._outputs, with_train, self._trained_classes)
 
     def _check_foreign_labels(self, classes: tuple[str, ...]) -> None:
         """Weights that do not name their classes must leave no doubt about the order."""
@@ -106,6 +110,7 @@ class ResNet(Workload[ResNetRecipe, Batch]):
         model(self.synthetic_batch(self.plan.eval_batch_size, 0).images)
 
     def evaluate(self, model: nn.Module) -> Evaluation:
+        assert self._data.val is not None
         totals = torch.zeros(3, dtype=torch.float64, device=self.device)
         with closing(ImageLoader(self, self._data.val, self._transform).evaluation()) as batches:
             for images, labels in batches:
@@ -124,6 +129,18 @@ class ResNet(Workload[ResNetRecipe, Batch]):
         padded = functional.pad(images, (0, 0, 0, 0, 0, 0, 0, missing))
         return padded.contiguous(memory_format=torch.channels_last)
 
-    def save_weights(self, model: nn.Module, folder: Path) -> None:
-        metadata = {"classes": json.dumps(self._data.classes), "outputs": str(self._outputs)}
-        write_weights(model.state_dict(), folder / WEIGHTS_FILE, metadata)
+    def weights_metadata(self) -> dict[str, str]:
+        return {
+            "classes": json.dumps(self._classes or self._trained_classes),
+            "outputs": str(self._outputs),
+        }
+
+    def stored_samples(self, count: int) -> list[Extent]:
+        return self._data.train.extents(count) if self._data.train else []
+
+
+class ResNet(ImageClassification[ResNetRecipe]):
+    def build_optimizer(self, model: nn.Module) -> Optimizer:
+        groups = split_by_decay(model.parameters(), self.recipe.weight_decay)
+        trust = 0.001 if self.recipe.optimizer == "lars" else None
+        return Lars(groups, self.recipe.learning_rate, self.recipe.momentum, trust)

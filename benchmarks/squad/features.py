@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from trainmark.benchmarks.bert.packing import Ints
 from trainmark.benchmarks.squad.dataset import Question, QuestionSet
 from trainmark.benchmarks.squad.recipe import SquadRecipe
+from trainmark.errors import InputError
 from trainmark.files import cache_folder, replacing
 
 FORMAT_VERSION = 1
@@ -56,17 +58,33 @@ def cached_windows(
     """The windows, and whether they came from the cache."""
     sizes = (recipe.max_length, recipe.doc_stride, recipe.max_query_length)
     key = repr((FORMAT_VERSION, questions.fingerprint, tokenizer.to_str(), sizes, training))
-    path = cache_folder() / "squad" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.npz"
+    digest, named = (
+        hashlib.sha256(key.encode()).hexdigest(),
+        recipe.train_cache if training else recipe.eval_cache,
+    )
+    path = Path(named) if named else cache_folder() / "squad" / f"{digest[:32]}.npz"
+    if named and path.exists() and not _is_cache(path):
+        raise InputError(f"{path} is not a feature cache of trainmark. Name another file.")
     unreadable = suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
-    with unreadable, np.load(path) as stored:
-        return Windows(*(stored[field.name] for field in fields(Windows))), True
+    if recipe.cache == "use":
+        with unreadable, np.load(path) as stored:
+            if stored["digest"] == digest:
+                return Windows(*(stored[field.name] for field in fields(Windows))), True
     windows = make_windows(questions, tokenizer, recipe, training)
+    if recipe.cache == "skip":
+        return windows, False
     # A read-only home is no reason to fail.
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as partial, partial.open("wb") as file:
-            np.savez(file, **vars(windows))
+            np.savez(file, digest=digest, **vars(windows))
     return windows, False
+
+
+def _is_cache(path: Path) -> bool:
+    with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return "digest.npy" in archive.namelist()
+    return False
 
 
 def make_windows(

@@ -26,6 +26,15 @@ class SquadRecipe(EncoderRecipe):
     epochs: Annotated[float, Field(gt=0, le=10_000)]
     evals_per_epoch: Annotated[int, Field(gt=0, le=100)]
     default_f1: dict[str, float]
+    #: Instead of the files in `--data`.
+    train_file: str | None = None
+    eval_file: str | None = None
+    #: Start from the hub's weights for `model`, unless `--weights` names others.
+    pretrained: bool = True
+    cache: Literal["use", "renew", "skip"] = "use"
+    #: Instead of files in the cache folder.
+    train_cache: str | None = None
+    eval_cache: str | None = None
 
     @model_validator(mode="after")
     def _leaves_room_for_the_context(self) -> Self:

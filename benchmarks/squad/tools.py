@@ -13,9 +13,26 @@ from trainmark.errors import InputError, abridge
 from trainmark.files import read_json, write_json
 
 
+def check_has_data(plan: Plan) -> None:
+    recipe = plan.recipe
+    assert isinstance(recipe, SquadRecipe)
+    if not (plan.data or plan.options.quick or recipe.train_file or recipe.eval_file):
+        raise InputError(
+            "squad needs --data with its JSON files. "
+            "Without them, --quick uses questions generated from text inside the package."
+        )
+
+
 def load_split(plan: Plan, split: str) -> QuestionSet:
     assert isinstance(plan.recipe, SquadRecipe)
+    if named := plan.recipe.train_file if split == "train" else plan.recipe.eval_file:
+        return read_questions(Path(named))
     if plan.data is None:
+        if not plan.options.quick:
+            check_has_data(plan)
+            raise InputError(
+                f"No {split} file is named. Add --data, or --set train_file and eval_file."
+            )
         return generated.generated_questions(split)
     return read_questions(find_file(plan.data, split, plan.recipe.version))
 

@@ -32,7 +32,7 @@ from trainmark.benchmarks.squad.features import Windows, cached_windows
 from trainmark.benchmarks.squad.model import AnsweringBert, ForeignModel, span_loss
 from trainmark.benchmarks.squad.recipe import SquadRecipe
 from trainmark.benchmarks.squad.scoring import score
-from trainmark.benchmarks.squad.tools import load_split
+from trainmark.benchmarks.squad.tools import check_has_data, load_split
 from trainmark.engine.optimizers import BertAdam, split_by_decay
 from trainmark.engine.workload import DataSummary, Evaluation, Workload
 from trainmark.errors import InputError
@@ -48,7 +48,15 @@ class Squad(Workload[SquadRecipe, Batch]):
 
     def build_model(self) -> nn.Module:
         recipe, source = self.recipe, self.plan.options.weights
-        if source is None and recipe.model != QUICK and self.purpose == "train":
+        has_data = not recipe.engine.synthetic_samples and self.purpose != "measure"
+        if has_data:
+            check_has_data(self.plan)
+        if (
+            source is None
+            and recipe.pretrained
+            and recipe.model != QUICK
+            and self.purpose == "train"
+        ):
             architecture_of(recipe.model)
             source = hub_name(recipe.model)
         self._source = source
@@ -78,7 +86,7 @@ class Squad(Workload[SquadRecipe, Batch]):
         may_be_new = self.purpose != "evaluate"
         weights.initialise(model, pretrained, lambda name: may_be_new and "qa_outputs" in name)
         self._vocabulary = None
-        if self.purpose != "measure" or self.plan.data:
+        if has_data or self.plan.data:
             self._vocabulary = find_vocabulary(recipe, source)
             weights.check_fits(self._architecture, self._vocabulary)
         return model.to(self.device)
@@ -112,15 +120,17 @@ class Squad(Workload[SquadRecipe, Batch]):
         self._train, self._dev, self._questions, summary = self.ranks.from_main(self._featurise)
         return summary
 
-    def _featurise(self) -> tuple[Windows | None, Windows, QuestionSet, DataSummary]:
+    def _featurise(self) -> tuple[Windows | None, Windows | None, QuestionSet, DataSummary]:
         vocabulary = None if self._foreign_tokenizer else self._vocabulary
         tokenizer = (
             self._foreign_tokenizer
             or (vocabulary or find_vocabulary(self.recipe, self._source)).tokenizer()
         )
         tokenizer.encode_special_tokens = True  # "[SEP]" in a context is only text
-        dev, train, fingerprint = load_split(self.plan, "dev"), None, ""
-        details: dict[str, Any] = {} if self.plan.data else {"source": generated.LABEL}
+        is_scored = self.recipe.engine.evaluate or self.purpose == "evaluate"
+        dev = load_split(self.plan, "dev") if is_scored else QuestionSet("", ())
+        train, fingerprint = None, ""
+        details: dict[str, Any] = {"source": dev.source} if dev.source == generated.LABEL else {}
         if self.purpose != "evaluate":
             questions, problems = load_split(self.plan, "train").with_true_offsets()
             if problems:
@@ -133,8 +143,8 @@ class Squad(Workload[SquadRecipe, Batch]):
                 questions, tokenizer, self.recipe, True
             )
             details["train_questions"], fingerprint = len(questions), f"{questions.fingerprint}-"
-        windows, _ = cached_windows(dev, tokenizer, self.recipe, training=False)
-        details["eval_sequences"] = len(windows)
+        windows = cached_windows(dev, tokenizer, self.recipe, training=False)[0] if dev else None
+        details["eval_sequences"] = len(windows or ())
         summary = DataSummary(
             len(train or ()), len(dev), fingerprint + dev.fingerprint, "", details
         )
@@ -166,6 +176,7 @@ class Squad(Workload[SquadRecipe, Batch]):
 
     def evaluate(self, model: nn.Module) -> Evaluation:
         questions = self._questions
+        assert self._dev is not None
         may_abstain = questions.has_unanswerable or self.recipe.version == "2.0"
         own = [
             (
@@ -187,6 +198,7 @@ class Squad(Workload[SquadRecipe, Batch]):
     def _logits_by_question(self, model: nn.Module) -> dict[int, list[tuple[int, Any]]]:
         """All windows of a question stay on one rank. Sorting by length leaves little padding."""
         windows, size = self._dev, self.plan.eval_batch_size
+        assert windows is not None
         lengths = np.diff(windows.starts)
         rows = np.flatnonzero(windows.questions % self.ranks.world_size == self.ranks.rank)
         if not len(rows):

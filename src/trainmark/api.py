@@ -1,5 +1,6 @@
 """Running a benchmark from Python. The command line goes through the same functions."""
 
+import importlib.util
 import sys
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,8 @@ def make_plan(benchmark: str | Path, options: Options) -> Plan:
 
 def run_plan(plan: Plan, command: list[str]) -> list[Result]:
     require_data(plan)
+    if plan.options.tensorboard and not importlib.util.find_spec("tensorboard"):
+        raise InputError("--tensorboard needs TensorBoard. Run: pip install tensorboard")
     return [Result(**values) for values in execute("run", plan, command=command)]
 
 
@@ -69,7 +72,9 @@ def _with_recipe_of_run(options: Options) -> Options:
 
 def require_data(plan: Plan) -> None:
     if plan.data is None:
-        if plan.benchmark.manifest.needs_data and not plan.options.quick:
+        if plan.benchmark.manifest.needs_data and not (
+            plan.options.quick or plan.recipe.engine.synthetic_samples
+        ):
             raise InputError(
                 f"{plan.benchmark.name} needs --data with its data set. "
                 "Without one, --quick uses a small set inside the package."

@@ -4,6 +4,7 @@ import codecs
 import json
 import math
 import os
+import re
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -131,3 +132,8 @@ def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
 def is_hidden(name: str) -> bool:
     litter = ("__MACOSX", "__pycache__", "@eaDir", "lost+found", "Thumbs.db", "desktop.ini")
     return name.startswith(".") or name in litter
+
+
+def safe_name(text: str) -> str:
+    """For a file name, so that no name can lead out of its folder or trip a glob."""
+    return re.sub(r"[^A-Za-z0-9_.-]+", "_", text).strip("._-")[:80] or "unnamed"

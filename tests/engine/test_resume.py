@@ -109,6 +109,7 @@ BENCHMARKS = {
     "bert": settings(dropout=0.1, duplicates=1),
     "squad": settings(dropout=0.1),
     "maskrcnn": [],
+    "spark": ["--global-batch-size=4", *settings(held_out=4)],
 }
 
 

@@ -7,13 +7,20 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any, NoReturn
 
 from trainmark import __version__
-from trainmark.cli import data, doctor, results, training
+from trainmark.cli import aime, data, doctor, results, speed, training
 from trainmark.cli.arguments import Parser
 from trainmark.config.launcher import Placement, launched_placement
 from trainmark.errors import InputError, RunError
 from trainmark.files import to_json
 
-COMMANDS = (*training.COMMANDS, *data.COMMANDS, *doctor.COMMANDS, *results.COMMANDS)
+COMMANDS = (
+    *training.COMMANDS,
+    *data.COMMANDS,
+    *speed.COMMANDS,
+    *doctor.COMMANDS,
+    *results.COMMANDS,
+    *aime.COMMANDS,
+)
 # A function, so that errors in assembling the arguments are reported like any other.
 Arguments = Callable[[], Sequence[str]]
 ClosingLine = Callable[[dict[str, Any]], str]

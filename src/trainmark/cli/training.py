@@ -9,7 +9,17 @@ from trainmark.observe.progress import format_duration, format_metrics, format_r
 from trainmark.results.result import Result
 
 _RUN_OPTIONS = [name for name in OPTIONS if name != "predictions"]
-_TRAINING_ONLY = ("runs", "max-steps", "checkpoint-every", "resume", "clear-caches", "org")
+_TRAINING_ONLY = (
+    "runs",
+    "max-steps",
+    "checkpoint-every",
+    "resume",
+    "clear-caches",
+    "org",
+    "telemetry",
+    "tensorboard",
+    "profile",
+)
 
 
 def _configure_run(parser: Parser) -> None:
@@ -47,10 +57,16 @@ def describe_result(result: Result) -> str:
             f"{format_rate(result.samples_per_s_per_device)} per device",
         ),
         ("phases", ", ".join(phases)),
+        ("energy", result.energy_j and _describe_energy(result.energy_j, result)),
         ("submittable", "yes" if result.submittable else f"no: {reasons}"),
         ("run folder", result.run_folder),
     ]
     return table(row for row in rows if row[1])
+
+
+def _describe_energy(joules: float, result: Result) -> str:
+    per_joule = format_rate(result.samples_trained / joules)
+    return f"{joules / 3.6e6:.4g} kWh by the GPUs, {per_joule} {result.sample_unit} per joule"
 
 
 def _plan(arguments: argparse.Namespace) -> Output:
@@ -63,7 +79,9 @@ def _plan(arguments: argparse.Namespace) -> Output:
     settings = {
         key: value
         for key, value in values["recipe"].items()
-        if key not in shown.split() and key != "reference_points" and value is not None
+        if key not in shown.split()
+        and key not in ("reference_points", "engine")
+        and value is not None
     }
     rows = [
         ("platform", plan.platform.name),

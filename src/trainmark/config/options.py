@@ -40,6 +40,9 @@ class Options(Record):
     resume: Path | None = None
     clear_caches: bool = False
     bind_cores: bool = False
+    telemetry: bool = True
+    tensorboard: bool = False
+    profile: bool = False
     org: Annotated[str, Field(min_length=1)] = "unnamed"
     settings: dict[str, Any] = Field(default_factory=dict)
 

@@ -44,6 +44,10 @@ class Plan(Record):
         return self.nodes * self.devices
 
     @property
+    def device_count(self) -> int:
+        return self.world_size * (self.recipe.engine.data_parallel or 1)
+
+    @property
     def eval_batch_size(self) -> int:
         if self.recipe.global_eval_batch_size:
             return -(-self.recipe.global_eval_batch_size // self.world_size)

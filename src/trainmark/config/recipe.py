@@ -4,9 +4,9 @@ from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from math import ceil, log
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from trainmark.config.record import Record
 
@@ -28,6 +28,31 @@ class Schedule:
         return replace(self, max_steps=last, evaluation_steps=tuple(sorted(steps)))
 
 
+class EngineSettings(Record):
+    """Rarely needed ways to run, reached as `--set engine.KEY=VALUE`."""
+
+    #: Train on this many made-up samples an epoch instead of on data.
+    synthetic_samples: PositiveInt | None = None
+    evaluate: bool = True
+    #: Keep `epoch_<n>.pt` wherever an evaluation is scheduled at the end of an epoch.
+    epoch_checkpoints: bool = False
+    #: Such a file, to continue in a new run folder and for more epochs.
+    start_from: str | None = None
+    #: Shard the optimizer's state over the ranks.
+    zero: bool = False
+    #: GPUs that one process drives through `torch.nn.DataParallel`.
+    data_parallel: PositiveInt | None = None
+    #: Use DistributedDataParallel even on one rank.
+    always_distribute: bool = False
+    find_unused_parameters: bool = False
+    backend: Literal["nccl", "gloo"] | None = None
+    #: Keep the weights themselves in fp16, without loss scaling.
+    half_weights: bool = False
+    #: Print a line every so many steps instead of every ten seconds; 0 prints none.
+    report_every: NonNegativeInt | None = None
+    telemetry_interval_ms: Annotated[int, Field(ge=10)] = 1000
+
+
 class Recipe(Record):
     """A benchmark subclasses this with its own keys. It must not import torch."""
 
@@ -46,6 +71,7 @@ class Recipe(Record):
     max_grad_norm: PositiveFloat | None = None
     #: All must be met in one evaluation. `loss` is a ceiling, any other metric a floor.
     targets: dict[str, float]
+    engine: EngineSettings = EngineSettings()
 
     @abstractmethod
     def schedule(self, train_samples: int) -> Schedule: ...

@@ -44,6 +44,7 @@ def resolve(name: str | Path, options: Options, placement: Placement | None = No
     )
     recipe = _final_recipe(benchmark, base, batching.global_batch_size, options)
 
+    _check_engine(recipe, precision, nodes * devices)
     notes = recipe.warnings()
     if recipe.global_batch_size != base.global_batch_size:
         notes.append(
@@ -159,6 +160,16 @@ def _final_recipe(
     return recipe
 
 
+def _check_engine(recipe: Recipe, precision: Precision, world_size: int) -> None:
+    engine = recipe.engine
+    if engine.half_weights and precision != "fp16":
+        raise InputError("engine.half_weights needs --precision fp16.")
+    if engine.data_parallel and world_size > 1:
+        raise InputError("engine.data_parallel drives its GPUs from one process. Use --devices 1.")
+    if recipe.targets and (engine.synthetic_samples or not engine.evaluate):
+        raise InputError("A run that does not evaluate has no target. Add --set 'targets={}'.")
+
+
 def _loader(platform: Platform, options: Options, notes: list[str]) -> Loader:
     if options.loader:
         return options.loader
@@ -188,13 +199,17 @@ def _departures(
     official = benchmark.recipe(quick=False)
     free = recipe.tunable | _ALWAYS_TUNABLE
     reasons = [
-        f"{key} is {value}, not {getattr(official, key)}"
+        "engine settings are changed"
+        if key == "engine"
+        else f"{key} is {value}, not {getattr(official, key)}"
         for key, value in recipe
         if key not in free and value != getattr(official, key)
     ]
     reasons += recipe.rule_violations(batch_size)
+    if options.profile:
+        reasons.append("--profile slows the run")
     if options.max_steps:
         reasons.append("--max-steps cuts the recipe short")
     if not options.clear_caches:
-        reasons.append("the rules want the page cache cleared; pass --clear-caches")
+        reasons.append("the page cache is not cleared (--clear-caches)")
     return reasons

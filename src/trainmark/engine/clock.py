@@ -13,6 +13,8 @@ from trainmark.engine.device import synchronize
 PHASES = ("data_wait", "compute", "evaluation", "checkpoint", "other")
 #: `forward` is a part of `compute`: the part in which a rank waits for no other.
 Phase = Literal["data_wait", "forward", "compute", "evaluation", "checkpoint", "other"]
+_STEP_END = "step_end"
+_KEPT_STEP_TIMES = 100_000
 
 
 class Mark(Protocol):
@@ -43,7 +45,7 @@ class Clock:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._marks: deque[tuple[Mark, Phase]] = deque()
+        self._marks: deque[tuple[Mark, str]] = deque()
         self._totals: dict[str, float] = dict.fromkeys(PHASES, 0.0)
         self._earlier_s = 0.0
         self._started = 0.0
@@ -51,6 +53,8 @@ class Clock:
         self.start_ms = 0
         #: Since `start`.
         self.forward_s = 0.0
+        self.step_times_s: deque[float] = deque(maxlen=_KEPT_STEP_TIMES)
+        self._step_s = 0.0
 
     def carry_over(self, elapsed_s: float, phases_s: dict[str, float]) -> None:
         self._earlier_s, self._totals = elapsed_s, dict(phases_s)
@@ -59,6 +63,7 @@ class Clock:
         synchronize(self._device)
         self.start_ms = int(time.time() * 1000)
         self._started, self._stopped = time.perf_counter(), None
+        self._marks.clear()
         self._enter("other")
 
     def stop(self) -> None:
@@ -79,6 +84,9 @@ class Clock:
         self._enter(phase)
         yield
         self._enter("other")
+
+    def end_step(self) -> None:
+        self._enter(_STEP_END)
 
     @property
     def elapsed_s(self) -> float:
@@ -104,7 +112,7 @@ class Clock:
     def _running_s(self) -> float:
         return (time.perf_counter() if self._stopped is None else self._stopped) - self._started
 
-    def _enter(self, phase: Phase) -> None:
+    def _enter(self, phase: str) -> None:
         self._marks.append((self._mark(), phase))
         self._collect()
 
@@ -118,7 +126,11 @@ class Clock:
     def _collect(self) -> None:
         while len(self._marks) > 1 and self._marks[1][0].query():
             mark, phase = self._marks.popleft()
+            if phase == _STEP_END:
+                self.step_times_s.append(self._step_s)
+                phase, self._step_s = "other", 0.0
             seconds = mark.elapsed_time(self._marks[0][0]) / 1000
             self._totals["compute" if phase == "forward" else phase] += seconds
+            self._step_s += seconds
             if phase == "forward":
                 self.forward_s += seconds

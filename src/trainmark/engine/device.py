@@ -33,9 +33,7 @@ def claim_device(plan: Plan, placement: Placement) -> tuple[torch.device, int]:
         raise InputError(
             "DALI is not installed. Install nvidia-dali-cuda120, or use --loader torch."
         )
-    # cuDNN allows TF32 by default, which would make "fp32" untrue.
-    torch.backends.cuda.matmul.allow_tf32 = plan.precision != "fp32"
-    torch.backends.cudnn.allow_tf32 = plan.precision != "fp32"
+    set_precision(plan.precision)
     if plan.platform.accelerator == "cpu":
         _keep_freed_memory()
         device = torch.device("cpu")
@@ -51,6 +49,12 @@ def claim_device(plan: Plan, placement: Placement) -> tuple[torch.device, int]:
     return device, cores
 
 
+def set_precision(precision: Precision) -> None:
+    # cuDNN allows TF32 by default, which would make "fp32" untrue.
+    torch.backends.cuda.matmul.allow_tf32 = precision != "fp32"
+    torch.backends.cudnn.allow_tf32 = precision != "fp32"
+
+
 def _gpu_index(plan: Plan, placement: Placement) -> int:
     found = torch.cuda.device_count() if torch.cuda.is_available() else 0
     per_task = "SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.getenv("SLURM_TRES_PER_TASK", "")
@@ -60,7 +64,8 @@ def _gpu_index(plan: Plan, placement: Placement) -> int:
         and int(os.getenv("SLURM_STEP_NUM_TASKS", 0)) == placement.world_size
     ):
         return 0  # Slurm shows each task only its own GPU
-    if found >= plan.devices:
+    needed = plan.recipe.engine.data_parallel or plan.devices
+    if found >= needed:
         return placement.local_rank
     if found:
         fix = f"Pass --devices {found}, or check CUDA_VISIBLE_DEVICES."
@@ -72,7 +77,7 @@ def _gpu_index(plan: Plan, placement: Placement) -> int:
             "has GPUs, or pass --platform CPU."
         )
     raise InputError(
-        f"{plan.platform.name} needs {plan.devices} GPU(s) on each node; torch sees {found}. {fix}"
+        f"{plan.platform.name} needs {needed} GPU(s) on each node; torch sees {found}. {fix}"
     )
 
 

@@ -12,6 +12,7 @@ from trainmark.engine.clock import Clock
 from trainmark.engine.monitor import Reading, StepMonitor
 from trainmark.engine.signals import StopRequest
 from trainmark.engine.state import RunState
+from trainmark.engine.synthetic import batches_of
 from trainmark.engine.trainer import Trainer
 from trainmark.observe.events import Evaluated, Moment, Observer, Stepped
 from trainmark.results.result import Status
@@ -39,7 +40,7 @@ class Loop:
     def run(self) -> Ending:
         """Train until an evaluation meets the targets, or until something ends the run."""
         first_batch = self._state.step * self._plan.accumulation
-        with closing(self._workload.train_batches(first_batch)) as batches:
+        with closing(batches_of(self._workload, first_batch)) as batches:
             ending = self._train_and_evaluate(batches)
             self._clock.stop()
         return ending
@@ -54,7 +55,13 @@ class Loop:
                 observer.block_started(self.moment(state.step), last_epoch)
             if ending := self.train_until(last_step, batches):
                 return ending
-            if self._recipe.meets_targets(self._evaluate().metrics):
+            engine = self._recipe.engine
+            scores = (
+                self._evaluate().metrics if engine.evaluate and not engine.synthetic_samples else {}
+            )
+            if engine.epoch_checkpoints and isinstance(last_epoch, int):
+                self._save(required=True, name=f"epoch_{last_epoch}.pt")
+            if self._recipe.meets_targets(scores):
                 return "success", "The target was reached."
         if self._recipe.targets:
             return "not_converged", f"The target was not reached in {state.step:,} steps."
@@ -71,16 +78,22 @@ class Loop:
                 readings += self._read(drain=True)
             if bad := next((reading for reading in readings if reading.divergence), None):
                 return "diverged", self._divergence_message(bad)
-            if (save or stop) and self._checkpoints:
-                with self._clock.phase("checkpoint"):
-                    self._checkpoints.save(self._trainer, state, self._clock, required=stop)
+            if save or stop:
+                self._save(required=stop)
             if stop:
                 return "interrupted", f"A signal stopped the run after step {state.step:,}."
         return None
 
+    def _save(self, required: bool, name: str = "") -> None:
+        if self._checkpoints:
+            with self._clock.phase("checkpoint"):
+                self._checkpoints.save(self._trainer, self._state, self._clock, required, name)
+
     def _step(self, batches: Iterator[Any]) -> None:
         trainer, state, accumulation = self._trainer, self._state, self._plan.accumulation
-        rate = self._workload.adjust_optimizer(trainer.optimizer, state.step, self._schedule)
+        # Measuring holds the first rate: at full rate, made-up data could diverge.
+        scheduled = 0 if self._workload.purpose == "measure" else state.step
+        rate = self._workload.adjust_optimizer(trainer.optimizer, scheduled, self._schedule)
         losses = []
         for micro_batch in range(1, accumulation + 1):
             with self._clock.phase("data_wait"):
@@ -94,12 +107,13 @@ class Loop:
             state.step += 1
             loss = torch.stack(losses).sum()
             self._monitor.submit(state.step, rate, loss, trainer.loss_scale(), self._stop.is_set)
+        self._clock.end_step()
 
     def _read(self, drain: bool) -> list[Reading]:
         readings = []
         for reading in self._monitor.readings(drain):
             readings.append(reading)
-            scale = reading.loss_scale if self._plan.precision == "fp16" else None
+            scale = reading.loss_scale if self._trainer.scaler.is_enabled() else None
             at, waited_s = self.moment(reading.step), self._clock.phases_s["data_wait"]
             for observer in self._observers:
                 observer.stepped(Stepped(at, reading.loss, reading.learning_rate, scale, waited_s))

@@ -83,9 +83,15 @@ def join(plan: Plan, placement: Placement) -> Iterator[Ranks]:
     """Meet the other ranks. Whatever fails on one is raised on all, as a `Failure`."""
     if placement.world_size == 1:
         try:
-            yield Ranks(placement, *claim_device(plan, placement))
+            ranks = Ranks(placement, *claim_device(plan, placement))
+            if plan.recipe.engine.always_distribute:
+                _start_group(plan, placement, ranks.device, dist.HashStore())
+            yield ranks
         except Exception as error:
             raise as_failure(error, 0, 1) from None
+        finally:
+            if plan.recipe.engine.always_distribute and dist.is_initialized():
+                dist.destroy_process_group()
         return
 
     store = open_store(placement)
@@ -95,14 +101,7 @@ def join(plan: Plan, placement: Placement) -> Iterator[Ranks]:
         roll_call(store, placement)
         watchdog.start()
         device, cores = claim_device(plan, placement)
-        dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo",
-            store=dist.PrefixStore("ranks", store),
-            rank=placement.rank,
-            world_size=placement.world_size,
-            timeout=_COLLECTIVE_TIMEOUT,
-            device_id=device if device.type == "cuda" else None,
-        )
+        _start_group(plan, placement, device, dist.PrefixStore("ranks", store))
         ranks = Ranks(placement, device, cores, watchdog)
         yield ranks
         ranks.barrier()
@@ -112,3 +111,15 @@ def join(plan: Plan, placement: Placement) -> Iterator[Ranks]:
         own = as_failure(error, placement.rank, placement.world_size)
         raise watchdog.first_failure(own) from None
     dist.destroy_process_group()
+
+
+def _start_group(plan: Plan, placement: Placement, device: torch.device, store: dist.Store) -> None:
+    backend = (plan.recipe.engine.backend or "nccl") if device.type == "cuda" else "gloo"
+    dist.init_process_group(
+        backend,
+        store=store,
+        rank=placement.rank,
+        world_size=placement.world_size,
+        timeout=_COLLECTIVE_TIMEOUT,
+        device_id=device if backend == "nccl" else None,
+    )

@@ -22,7 +22,13 @@ def describe_rank(plan: Plan, clock: Clock, steps: int) -> dict[str, Any]:
 
 
 def summarise(
-    plan: Plan, state: RunState, clock: Clock, status: Status, departures: list[str], **rest: Any
+    plan: Plan,
+    state: RunState,
+    clock: Clock,
+    status: Status,
+    departures: list[str],
+    energy_j: float | None,
+    **rest: Any,
 ) -> Result:
     wall_s, samples = clock.elapsed_s, state.step * plan.recipe.global_batch_size
     rate = samples / wall_s if wall_s else 0.0
@@ -43,8 +49,10 @@ def summarise(
         metrics={name: value if math.isfinite(value) else None for name, value in metrics.items()},
         targets=plan.recipe.targets,
         samples_per_s=rate,
-        samples_per_s_per_device=rate / plan.world_size,
+        samples_per_s_per_device=rate / plan.device_count,
         phases_s=clock.phases_s,
+        energy_j=energy_j,
+        samples_per_joule=samples / energy_j if energy_j else None,
         platform=plan.platform.name,
         world_size=plan.world_size,
         batch_size=plan.batch_size,

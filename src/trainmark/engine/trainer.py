@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from trainmark.engine.device import autocast, synchronize
 from trainmark.engine.workload import Evaluation, Workload
@@ -23,11 +24,20 @@ class Trainer:
         self._plan, self._ranks, self._device = workload.plan, workload.ranks, workload.device
         torch.manual_seed(workload.seed)
         self.model = workload.build_model().train()
-        self.optimizer = workload.build_optimizer(self.model)
+        self._engine = self._plan.recipe.engine
+        if self._engine.half_weights:
+            self.model.half()
+        self.optimizer = self._new_optimizer()
         self.scaler = self._new_scaler()
         if self._plan.compile:
             workload.compile(self.model)
-        self._parallel = _distribute(self.model) if self._ranks.world_size > 1 else None
+        self._parallel = None
+        if self._ranks.world_size > 1 or self._engine.always_distribute:
+            self._parallel = _distribute(self.model, self._engine.find_unused_parameters)
+        self._trained: nn.Module = self.model if self._parallel is None else self._parallel
+        if gpus := self._engine.data_parallel:
+            on_gpu = self._device.type == "cuda"
+            self._trained = nn.DataParallel(self.model, range(gpus)) if on_gpu else self.model
         self._one = torch.ones((), device=self._device)
         self._seed_rank()
 
@@ -36,7 +46,7 @@ class Trainer:
         parallel = self._parallel
         exchange = nullcontext() if parallel is None or is_last else parallel.no_sync()
         with exchange, autocast(self._device, self._plan.precision):
-            loss = self.workload.loss(self.model if parallel is None else parallel, batch)
+            loss = self.workload.loss(self._trained, batch)
         return loss.float() / self._plan.accumulation
 
     def backward(self, loss: torch.Tensor) -> torch.Tensor:
@@ -80,7 +90,7 @@ class Trainer:
         if tunes:
             self._in_evaluation_mode(self.workload.warm_up_evaluation)
         self.model.load_state_dict(initial)
-        self.optimizer.state.clear()
+        self.optimizer = self._new_optimizer()
         self.scaler = self._new_scaler()
         self._seed_rank()
         synchronize(self._device)
@@ -122,15 +132,34 @@ class Trainer:
             torch._foreach_copy_(statistics, flat.split([len(item) for item in statistics]))
 
     def _new_scaler(self) -> torch.amp.GradScaler:
-        return torch.amp.GradScaler(self._device.type, enabled=self._plan.precision == "fp16")
+        scales = self._plan.precision == "fp16" and not self._engine.half_weights
+        return torch.amp.GradScaler(self._device.type, enabled=scales)
+
+    def _new_optimizer(self) -> Optimizer:
+        whole = self.workload.build_optimizer(self.model)
+        if not self._engine.zero or self._ranks.world_size == 1:
+            return whole
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        # Each group already carries every hyperparameter.
+        def make_shard(groups: Any, lr: float) -> Optimizer:
+            return type(whole)(groups, lr=lr)  # type: ignore[call-arg]
+
+        shard_class: Any = make_shard
+        return ZeroRedundancyOptimizer(whole.param_groups, shard_class, lr=whole.defaults["lr"])
+
+    @property
+    def optimizer_shard(self) -> Optimizer | None:
+        """Under ZeRO, the optimizer of this rank's share of the weights."""
+        return getattr(self.optimizer, "optim", None)
 
     def _seed_rank(self) -> None:
         """The ranks start from the same weights, but must not draw the same dropout."""
         torch.manual_seed((self.workload.seed + 0x9E3779B1 * (self._ranks.rank + 1)) % 2**32)
 
 
-def _distribute(model: nn.Module) -> DistributedDataParallel:
+def _distribute(model: nn.Module, find_unused: bool) -> DistributedDataParallel:
     known = inspect.signature(DistributedDataParallel).parameters
     buffer_sync = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
-    options: dict[str, Any] = {buffer_sync: False}
+    options: dict[str, Any] = {buffer_sync: False, "find_unused_parameters": find_unused}
     return DistributedDataParallel(model, gradient_as_bucket_view=True, **options)

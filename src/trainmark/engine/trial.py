@@ -5,6 +5,7 @@ import socket
 import time
 from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from trainmark.config.plan import Plan
@@ -18,7 +19,9 @@ from trainmark.engine.ranks import Ranks
 from trainmark.engine.signals import StopRequest
 from trainmark.engine.state import RunState
 from trainmark.engine.summary import describe_rank, summarise
+from trainmark.engine.synthetic import open_data_of
 from trainmark.engine.system import describe_system
+from trainmark.engine.telemetry import GpuTelemetry
 from trainmark.engine.trainer import Trainer
 from trainmark.engine.workload import make_workload
 from trainmark.errors import InputError, RunError
@@ -26,7 +29,9 @@ from trainmark.files import write_json
 from trainmark.observe.events import Observer, RunStart
 from trainmark.observe.metrics import MetricsLog
 from trainmark.observe.mllog import MLLog
+from trainmark.observe.optional import optional_observers
 from trainmark.observe.progress import Progress
+from trainmark.observe.starvation import StarvationWatch
 from trainmark.results.folder import RunFolder
 from trainmark.results.result import Result, Status, read_result
 
@@ -38,6 +43,8 @@ class Trial:
         self._state = RunState(plan.options.seed, init_start_ms=int(time.time() * 1000))
         self._clock = Clock(ranks.device)
         self._is_resumed = plan.options.resume is not None
+        self._start_from = None if self._is_resumed else plan.recipe.engine.start_from
+        self._telemetry = GpuTelemetry(plan, ranks)
         self._departures = list(plan.not_submittable_because)
         self._first_step = 0
         self._trainer: Trainer | None = None
@@ -46,14 +53,16 @@ class Trial:
         self._observers: list[Observer] = []
         if ranks.is_main:
             files = [MLLog(self._folder.mllog, plan), MetricsLog(self._folder.metrics)]
-            self._observers = [*files, Progress(plan)]
+            live = [Progress(plan, self._telemetry.view), StarvationWatch(self._note)]
+            self._observers = [*files, *live, *optional_observers(plan, self._folder.path)]
 
     def run(self) -> Result:
         self._ranks._when_stuck(self._record_failure)
         try:
             status, message = self._train()
             own = describe_rank(self._plan, self._clock, self._state.step - self._first_step)
-            result = self._finish(status, message, self._ranks.gather(own))
+            energy_j = self._telemetry.finish(self._folder.telemetry)
+            result = self._finish(status, message, self._ranks.gather(own), energy_j)
         except Exception as error:
             self._clock.abandon()
             if is_out_of_memory(error):
@@ -63,6 +72,7 @@ class Trial:
             raise failure from None
         finally:
             self._ranks._when_stuck(lambda failure: None)
+            self._telemetry.close()
             for observer in self._observers:
                 observer.close()
             if self._trainer:
@@ -88,19 +98,23 @@ class Trial:
         self._trainer = trainer = Trainer(workload)
         trainer.warm_up()
         checkpoints = Checkpoints(self._folder.checkpoints, ranks, self._note)
-        if self._is_resumed:
-            self._state = checkpoints.restore(trainer, clock)
+        if self._is_resumed or self._start_from:
+            chosen = Path(self._start_from) if self._start_from else None
+            self._state = checkpoints.restore(trainer, clock, chosen)
+            if chosen:
+                self._state.seed = workload.seed
             self._first_step = self._state.step
             self._departures.append("the run was resumed from a checkpoint")
         self._system = describe_system(ranks)
         caches_cleared = plan.options.clear_caches and self._clear_caches()
 
+        self._telemetry.start(clock)
         ranks.barrier()
         clock.start()
         state = self._state
         state.run_start_ms = state.run_start_ms or clock.start_ms
         with clock.phase("data_wait"):
-            data = workload.open_data()
+            data = open_data_of(workload)
         schedule = plan.schedule(data.train_samples)
         self._check_can_continue(data.fingerprint, schedule.max_steps)
         state.data = data
@@ -138,7 +152,7 @@ class Trial:
         state = self._state
         if state.data and state.data.fingerprint != fingerprint:
             raise InputError(
-                f"The data has changed since {self._folder.path} was saved. "
+                "The data has changed since the checkpoint was saved. "
                 "Restore it, or start a new run."
             )
         if state.step > max_steps:
@@ -153,7 +167,13 @@ class Trial:
             write_json(self._folder.config, self._plan.describe(train_samples))
             write_json(self._folder.system, self._system)
 
-    def _finish(self, status: Status, message: str, per_rank: list[dict[str, Any]]) -> Result:
+    def _finish(
+        self,
+        status: Status,
+        message: str,
+        per_rank: list[dict[str, Any]],
+        energy_j: float | None = None,
+    ) -> Result:
         if status == "interrupted":
             message += f" Continue it with --resume {self._folder.path}"
         result = summarise(
@@ -162,11 +182,13 @@ class Trial:
             self._clock,
             status,
             self._departures,
+            # The earlier attempts' energy is not carried over, and a part would mislead.
+            None if self._first_step else energy_j,
             message=message,
             model=self._trainer.workload.model_name if self._trainer else self._plan.recipe.model,
             run_folder=str(self._folder.path),
             ranks=per_rank,
-            resumed=self._is_resumed,
+            resumed=self._first_step > 0,
             command=self._command,
             data=asdict(self._state.data) if self._state.data else None,
         )
@@ -191,7 +213,8 @@ class Trial:
                 failure.result = result.model_dump()
 
     def _save_weights(self, status: Status) -> None:
-        if self._ranks.is_main and self._trainer and status != "diverged":
+        is_worth_keeping = status != "diverged" and not self._plan.recipe.engine.synthetic_samples
+        if self._ranks.is_main and self._trainer and is_worth_keeping:
             try:
                 self._trainer.workload.save_weights(self._trainer.model, self._folder.checkpoints)
             except OSError as error:

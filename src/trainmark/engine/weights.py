@@ -71,6 +71,8 @@ def read_weights(path: Path) -> tuple[Tensors, dict[str, str]]:
             raise InputError(f"Cannot read {path}: {error}. Copy or download it again.") from None
     else:
         contents = load_torch_file(path)
+        if isinstance(contents, dict) and "format_version" in contents:
+            metadata = contents.get("metadata", {})
     for key in _WRAPPER_KEYS:
         if isinstance(contents, dict) and isinstance(contents.get(key), dict):
             contents = contents[key]

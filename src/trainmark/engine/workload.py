@@ -14,6 +14,7 @@ from trainmark.config.plan import Plan
 from trainmark.config.recipe import Recipe, Schedule
 from trainmark.engine.ranks import Ranks
 from trainmark.engine.sampling import SampleOrder
+from trainmark.engine.storage import Extent
 from trainmark.engine.weights import WEIGHTS_FILE, write_weights
 
 RecipeT = TypeVar("RecipeT", bound=Recipe)
@@ -108,7 +109,15 @@ class Workload(ABC, Generic[RecipeT, BatchT]):
 
     def save_weights(self, model: nn.Module, folder: Path) -> None:
         """Write what `--weights` reads. Runs on rank 0, after the clock has stopped."""
-        write_weights(model.state_dict(), folder / WEIGHTS_FILE)
+        write_weights(model.state_dict(), folder / WEIGHTS_FILE, self.weights_metadata())
+
+    def weights_metadata(self) -> dict[str, str]:
+        """Kept with the weights and in every checkpoint, such as which class each output is."""
+        return {}
+
+    def stored_samples(self, count: int) -> list[Extent]:
+        """Where about `count` training samples lie on storage, for `diagnose` to time reading."""
+        return []
 
     def close(self) -> None:
         """Release whatever `open_data` acquired."""

@@ -1,7 +1,7 @@
 """Shows progress on standard error: a bar on a terminal, plain lines elsewhere."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime, timedelta
 
 from rich.console import Console, Group
@@ -17,8 +17,8 @@ _BAR_EVERY_S = 0.25
 
 
 class Progress(Observer):
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, gpu_view: Callable[[], str] = lambda: "") -> None:
+        self._plan, self._gpu_view = plan, gpu_view
         self._live: Live | None = None
         self._max_steps = 0
         self._shown_s = -float("inf")
@@ -38,15 +38,17 @@ class Progress(Observer):
             self._live.start()
 
     def stepped(self, step: Stepped) -> None:
-        if step.at.elapsed_s - self._shown_s < (_BAR_EVERY_S if self._live else _LINE_EVERY_S):
+        every, quiet_s = self._plan.recipe.engine.report_every, step.at.elapsed_s - self._shown_s
+        if every == 0:
             return
-        self._shown_s = step.at.elapsed_s
-        line = self._describe(step)
-        if self._live:
+        if step.at.step % every == 0 if every else not self._live and quiet_s >= _LINE_EVERY_S:
+            self._shown_s = step.at.elapsed_s
+            self.noted("\n".join([self._describe(step), self._gpu_view()]).strip())
+        elif self._live and quiet_s >= _BAR_EVERY_S:
+            self._shown_s = step.at.elapsed_s
+            text = Text(f"{self._gpu_view()}\n{self._describe(step)}".strip())
             bar = ProgressBar(total=self._max_steps, completed=step.at.step)
-            self._live.update(Group(Text(line), bar), refresh=True)
-        else:
-            self.noted(line)
+            self._live.update(Group(text, bar), refresh=True)
 
     def _describe(self, step: Stepped) -> str:
         at, unit = step.at, self._plan.benchmark.manifest.sample_unit
@@ -54,7 +56,7 @@ class Progress(Observer):
         return (
             f"step {at.step:,}/{self._max_steps:,}  loss {step.loss:.4g}  "
             f"{format_rate(rate)} {unit}/s total, "
-            f"{format_rate(rate / self._plan.world_size)} per device  ends by {self._finish(at)}"
+            f"{format_rate(rate / self._plan.device_count)} per device  ends by {self._finish(at)}"
         )
 
     def _finish(self, at: Moment) -> str:
@@ -86,6 +88,8 @@ def format_rate(rate: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
+    if seconds >= 2 * 86400:
+        return f"{seconds / 86400:,.1f} days"
     return f"{seconds:.1f} s" if seconds < 600 else f"{seconds / 60:,.1f} min"
 
 

@@ -11,13 +11,13 @@ from typing import Any
 
 from trainmark import __version__
 from trainmark.errors import InputError, RunError, abridge
-from trainmark.files import make_folder, read_json
+from trainmark.files import make_folder, read_json, safe_name
 from trainmark.results import official
 from trainmark.results.description import answers_template, describe_system
 from trainmark.results.logs import RULESET
 from trainmark.results.runs import Run
 from trainmark.results.scores import Score, score_runs
-from trainmark.results.tree import safe_name, write_tree
+from trainmark.results.tree import write_tree
 
 
 def package(

@@ -42,6 +42,8 @@ class Result(Record):
     samples_per_s: float
     samples_per_s_per_device: float
     phases_s: dict[str, float]
+    energy_j: float | None = None
+    samples_per_joule: float | None = None
     ranks: list[dict[str, Any]] = Field(default_factory=list)
     platform: str
     model: str

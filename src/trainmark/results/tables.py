@@ -1,15 +1,14 @@
 """The report's verdicts and tables, as plain text that each format then escapes."""
 
 import statistics
-import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from importlib import resources
 from typing import Any, NamedTuple
 
 from trainmark.config.platforms import find_builtin_platform
 from trainmark.observe.progress import format_duration, format_metrics, format_rate
+from trainmark.results.published import published
 from trainmark.results.result import Result
 from trainmark.results.runs import Run
 from trainmark.results.scores import Score
@@ -55,7 +54,12 @@ class Entry:
             wanted = ("opt_", "global_batch", "gradient_accumulation", "submission_")
             events = self.first.log.events
             return {e.key: str(e.value) for e in events if any(part in e.key for part in wanted)}
-        recipe = {key: own for key, own in config["recipe"].items() if key != "reference_points"}
+        recipe = {
+            key: own
+            for key, own in config["recipe"].items()
+            if key not in ("reference_points", "engine")
+        }
+        recipe |= {f"engine.{key}": own for key, own in config["recipe"]["engine"].items() if own}
         values = {key: config.get(key) for key in _SETTINGS} | recipe
         if result := self.first.result:
             values |= {"model": result.model, "data": (result.data or {}).get("fingerprint")}
@@ -178,10 +182,9 @@ def side_by_side(
 
 
 def published_table(entries: Sequence[Entry]) -> Table:
-    listing = resources.files("trainmark.results") / "published.toml"
     rows: dict[tuple[str, ...], None] = {}
     for entry in entries:
-        for time in tomllib.loads(listing.read_text())["times"]:
+        for time in published("times"):
             if time["benchmark"] == entry.score.benchmark and _is_like(
                 entry.first, time["platform"]
             ):

@@ -11,7 +11,7 @@ from typing import Any
 from mlperf_logging.compliance_checker.mlp_parser.ruleset_310 import TOKEN
 
 from trainmark.config.benchmarks import builtin_folders
-from trainmark.files import write_json
+from trainmark.files import safe_name, write_json
 from trainmark.results.runs import Run
 
 IMPLEMENTATION = "trainmark"
@@ -34,11 +34,6 @@ set -euo pipefail
 cd "$(dirname "$0")"
 export PYTHONPATH=$PWD/../{implementation}
 """
-
-
-def safe_name(text: str) -> str:
-    """For a file name, so that no name can lead out of the tree or trip the checkers' globs."""
-    return re.sub(r"[^A-Za-z0-9_.-]+", "_", text).strip("._-")[:80] or "unnamed"
 
 
 def write_tree(root: Path, system: str, description: dict[str, str], sets: list[list[Run]]) -> None:

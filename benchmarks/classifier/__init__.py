@@ -1,0 +1,1 @@
+"""Any torchvision classifier, trained by epochs. It has no MLPerf entry."""

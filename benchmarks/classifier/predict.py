@@ -1,0 +1,37 @@
+"""Classifies one picture."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+import torchvision
+
+from trainmark.benchmarks.classifier.train import Classifier
+from trainmark.benchmarks.resnet50.images import FileSet
+from trainmark.benchmarks.resnet50.labels import imagenet_synsets
+from trainmark.benchmarks.resnet50.reading import read_decoded
+from trainmark.benchmarks.resnet50.transform import DEVIATION, MEAN, Transform
+from trainmark.config.launcher import Placement
+from trainmark.config.plan import Plan
+from trainmark.engine.ranks import Ranks
+
+
+def predict(plan: Plan, picture: Path) -> tuple[str, float]:
+    """The likeliest class and its probability. One picture needs no GPU."""
+    workload = Classifier(plan, Ranks(Placement(), torch.device("cpu")), seed=0)
+    workload.purpose = "evaluate"
+    model, recipe = workload.build_model().eval(), workload.recipe
+    transform = Transform(recipe.image_size, recipe.eval_resize, recipe.min_crop_area)
+    images = FileSet(picture.parent, [picture.name], [0])
+    pixels = read_decoded(images, transform, np.array([0]), None).pixels
+    with torch.no_grad():
+        logits = model(
+            ((pixels - torch.tensor(MEAN)) / torch.tensor(DEVIATION)).permute(0, 3, 1, 2)
+        )[0]
+    names = tuple(json.loads(workload.weights_metadata()["classes"]))
+    if len(logits) == len(imagenet_synsets()) and names in ((), imagenet_synsets()):
+        names = torchvision.models.ResNet50_Weights.DEFAULT.meta["categories"]
+    probabilities = logits[: len(names) or None].softmax(dim=0)
+    label = int(probabilities.argmax())
+    return names[label] if names else str(label), float(probabilities[label])

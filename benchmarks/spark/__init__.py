@@ -1,0 +1,1 @@
+"""SparK masked-image pretraining of ResNet-50. It has no MLPerf entry."""

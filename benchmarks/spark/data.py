@@ -1,0 +1,50 @@
+"""Images without labels: in one folder, in class folders, or as ImageNet is kept."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainmark.benchmarks.resnet50 import fashion, layout
+from trainmark.benchmarks.resnet50.check import find_damaged
+from trainmark.benchmarks.resnet50.data import open_shards
+from trainmark.benchmarks.resnet50.images import FileSet, ImageSet, Subset, split_off
+from trainmark.benchmarks.spark.recipe import SparkRecipe
+from trainmark.config.plan import Plan
+from trainmark.errors import InputError
+
+_LARGEST_HELD_OUT_SHARE = 0.1
+_ANY_LABEL = 2**31
+
+
+def open_images(root: Path | None, recipe: SparkRecipe) -> tuple[ImageSet, ImageSet]:
+    """For training, and held out. Without a validation set, some training images are set aside."""
+    if root is None:
+        train, val = fashion.load_images("train"), fashion.load_images("val")
+        return _evenly(train, recipe.train_samples), _evenly(val, recipe.held_out)
+    train_at, val_at = layout.locate(root, "train"), layout.locate(root, "val")
+    images = _open(train_at or root)
+    if train_at and val_at:
+        return images, _evenly(_open(val_at), recipe.held_out)
+    return split_off(
+        images, max(1, min(recipe.held_out, int(len(images) * _LARGEST_HELD_OUT_SHARE)))
+    )
+
+
+def _open(place: list[Path] | Path) -> ImageSet:
+    if isinstance(place, list):
+        return open_shards(place, _ANY_LABEL)
+    if not (names := layout.images_below(place, ".")):
+        raise InputError(f"{place} holds no images. Name a folder of them; classes are not needed.")
+    return FileSet(place, [name.removeprefix("./") for name in names], [0] * len(names))
+
+
+def _evenly(images: ImageSet, count: int) -> ImageSet:
+    return Subset(images, np.linspace(0, len(images) - 1, min(count, len(images)), dtype=np.int64))
+
+
+def check_data(plan: Plan) -> dict[str, Any]:
+    assert isinstance(plan.recipe, SparkRecipe)
+    train, val = open_images(plan.data, plan.recipe)
+    problems = find_damaged(train, plan.options.workers) + find_damaged(val, plan.options.workers)
+    return {"train_samples": len(train), "eval_samples": len(val), "problems": problems}

@@ -1,0 +1,94 @@
+"""Runs the native command, and keeps the log that the flags ask for."""
+
+import argparse
+import json
+import shlex
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trainmark import api
+from trainmark.cli.aime.flags import Flags, add_flags
+from trainmark.cli.aime.translate import translate
+from trainmark.cli.arguments import options_of
+from trainmark.cli.command import Command, Output
+from trainmark.files import make_folder
+from trainmark.observe.progress import format_rate
+
+
+def _perform(arguments: argparse.Namespace) -> Output:
+    from trainmark.cli.main import build_parser
+
+    flags = Flags(arguments)
+    native = translate(flags)
+    words = [*native.words(), *(f"--set={setting}" for setting in arguments.set or [])]
+    is_run = native.command == "run"
+    wants_mean = is_run and not flags["no_benchmark"] and flags["mean_it_per_sec"]
+    warmup_steps = flags["warm_up_steps"] if wants_mean else 0
+    every = flags["calc_every"] if is_run and flags["log_benchmark"] else 0
+    label = flags["data_name"]
+    notes = flags.without_effect()
+    if native.settings.get("engine.synthetic_samples") and not flags["synthetic_data"]:
+        notes.append("No data was named or found, so the data is synthetic.")
+    picture = native.benchmark == "classifier" and flags["pred_pic_label"]
+    command = "" if picture else shlex.join(["trainmark", *words])
+    shown = "\n".join(
+        [*notes, f"The same natively: {command or 'no command classifies one picture'}"]
+    )
+    values: dict[str, Any] = {"native_command": command, "notes": notes}
+    if arguments.dry_run:
+        return Output(values, shown)
+    print(shown, file=sys.stderr, flush=True)
+
+    parsed = build_parser().parse_args(words)
+    parsed.words = words
+    output = _classify(parsed, Path(picture)) if picture else parsed.perform(parsed)
+    lines, steps = output.text.splitlines(), _steps(output) if is_run else []
+    if is_run and flags["no_benchmark"]:
+        lines = [line for line in lines if not line.startswith(("rate ", "phases "))]
+    if wants_mean:
+        values["mean_samples_per_s"] = mean = _mean_rate(steps, warmup_steps, output.values)
+        unit = output.values["sample_unit"]
+        lines.append(
+            f"Mean after warm-up: {format_rate(mean)} {unit}/s total"
+            if mean
+            else "No mean: no epoch is longer than --warm_up_steps."
+        )
+    progress = [
+        "step {step}  epoch {epoch:.2f}  loss {loss}  after {elapsed_s} s".format(**step)
+        for step in steps
+        if every and step["step"] % every == 0
+    ]
+    make_folder(Path("log"))
+    with Path("log", native.log_name).open("a", encoding="utf-8", errors="replace") as log:
+        print(shown, *[f"Data: {label}"] * bool(label), *progress, *lines, "", sep="\n", file=log)
+    return replace(output, values=output.values | values, text="\n".join(lines))
+
+
+def _classify(parsed: argparse.Namespace, picture: Path) -> Output:
+    from trainmark.benchmarks.classifier.predict import predict
+
+    name, probability = predict(api.make_plan(parsed.benchmark, options_of(parsed)), picture)
+    return Output({"label": name, "probability": probability}, f"{name} ({probability:.1%})")
+
+
+def _steps(output: Output) -> list[dict[str, Any]]:
+    with Path(output.values["run_folder"], "metrics.jsonl").open() as lines:
+        return [line for line in map(json.loads, lines) if line["event"] == "train"]
+
+
+def _mean_rate(
+    steps: list[dict[str, Any]], warmup_steps: int, result: dict[str, Any]
+) -> float | None:
+    """Samples over wall time, from the end of each epoch's warm-up to the end of that epoch."""
+    batch, by_epoch = result["global_batch_size"], dict[int, list[float]]()
+    for step in steps:
+        epoch = (step["samples"] - batch) // result["data"]["train_samples"]
+        by_epoch.setdefault(epoch, []).append(step["elapsed_s"])
+    spans = [times[max(0, warmup_steps - 1) :] for times in by_epoch.values()]
+    seconds = sum(times[-1] - times[0] for times in spans if times)
+    return sum(len(times) - 1 for times in spans if times) * batch / seconds if seconds else None
+
+
+COMMANDS = (Command("aime", "Take the flags of aime-team/pytorch-benchmarks", add_flags, _perform),)

@@ -1,0 +1,282 @@
+"""Turns the flags into the words of one native command."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from trainmark.cli.aime.flags import Flags
+from trainmark.config.hardware import detect_platform
+from trainmark.errors import InputError
+from trainmark.files import safe_name
+
+_DEFAULT_BATCH, _DEFAULT_SHARE = 64, 0.9
+_SQUAD_FOLDER = Path("data/squad")
+_SQUAD_KEYS = {
+    "max_seq_length": "max_length",
+    "doc_stride": "doc_stride",
+    "max_query_length": "max_query_length",
+    "n_best_size": "n_best",
+    "max_answer_length": "max_answer_length",
+    "null_score_diff_threshold": "null_threshold",
+    "vocab_file": "vocabulary",
+    "cached_train_features_file": "train_cache",
+    "cached_eval_features_file": "eval_cache",
+}
+
+
+@dataclass
+class Native:
+    command: str
+    benchmark: str
+    options: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, Any] = field(default_factory=dict)
+    log_name: str = ""
+
+    def words(self) -> list[str]:
+        options = (
+            f"--{key}" if value is True else f"--{key}={value}"
+            for key, value in self.options.items()
+            if value is not None and value is not False
+        )
+        settings = (
+            f"--set={key}={_text(own)}" for key, own in self.settings.items() if own is not None
+        )
+        return [self.command, self.benchmark, *options, *settings]
+
+
+def _text(value: Any) -> str:
+    is_plain = (
+        isinstance(value, str)
+        and re.fullmatch(r"[a-z/][\w./-]*", value)
+        and value not in ("true", "false", "null", "inf", "nan")
+    )
+    return value if is_plain else json.dumps(value, ensure_ascii=False)
+
+
+def translate(flags: Flags) -> Native:
+    model = flags["model"].replace("base-base", "bert-base")
+    is_bert = model.startswith("bert")
+    if model == "perceiver":
+        raise InputError(
+            "--model perceiver is not offered. Choose a torchvision classifier or a BERT."
+        )
+    if flags.peek("eval_only") or (not is_bert and flags["pred_pic_label"]):
+        command = "evaluate"
+    else:
+        command = "throughput" if flags["stress"] or flags["benchmark_train"] else "run"
+    native = Native(command, "squad" if is_bert else "classifier", {"model": model})
+    _hardware(flags, native, is_bert)
+    if command == "throughput":
+        native.options |= {"stress": flags["stress"], "warmup-steps": flags["warm_up_steps"]}
+        native.options["steps"] = flags[
+            "calc_every" if flags["stress"] else "benchmark_train_steps"
+        ]
+        flags.satisfied("synthetic_data", "mean_it_per_sec")
+        native.settings["max_length"] = flags["max_seq_length"] if is_bert else None
+    else:
+        has_data = not flags["synthetic_data"] and (_squad_data if is_bert else _image_data)(
+            flags, native
+        )
+        _weights(flags, native, is_bert)
+        if command == "run":
+            _epochs(flags, native, is_bert, has_data)
+        elif not (has_data or flags.peek("pred_pic_label")):
+            raise InputError("--eval_only needs data. Add --eval_image_folder or --eval_data_file.")
+        flags.satisfied("eval_only")
+    if command != "evaluate":
+        _optimizer(flags, native, is_bert)
+    return native
+
+
+def _hardware(flags: Flags, native: Native, is_bert: bool) -> None:
+    options, settings, gpus, on_cpu = (
+        native.options,
+        native.settings,
+        flags["num_gpus"],
+        flags["use_cpu"],
+    )
+    platform = None if on_cpu else detect_platform()
+    if platform and platform.accelerator == "cpu":
+        raise InputError("No GPU was found. Check the driver, or add --use_cpu.")
+    mode = flags.peek("distribution_mode")
+    if gpus < 1 or mode not in (None, 0, 1, 2) or (mode == 0 and gpus > 1):
+        raise InputError(
+            "--num_gpus must be at least 1, and --distribution_mode 1 or 2 for several."
+        )
+    total = _total_batch(flags, "batch_size", gpus) or _DEFAULT_BATCH * gpus
+    ranks, trains = gpus, native.command != "evaluate"
+    if trains and not is_bert and (flags["parallel"] or mode == 2):
+        ranks, settings["engine.data_parallel"] = 1, 1 if on_cpu else gpus
+    if mode != 2 or "engine.data_parallel" in settings:
+        flags.satisfied("distribution_mode")
+    passes = flags["gradient_accumulation_steps"] if trains else 1
+    if passes < 1 or total % (gpus * passes):
+        raise InputError(
+            f"A batch of {total // gpus} does not split into {passes} passes. Change -b or -gas."
+        )
+    options |= {
+        "platform": "CPU" if on_cpu else None,
+        "devices": ranks,
+        "compile": flags["compile"],
+    }
+    options |= {"batch-size": total // ranks // passes, "global-batch-size": total}
+    if native.command != "throughput" and (
+        evaluated := _total_batch(flags, "eval_batch_size", gpus)
+    ):
+        settings["eval_batch_size"] = evaluated // gpus
+    elif ranks < gpus:
+        settings["eval_batch_size"] = total // gpus
+
+    options["precision"] = "fp32"
+    if flags["use_fp16"]:
+        options["precision"], settings["engine.half_weights"] = "fp16", True
+    elif flags["auto_mixed_precision"]:
+        options["precision"] = "bf16" if on_cpu else "fp16"
+    options["seed"] = flags["seed"] if "seed" in flags.given else flags["set_seed"]
+    if trains:
+        settings["engine.always_distribute"] = (
+            ranks == 1
+            and "engine.data_parallel" not in settings
+            and (flags["distributed"] or mode == 1)
+        ) or None
+        if ranks > 1 or settings["engine.always_distribute"]:
+            flags.satisfied("distributed")
+            settings["engine.find_unused_parameters"] = flags["find_unused_parameters"] or None
+            if not on_cpu or flags.peek("process_group_backend") == "gloo":
+                settings["engine.backend"] = flags["process_group_backend"]
+        if ranks > 1:
+            settings["engine.zero"] = (flags["dist_optim"] | flags["dist_optim_190"]) or None
+        if not on_cpu and flags["no_temp"]:
+            options["no-telemetry"] = True
+        elif not on_cpu:
+            settings["engine.telemetry_interval_ms"] = flags["refresh_interval"]
+    device = "CPU" if platform is None else platform.device_name
+    parts = (
+        gpus,
+        device,
+        options["model"],
+        total // gpus,
+        f"lr{flags.peek('learning_rate')}".replace(".", ""),
+    )
+    named = flags["log_file"] or "_".join(map(str, parts)).replace(" ", "") + ".txt"
+    native.log_name = safe_name(named)
+
+
+def _total_batch(flags: Flags, name: str, gpus: int) -> int | None:
+    each, total = flags[name], flags[f"global_{name}"]
+    if any(size is not None and size < 1 for size in (each, total)):
+        raise InputError(f"--{name} and --global_{name} must be at least 1.")
+    if total and (total % gpus or each not in (None, total // gpus)):
+        raise InputError(
+            f"--global_{name} must be --{name} times --num_gpus. Give one that divides."
+        )
+    return total or (each * gpus if each else None)
+
+
+def _image_data(flags: Flags, native: Native) -> bool:
+    settings = native.settings
+    if flags.peek("pred_pic_label"):
+        return False
+    if flags["imagenet"]:
+        native.options["data"], wants_score = flags["imagenet"], flags["eval"]
+    elif flags["train_image_folder"] or (
+        native.command == "evaluate" and flags["eval_image_folder"]
+    ):
+        settings["train_folder"], settings["eval_folder"] = (
+            flags["train_image_folder"],
+            flags["eval_image_folder"],
+        )
+        wants_score = flags["eval"] or bool(settings["eval_folder"]) or native.command == "evaluate"
+        if not settings["eval_folder"]:
+            share = flags["split_data"]
+            settings["train_share"] = _DEFAULT_SHARE if share == 1 and wants_score else share
+    else:
+        return False
+    native.options["workers"] = flags["num_workers"]
+    if native.command == "run":
+        settings |= {"engine.evaluate": wants_score, "augment": not flags["no_augmentation"]}
+    return True
+
+
+def _squad_data(flags: Flags, native: Native) -> bool:
+    settings = native.settings
+    named = flags.peek("train_data_file" if native.command == "run" else "eval_data_file")
+    if not (named or _SQUAD_FOLDER.is_dir()):
+        return False
+    native.options["data"] = _SQUAD_FOLDER if _SQUAD_FOLDER.is_dir() else None
+    if native.command == "run":
+        settings |= {"train_file": flags["train_data_file"], "engine.evaluate": flags["eval"]}
+    if native.command == "evaluate" or flags["eval"]:
+        settings["eval_file"] = flags["eval_data_file"]
+    settings |= {key: flags[name] for name, key in _SQUAD_KEYS.items() if name in flags.given}
+    settings["lowercase"] = flags["do_lower_case"] or None
+    settings["version"] = "2.0" if flags["version_2_with_negative"] else None
+    settings["cache"] = "skip" if flags["skip_cache"] else "renew" if flags["renew_cache"] else None
+    return True
+
+
+def _weights(flags: Flags, native: Native, is_bert: bool) -> None:
+    folder = Path("model_checkpoints", flags["checkpoint_folder"] or Path(native.log_name).stem)
+    options, file, epoch = native.options, flags["checkpoint_file"], 0
+    if flags["pretrained"]:
+        options["weights"] = file or (
+            f"google-bert/{options['model']}" if is_bert else "torchvision"
+        )
+    elif file or flags["load_from_epoch"] or native.command == "evaluate":
+        path = Path(file) if file else _saved_epoch(folder, flags["load_from_epoch"] or -1)
+        if native.command == "evaluate":
+            options["weights"] = path
+        elif number := re.fullmatch(r"epoch_(\d+)", path.stem):
+            native.settings["engine.start_from"], epoch = str(path), int(number[1])
+        else:
+            raise InputError(
+                f"{path} is no epoch_<n>.pt. Add --pretrained to load only its weights."
+            )
+    if native.command == "run":
+        options["out"], native.settings["epochs"] = folder, epoch + flags["num_epochs"]
+
+
+def _saved_epoch(folder: Path, epoch: int) -> Path:
+    found = folder.glob("run_*/checkpoints/epoch_*.pt")
+    by_age = sorted(found, key=lambda path: path.stat().st_mtime)
+    saved = {int(path.stem.removeprefix("epoch_")): path for path in by_age}
+    if not saved or (epoch != -1 and epoch not in saved):
+        raise InputError(
+            f"{folder} holds no checkpoint{f' of epoch {epoch}' * (epoch != -1)}. Train first with "
+            "the same flags, or give --checkpoint_folder, --checkpoint_file or --pretrained."
+        )
+    return saved[max(saved) if epoch == -1 else epoch]
+
+
+def _epochs(flags: Flags, native: Native, is_bert: bool, has_data: bool) -> None:
+    settings = native.settings
+    settings["engine.epoch_checkpoints"] = not flags["skip_checkpoint"]
+    if not has_data:
+        settings["engine.synthetic_samples"] = flags["num_synth_data"]
+    is_charted = "engine.telemetry_interval_ms" in settings and flags["live_plot"]
+    if flags["no_benchmark"] or not is_charted:
+        settings["engine.report_every"] = 0 if flags["no_benchmark"] else flags["calc_every"]
+    if is_bert:
+        settings |= {
+            "evals_per_epoch": 1,
+            "pretrained": False,
+            "max_length": flags["max_seq_length"],
+        }
+        settings["warmup_share"] = flags["warmup_proportion"]
+    elif flags["constant_learning_rate"]:
+        settings["decay_divisor"] = 1
+    else:
+        settings |= {
+            "decay_every_epochs": flags["step_lr"],
+            "decay_divisor": flags["lr_decay_factor"],
+        }
+
+
+def _optimizer(flags: Flags, native: Native, is_bert: bool) -> None:
+    native.settings["learning_rate"] = flags["learning_rate"]
+    if is_bert:
+        native.settings["targets"] = {}
+    else:
+        native.settings["optimizer"] = (flags["optimizer"] or "sgd").lower()

@@ -1,0 +1,75 @@
+"""Times steps of the real loop, outside a run."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from trainmark.config.plan import Plan
+from trainmark.engine.clock import Clock
+from trainmark.engine.device import set_precision
+from trainmark.engine.loop import Ending, Loop
+from trainmark.engine.ranks import Ranks
+from trainmark.engine.signals import StopRequest
+from trainmark.engine.state import RunState
+from trainmark.engine.trainer import Trainer
+from trainmark.engine.workload import make_workload
+from trainmark.observe.events import Observer
+
+
+class Meter:
+    def __init__(self, plan: Plan, ranks: Ranks, stop: StopRequest) -> None:
+        set_precision(plan.precision)
+        self._plan, self._ranks, self._stop = plan, ranks, stop
+        self.workload = make_workload(plan, ranks, plan.options.seed or 0)
+        self.workload.purpose = "measure"
+        self.trainer = Trainer(self.workload)
+        self._schedule = plan.schedule(plan.recipe.train_samples)
+        self.workload.adjust_optimizer(self.trainer.optimizer, 0, self._schedule)
+
+    def loop(self, state: RunState, clock: Clock, observers: Sequence[Observer] = ()) -> Loop:
+        return Loop(self.trainer, state, clock, self._schedule, observers, self._stop, None)
+
+    def time_steps(self, steps: int, batches: Iterator[Any]) -> tuple[float, Ending | None]:
+        clock = Clock(self._ranks.device)
+        self._ranks.barrier()
+        clock.start()
+        ending = self.loop(RunState(0, 0), clock).train_until(steps, batches)
+        clock.stop()
+        return clock.elapsed_s, ending
+
+    def flops_per_sample(self, batches: Iterator[Any]) -> float:
+        """Of matrix products and convolutions, forward and backward, on the next few batches."""
+        count = 8 if self._ranks.device.type == "cuda" else 1
+        chosen, counter = [next(batches) for _ in range(count)], FlopCounterMode(display=False)
+        with torch.compiler.set_stance("force_eager"), counter:
+            for batch in chosen:
+                self.trainer.accumulate(batch, is_last=False)
+        self.trainer.optimizer.zero_grad()
+        total = self._ranks.sum([counter.get_total_flops()])[0]
+        return total / (count * self._plan.batch_size * self._ranks.world_size)
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    else:
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return proc_bytes("/proc/self/status", "VmHWM")
+
+
+def proc_bytes(path: str, key: str) -> int:
+    with suppress(OSError):
+        for line in Path(path).read_text().splitlines():
+            if line.startswith(f"{key}:"):
+                return int(line.split()[1]) * 1024
+    return 0

@@ -1,0 +1,38 @@
+"""Times cold reads of training samples."""
+
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from trainmark.engine.caches import evict
+
+
+class Extent(NamedTuple):
+    """A stretch of a file, and how many samples it holds."""
+
+    path: Path
+    offset: int = 0
+    #: To the end of the file if negative.
+    length: int = -1
+    samples: float = 1
+
+
+def read_cold(extents: Sequence[Extent], readers: int, seconds: float) -> tuple[float, float]:
+    """Samples and bytes a second, with as many reads at once as the loader makes."""
+    for path in {extent.path for extent in extents}:
+        evict(path)
+    started = time.perf_counter()
+
+    def read(extent: Extent) -> tuple[float, int]:
+        if time.perf_counter() - started > seconds:
+            return 0, 0
+        with open(extent.path, "rb", buffering=0) as file:  # noqa: PTH123
+            file.seek(extent.offset)
+            return extent.samples, len(file.read(extent.length))
+
+    with ThreadPoolExecutor(readers) as pool:
+        samples, sizes = zip(*pool.map(read, extents), strict=True)
+    elapsed = time.perf_counter() - started
+    return sum(samples) / elapsed, sum(sizes) / elapsed

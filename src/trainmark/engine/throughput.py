@@ -1,0 +1,185 @@
+"""The `throughput` task: timed steps, for each of several precisions and batches."""
+
+import gc
+import itertools
+import statistics
+import sys
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainmark.config.plan import Plan
+from trainmark.engine.clock import Clock
+from trainmark.engine.fitting import largest_batch
+from trainmark.engine.loop import Ending
+from trainmark.engine.memory import explain_out_of_memory, is_out_of_memory
+from trainmark.engine.meter import Meter, peak_memory_bytes, reset_peak_memory
+from trainmark.engine.ranks import Ranks
+from trainmark.engine.signals import StopRequest, handling_stop_signals
+from trainmark.engine.state import RunState
+from trainmark.engine.summary import describe_rank, summarise
+from trainmark.engine.synthetic import synthetic_batches, synthetic_summary
+from trainmark.engine.system import describe_system
+from trainmark.engine.telemetry import GpuTelemetry
+from trainmark.observe.optional import optional_observers
+from trainmark.observe.progress import format_rate
+
+_SLOWDOWN_FROM = 0.05
+
+
+def perform(
+    plan: Plan, ranks: Ranks, variants: list[dict[str, Any]], **settings: Any
+) -> list[dict[str, Any]]:
+    """Each variant is a plan's description, and whether its batch is to be found."""
+    stop, results = StopRequest(), []
+    with handling_stop_signals(stop.receive):
+        for variant in variants:
+            own = Plan.from_description(variant["plan"], "The sweep")
+            if variant["auto"]:
+                own = _with_batch(own, largest_batch(Meter(own, ranks, stop), own, ranks))
+            gc.collect()
+            torch.cuda.empty_cache()
+            results.append(_measure(own, ranks, stop, len(variants) > 1, settings))
+            if ranks.sum([stop.is_set])[0]:
+                break
+    return results
+
+
+def _with_batch(plan: Plan, size: int) -> Plan:
+    return plan.replace(
+        batch_size=size, accumulation=1, recipe=plan.recipe.rescaled(size * plan.world_size)
+    )
+
+
+def _measure(
+    plan: Plan, ranks: Ranks, stop: StopRequest, is_sweep: bool, settings: dict[str, Any]
+) -> dict[str, Any]:
+    reset_peak_memory(ranks.device)
+    meter = Meter(plan, ranks, stop)
+    if (
+        is_sweep
+        and ranks.device.type == "cuda"
+        and ranks.sum([not meter.trainer.fits(plan.batch_size)])[0]
+    ):
+        shape = {key: getattr(plan, key) for key in ("world_size", "precision", "batch_size")}
+        return {"status": "failed", "message": "Out of memory.", **shape}
+    try:
+        with closing(meter.workload):
+            is_real = plan.data is not None
+            data = (
+                meter.workload.open_data()
+                if is_real
+                else synthetic_summary(plan.recipe.train_samples)
+            )
+            batches = (
+                meter.workload.train_batches(0) if is_real else synthetic_batches(meter.workload)
+            )
+            with closing(batches):
+                return _Timing(meter, RunState(meter.workload.seed, 0, data=data)).run(
+                    batches, **settings
+                )
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise explain_out_of_memory(error, plan, meter.trainer) from None
+        raise
+
+
+class _Timing:
+    def __init__(self, meter: Meter, state: RunState) -> None:
+        self._meter, self._state = meter, state
+        self._plan, self._ranks = meter.workload.plan, meter.workload.ranks
+        self._clock = Clock(self._ranks.device)
+        self._telemetry = GpuTelemetry(self._plan, self._ranks)
+        self._rates: list[float] = []
+
+    def run(
+        self,
+        batches: Iterator[Any],
+        steps: int,
+        warmup_steps: int,
+        repeats: int | None,
+        command: list[str],
+    ) -> dict[str, Any]:
+        """Without `repeats`, goes on until a signal."""
+        meter, plan, ranks, clock = self._meter, self._plan, self._ranks, self._clock
+        flops = meter.flops_per_sample(batches)
+        _, ending = meter.time_steps(warmup_steps, batches)
+        observers = optional_observers(plan, plan.options.out) if ranks.is_main else []
+        loop = meter.loop(self._state, clock, observers)
+        self._telemetry.start(clock)
+        ranks.barrier()
+        clock.start()
+        for repeat in range(1, repeats + 1) if repeats else itertools.count(1):
+            before_s = clock.elapsed_s
+            if ending := ending or loop.train_until(repeat * steps, batches):
+                break
+            self._rates.append(steps * plan.recipe.global_batch_size / (clock.elapsed_s - before_s))
+            if ranks.is_main and repeats != 1:
+                self._show_rate()
+        clock.stop()
+        for observer in observers:
+            observer.close()
+        if not repeats and ending and ending[0] == "interrupted":
+            ending = None
+        return self._describe(ending or ("success", ""), flops, command)
+
+    def _show_rate(self) -> None:
+        unit, rate = self._plan.benchmark.manifest.sample_unit, self._rates[-1]
+        slower = 1 - rate / statistics.median(self._rates[:3])
+        line = f"after {self._clock.elapsed_s:,.0f} s: {format_rate(rate)} {unit}/s total"
+        line += f", {slower:.0%} slower than at first" * (slower > _SLOWDOWN_FROM)
+        print(f"{line}\n{self._telemetry.view()}".strip(), file=sys.stderr, flush=True)
+
+    def _describe(self, ending: Ending, flops: float, command: list[str]) -> dict[str, Any]:
+        plan, ranks, clock, state, rates = (
+            self._plan,
+            self._ranks,
+            self._clock,
+            self._state,
+            self._rates,
+        )
+        assert state.data is not None
+        energy_j = self._telemetry.finish(None)
+        own = describe_rank(plan, clock, state.step)
+        per_rank = ranks.gather(own | {"peak_memory_gb": peak_memory_bytes(ranks.device) / 2**30})
+        result = summarise(
+            plan.replace(recipe=plan.recipe.replace(targets={})),
+            state,
+            clock,
+            ending[0],
+            ["a throughput measurement does not train to a target"],
+            energy_j,
+            message=ending[1],
+            model=self._meter.workload.model_name,
+            ranks=per_rank,
+            command=command,
+            data=asdict(state.data),
+        )
+        times = np.percentile(clock.step_times_s or [np.nan], [50, 90, 99, 100]).tolist()
+        speeds = [rank["forward_samples_per_s"] or 0 for rank in per_rank]
+        return result.model_dump() | {
+            "loader": plan.loader if plan.data else "synthetic",
+            "device_name": describe_system(ranks)["devices"][0]["name"],
+            "step_time_s": dict(zip(("p50", "p90", "p99", "max"), times, strict=True)),
+            "repeat_samples_per_s": rates,
+            "spread": (max(rates) - min(rates)) / statistics.median(rates)
+            if len(rates) > 1
+            else None,
+            "slowdown": _slowdown(rates),
+            "throttled_by": self._telemetry.throttled_by,
+            "peak_memory_gb": max(rank["peak_memory_gb"] for rank in per_rank),
+            "flops_per_s": flops * result.samples_per_s,
+            "slowest_rank": speeds.index(min(speeds)),
+        }
+
+
+def _slowdown(rates: list[float]) -> float | None:
+    """How far the worst three repeats in a row fell below the first three."""
+    if len(rates) < 6:
+        return None
+    medians = [statistics.median(rates[first : first + 3]) for first in range(len(rates) - 2)]
+    return 1 - min(medians) / medians[0]

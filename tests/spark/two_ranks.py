@@ -1,0 +1,22 @@
+"""Run by torchrun: shared batch norm on two ranks against the ordinary one on the whole batch."""
+
+import torch
+import torch.distributed as dist
+
+from trainmark.benchmarks.spark.masking import Mask, SharedBatchNorm
+
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+maps, keys = (5 + 3 * torch.randn(6, 4, 8, 8)).requires_grad_(), torch.rand(6, 16)
+own = slice(3 * dist.get_rank(), 3 * dist.get_rank() + 3)
+weights = torch.randn(6, 5, 4, 2, 2)
+
+ordinary, shared = torch.nn.BatchNorm2d(4), SharedBatchNorm(4)
+expected = ordinary(Mask(keys, 5).gather(maps)).view(weights.shape)
+found = shared(Mask(keys[own], 5).gather(maps[own])).view(weights[own].shape)
+torch.testing.assert_close(found, expected[own])
+torch.testing.assert_close(shared.running_var, ordinary.running_var)
+(expected_gradient,) = torch.autograd.grad((expected * weights).sum(), maps)
+(gradient,) = torch.autograd.grad((found * weights[own]).sum(), maps)
+torch.testing.assert_close(gradient[own], expected_gradient[own])
+dist.barrier()
