@@ -1,7 +1,7 @@
 BIN := .venv/bin
 SHELL_SCRIPTS = .ci/run $(wildcard scripts/*.sh slurm/*.sh slurm/*.sub containers/*.sh tests/*/*.sh benchmarks/*/*.sh)
 
-.PHONY: run setup test test-system test-image lint format launch-files
+.PHONY: run setup test test-system test-image test-gpu perf lint format launch-files docs
 
 run: setup
 	$(BIN)/trainmark run resnet50 --quick
@@ -11,7 +11,7 @@ setup:
 
 # One thread for each of the two test processes.
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not system"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not system and not gpu"
 
 test-system: setup .venv/tensorflow
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m system
@@ -20,6 +20,15 @@ test-system: setup .venv/tensorflow
 .venv/tensorflow: | setup
 	$(BIN)/pip install --quiet --target $@.partial --constraint constraints.txt tensorflow-cpu
 	mv $@.partial $@
+
+# PYTHON names an environment that already has torch, where set-up cannot download.
+test-gpu: $(if $(PYTHON),,setup)
+	$(or $(PYTHON),$(BIN)/python) -m pytest -m gpu tests/gpu
+	$(or $(PYTHON),$(BIN)/python) perf/compare.py --rounds 3
+
+perf: setup
+	$(BIN)/python perf/compare.py
+	$(BIN)/python perf/scale.py
 
 test-image:
 	tests/cluster/test_image.sh
@@ -36,3 +45,6 @@ format: setup
 
 launch-files: setup
 	$(BIN)/python scripts/write_launch_files.py
+
+docs: setup
+	$(BIN)/python scripts/write_aime_page.py

@@ -7,7 +7,10 @@ import numpy as np
 from trainmark.benchmarks.resnet50.reading import EncodedBatch
 from trainmark.benchmarks.resnet50.transform import DEVIATION, MEAN, Transform
 
-INPUTS = 4
+
+def inputs(training: bool) -> int:
+    """Evaluation has no flips."""
+    return 4 if training else 3
 
 
 def feed(batch: EncodedBatch) -> list[Any]:
@@ -23,7 +26,7 @@ def graph(
     encoded: Any,
     corner: Any,
     size: Any,
-    flip: Any,
+    flip: Any = 0,
 ) -> list[Any]:
     from nvidia.dali import fn, types
 
@@ -33,11 +36,15 @@ def graph(
     side = transform.size
     if training:
         image = fn.decoders.image_slice(encoded, start=corner, shape=size, axes=[0, 1], **decoding)
-        image = fn.resize(image, size=[side, side], **resizing)
+        # A negative width flips, at no cost.
+        width = side if on_gpu else fn.cast(side - 2 * side * flip, dtype=types.FLOAT)
+        image = fn.resize(image, resize_x=width, resize_y=side, **resizing)
     else:
         image = fn.decoders.image(encoded, **decoding)
         image = fn.resize(image, size=fn.cast(size, dtype=types.FLOAT), **resizing)
         image = fn.slice(image, start=corner, shape=[side, side], axes=[0, 1])
+    if not on_gpu:
+        return [image]  # on a CPU, torch normalises several times as fast
     normalised = fn.crop_mirror_normalize(
         image,
         mirror=flip,

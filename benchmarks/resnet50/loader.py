@@ -36,6 +36,10 @@ class ImageLoader:
     ) -> None:
         self._workload, self._images, self._transform = workload, images, transform
         self._plan, self._device = workload.plan, workload.device
+        self._mean, self._deviation = (
+            to_device(torch.tensor(value * transform.size), self._device)
+            for value in (MEAN, DEVIATION)
+        )
 
     def training(self, first: int, augment: bool = True) -> Batches:
         order = self._workload.sample_order(len(self._images))
@@ -74,8 +78,8 @@ class ImageLoader:
         outputs = run_graph(
             partial(dali.graph, self._transform, training, on_gpu, half),
             encoded,
-            dali.feed,
-            dali.INPUTS,
+            lambda batch: dali.feed(batch)[: dali.inputs(training)],
+            dali.inputs(training),
             max(plan.batch_size, plan.eval_batch_size),
             device,
             min(self._workload.ranks.cores, _DALI_THREADS),
@@ -83,11 +87,10 @@ class ImageLoader:
         )
         with closing(outputs):
             for batch, (pixels,) in outputs:
-                yield Batch(pixels.permute(0, 3, 1, 2), to_device(batch.labels, device))
+                yield self._batch(pixels, batch.labels)
 
     def _through_torch(self, choose: Choose, numbers: Iterable[int]) -> Batches:
         device = self._device
-        mean, deviation = (to_device(torch.tensor(value), device) for value in (MEAN, DEVIATION))
         decoded = prefetch(
             lambda number: read_decoded(self._images, self._transform, *choose(number)),
             numbers,
@@ -97,8 +100,15 @@ class ImageLoader:
         with closing(decoded):
             for batch in decoded:
                 # Bytes cross the bus, a quarter of the size of floats.
-                pixels = (to_device(batch.pixels, device) - mean).div_(deviation)
-                yield Batch(pixels.permute(0, 3, 1, 2), to_device(batch.labels, device))
+                yield self._batch(to_device(batch.pixels, device), batch.labels)
+
+    def _batch(self, pixels: torch.Tensor, labels: Indices) -> Batch:
+        if pixels.dtype == torch.uint8:
+            # Whole rows at a time: broadcasting over just three channels does not vectorise.
+            pixels = (
+                pixels.flatten(2).float().sub_(self._mean).div_(self._deviation).view(pixels.shape)
+            )
+        return Batch(pixels.permute(0, 3, 1, 2), to_device(labels, self._device))
 
 
 def synthetic_images(
@@ -109,5 +119,5 @@ def synthetic_images(
     random = torch.Generator(device).manual_seed(seed)
     images = torch.randn((count, size, size, 3), generator=random, device=device)
     labels = torch.randint(classes, (count,), generator=random, device=device)
-    half = plan.loader == "dali" and plan.precision == "fp16"
+    half = plan.loader == "dali" and device.type == "cuda" and plan.precision == "fp16"
     return Batch((images.half() if half else images).permute(0, 3, 1, 2), labels)

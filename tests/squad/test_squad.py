@@ -146,8 +146,16 @@ def articles(source, chosen, path):
 def test_a_foreign_model_scores_near_its_published_f1(cli, tmp_path):
     articles("squad/xquad.en.json", slice(0, None, 6), tmp_path / "dev.json")
     weights = "--weights=distilbert/distilbert-base-cased-distilled-squad"
-    scored = cli("evaluate", "squad", weights, "--data=dev.json", "--json").json
-    assert scored["metrics"]["f1"] == pytest.approx(87, abs=4)
+    scored = cli("evaluate", "squad", weights, "--data=dev.json", "--out=out", "--json").json
+    # XQuAD keeps one answer for each question. The published F1 takes the best of dev's several.
+    files = [
+        "--data",
+        shared_data("squad/dev-v1.1-rebuilt.json"),
+        "--predictions=out/predictions.json",
+    ]
+    whole = cli("evaluate", "squad", *files, "--json").json
+    f1 = whole["metrics"]["f1"] * whole["eval_samples"] / scored["eval_samples"]
+    assert scored["metrics"]["f1"] < f1 == pytest.approx(87, abs=4)
 
 
 @pytest.mark.system

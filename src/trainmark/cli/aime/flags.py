@@ -6,7 +6,6 @@ from typing import Any, Literal, NamedTuple
 
 from trainmark.cli.arguments import Parser
 
-
 _ELSEWHERE = "it does not apply with this model and these other flags"
 
 

@@ -1,0 +1,208 @@
+"""What a competent user writes from each library's tutorial, on the same batches and precision."""
+
+import contextlib
+import io
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import ours
+import torch
+import torchvision
+import transformers
+from ours import Round
+from setting import Setting
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torchvision import transforms
+from torchvision.models.detection import MaskRCNN
+from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
+
+from trainmark.benchmarks.maskrcnn.backbone import Backbone
+from trainmark.engine import device as devices
+from trainmark.engine.synthetic import synthetic_batches
+
+# trainmark only supplies the batches here, so its allocator setting must not help the baselines.
+_keep_freed_memory, devices._keep_freed_memory = devices._keep_freed_memory, lambda: None
+
+
+def _training(
+    setting: Setting,
+    optimizer: torch.optim.Optimizer,
+    batches: Iterator[Any],
+    loss_of: Callable[[Any], torch.Tensor],
+    clip: bool = False,
+) -> Round:
+    device = optimizer.param_groups[0]["params"][0].device
+    scaler = torch.amp.GradScaler(device.type, enabled=setting.precision == "fp16")
+
+    def work() -> None:
+        for batch in itertools.islice(batches, setting.steps):
+            optimizer.zero_grad()
+            with devices.autocast(device, setting.precision):
+                loss = loss_of(batch)
+            scaler.scale(loss).backward()
+            if clip:
+                scaler.unscale_(optimizer)
+                nn.utils.clip_grad_norm_(optimizer.param_groups[0]["params"], 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+        assert loss.isfinite()
+
+    return work
+
+
+def _image_batches(setting: Setting) -> Iterator[Any]:
+    steps = [
+        transforms.RandomResizedCrop(224, (0.05, 1)),
+        transforms.RandomHorizontalFlip(),
+        transforms.ToTensor(),
+    ]
+    normalise = transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    images = torchvision.datasets.ImageFolder(
+        setting.folder / "train", transforms.Compose([*steps, normalise])
+    )
+    endless = torch.utils.data.RandomSampler(images, num_samples=10**8)
+    on_gpu = setting.device == "cuda"
+    return iter(
+        torch.utils.data.DataLoader(
+            images, setting.batch, sampler=endless, num_workers=setting.workers, pin_memory=on_gpu
+        )
+    )
+
+
+def resnet(setting: Setting) -> Round:
+    torch.backends.cudnn.benchmark = True
+    devices.set_precision(setting.precision)
+    model = torchvision.models.resnet50().to(setting.device)
+
+    def loss_of(batch: Any) -> torch.Tensor:
+        images, labels = (part.to(setting.device, non_blocking=True) for part in batch)
+        return nn.functional.cross_entropy(model(images), labels, label_smoothing=0.1)
+
+    optimizer = torch.optim.SGD(model.parameters(), 0.001, momentum=0.9, weight_decay=1e-4)
+    return _training(setting, optimizer, _image_batches(setting), loss_of)
+
+
+def _padded(batch: Any, length: int, **more: tuple[torch.Tensor, int]) -> dict[str, torch.Tensor]:
+    tokens, lengths = batch["tokens"], batch["lengths"].tolist()
+    columns = {
+        "input_ids": (tokens, 0),
+        "token_type_ids": (batch["segments"], 0),
+        "attention_mask": (torch.ones_like(tokens), 0),
+    }
+    return {
+        name: nn.functional.pad(
+            pad_sequence(flat.split(lengths), True, fill), (0, length - lengths[0]), value=fill
+        )
+        for name, (flat, fill) in (columns | more).items()
+    }
+
+
+def _transformer(
+    setting: Setting, model: nn.Module, batches: list[dict[str, torch.Tensor]]
+) -> Round:
+    model.to(setting.device).train()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    return _training(
+        setting, optimizer, itertools.cycle(batches), lambda batch: model(**batch).loss, clip=True
+    )
+
+
+def bert(setting: Setting) -> Round:
+    batches = []
+    for batch in itertools.islice(synthetic_batches(ours.bert_meter(setting).workload), 8):
+        labels = torch.full_like(batch["tokens"], -100).index_copy(
+            0, batch["masked_rows"], batch["masked_labels"]
+        )
+        batches.append(
+            _padded(batch, 512, labels=(labels, -100))
+            | {"next_sentence_label": batch["next_labels"]}
+        )
+    config = transformers.BertConfig(hidden_act="gelu_pytorch_tanh")
+    return _transformer(setting, transformers.BertForPreTraining(config), batches)
+
+
+def squad(setting: Setting) -> Round:
+    batches = [
+        _padded(batch, 384)
+        | {"start_positions": batch["answers"][::2], "end_positions": batch["answers"][1::2]}
+        for batch in itertools.islice(ours.squad_batches(setting)[1], 64)
+    ]
+    return _transformer(
+        setting, transformers.BertForQuestionAnswering(transformers.BertConfig()), batches
+    )
+
+
+def maskrcnn(setting: Setting) -> Round:
+    batches = [
+        *map(
+            _detection_batch,
+            itertools.islice(synthetic_batches(ours.meter_for("maskrcnn", setting).workload), 8),
+        )
+    ]
+    backbone = resnet_fpn_backbone(backbone_name="resnet50", weights=None, trainable_layers=3)
+    # Frozen norms need weights that keep values small; these are the ones trainmark starts from.
+    backbone.body.load_state_dict(
+        Backbone(64, (3, 4, 6, 3), 2, caffe=False).state_dict(), strict=False
+    )
+    model = MaskRCNN(backbone, num_classes=81).to(setting.device)
+    optimizer = torch.optim.SGD(
+        [own for own in model.parameters() if own.requires_grad], 1e-6, momentum=0.9
+    )
+    return _training(
+        setting, optimizer, itertools.cycle(batches), lambda batch: sum(model(*batch).values())
+    )
+
+
+def _detection_batch(batch: Any) -> tuple[list[torch.Tensor], list[dict[str, torch.Tensor]]]:
+    images, targets = [], []
+    per_image = (
+        part.split(batch.targets.counts) for part in (batch.targets.boxes, batch.targets.labels)
+    )
+    for image, (height, width), boxes, labels in zip(
+        batch.images, batch.sizes, *per_image, strict=True
+    ):
+        masks = image.new_zeros((len(boxes), height, width), dtype=torch.uint8)
+        for mask, (left, top, right, bottom) in zip(masks, boxes.long().tolist(), strict=True):
+            mask[top:bottom, left:right] = 1
+        images.append((image[:, :height, :width] / 255 + 0.45).contiguous())
+        targets.append({"boxes": boxes, "labels": labels, "masks": masks})
+    return images, targets
+
+
+def loading(setting: Setting) -> Round:
+    batches = _image_batches(setting)
+    return lambda: sum(1 for _ in itertools.islice(batches, setting.steps))
+
+
+def scoring(setting: Setting) -> Round:
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
+    def work() -> None:
+        with contextlib.redirect_stdout(io.StringIO()):
+            truth = COCO(setting.folder / "truth.json")
+            for kind in ("bbox", "segm"):
+                evaluation = COCOeval(
+                    truth, truth.loadRes(str(setting.folder / f"{kind}.json")), kind
+                )
+                evaluation.evaluate()
+                evaluation.accumulate()
+                evaluation.summarize()
+
+    return work
+
+
+def overhead(setting: Setting) -> Round:
+    """The very same step, allocator setting included, in a bare loop."""
+    _keep_freed_memory()
+    meter = ours.tiny_meter(setting)
+    trainer, batches = meter.trainer, synthetic_batches(meter.workload)
+
+    def work() -> None:
+        for batch in itertools.islice(batches, setting.steps):
+            trainer.accumulate(batch, is_last=True)
+            trainer.update()
+
+    return work

@@ -1,0 +1,141 @@
+"""trainmark's side of each comparison. Each function returns a callable that does one round."""
+
+import itertools
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from inputs import public_data
+from setting import Setting
+
+from trainmark.benchmarks.maskrcnn.coco import read_document
+from trainmark.benchmarks.maskrcnn.scoring import Scorer
+from trainmark.config.launcher import Placement
+from trainmark.config.options import Options
+from trainmark.config.resolve import resolve
+from trainmark.engine import probes
+from trainmark.engine.clock import Clock
+from trainmark.engine.device import claim_device
+from trainmark.engine.meter import Meter
+from trainmark.engine.ranks import Ranks
+from trainmark.engine.signals import StopRequest
+from trainmark.engine.state import RunState
+from trainmark.engine.synthetic import synthetic_batches
+from trainmark.engine.telemetry import GpuTelemetry
+from trainmark.observe.events import RunStart
+from trainmark.observe.metrics import MetricsLog
+from trainmark.observe.progress import Progress
+from trainmark.observe.starvation import StarvationWatch
+
+Round = Callable[[], object]
+
+
+def meter_for(benchmark: str, setting: Setting, **options: Any) -> Meter:
+    chosen = Options(
+        devices=1,
+        batch_size=setting.batch,
+        scaling="rescale",
+        precision=setting.precision,
+        seed=0,
+        **options,
+    )
+    plan = resolve(benchmark, chosen)
+    return Meter(plan, Ranks(Placement(), *claim_device(plan, Placement())), StopRequest())
+
+
+def _training(meter: Meter, batches: Any, setting: Setting) -> Round:
+    def work() -> None:
+        _, ending = meter.time_steps(setting.steps, batches)
+        assert ending is None, ending
+
+    return work
+
+
+def resnet(setting: Setting) -> Round:
+    meter = meter_for("resnet50", setting, data=setting.folder)
+    meter.workload.open_data()
+    return _training(meter, meter.workload.train_batches(0), setting)
+
+
+def bert_meter(setting: Setting) -> Meter:
+    return meter_for("bert", setting, model="bert-base-uncased")
+
+
+def bert(setting: Setting) -> Round:
+    meter = bert_meter(setting)
+    return _training(meter, synthetic_batches(meter.workload), setting)
+
+
+def squad_batches(setting: Setting) -> tuple[Meter, Any]:
+    source = public_data("squad/xquad.en.json")
+    for name in ("train.json", "dev.json") if source else ():
+        shutil.copyfile(source, setting.folder / name)
+    meter = meter_for("squad", setting, model="bert-base-uncased", data=source and setting.folder)
+    if not source:
+        return meter, synthetic_batches(meter.workload)
+    meter.workload.open_data()
+    return meter, meter.workload.train_batches(0)
+
+
+def squad(setting: Setting) -> Round:
+    return _training(*squad_batches(setting), setting)
+
+
+def maskrcnn(setting: Setting) -> Round:
+    meter = meter_for("maskrcnn", setting)
+    return _training(meter, synthetic_batches(meter.workload), setting)
+
+
+def loading(setting: Setting) -> Round:
+    workload = meter_for("resnet50", setting, data=setting.folder).workload
+    workload.open_data()
+    batches = workload.train_batches(0)
+    return lambda: sum(1 for _ in itertools.islice(batches, setting.steps))
+
+
+def scoring(setting: Setting) -> Round:
+    def work() -> None:
+        scorer = Scorer(read_document(setting.folder / "truth.json"), "truth")
+        for kind in ("bbox", "segm"):
+            scorer.average_precision(
+                json.loads((setting.folder / f"{kind}.json").read_text()), kind
+            )
+
+    return work
+
+
+def tiny_meter(setting: Setting) -> Meter:
+    return meter_for("bert", setting, quick=True, settings={"max_length": 8})
+
+
+def overhead(setting: Setting) -> Round:
+    """The real loop with a run's observers, around a step so small that their cost shows."""
+    meter = tiny_meter(setting)
+    plan, batches, state = meter.workload.plan, synthetic_batches(meter.workload), RunState(0, 0)
+    clock, telemetry = Clock(meter.workload.device), GpuTelemetry(plan, meter.workload.ranks)
+    observers = [
+        MetricsLog(Path(setting.folder, "metrics.jsonl")),
+        Progress(plan, telemetry.view),
+        StarvationWatch(print),
+    ]
+    loop = meter.loop(state, clock, observers)
+    telemetry.start(clock)
+    clock.start()
+    for observer in observers:
+        observer.run_started(RunStart(0, plan.schedule(1), 0, False, False, 0, 0, loop.moment(0)))
+    return lambda: loop.train_until(state.step + setting.steps, batches)
+
+
+def ceiling(setting: Setting) -> float:
+    """On a CPU, torch multiplies through MKL but convolves through oneDNN, so both are tried."""
+    device = tiny_meter(setting).workload.device
+    rate = probes.matmul_flops(device, setting.precision)
+    if device.type == "cpu":
+        rows = torch.randn(4, 1024, 32, 32).contiguous(memory_format=torch.channels_last)
+        matrix = torch.randn(1024, 1024, 1, 1)
+        seconds = probes.median_seconds(lambda: torch.conv2d(rows, matrix), device)
+        rate = max(rate, 2 * rows.numel() * len(matrix) / seconds)
+    return rate

@@ -1,0 +1,83 @@
+"""What can be checked of the GPU path without one."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from trainmark.benchmarks.bert.packing import Batch
+from trainmark.config.launcher import Placement
+from trainmark.config.options import Options
+from trainmark.config.resolve import resolve
+from trainmark.engine.ranks import Ranks
+from trainmark.engine.trainer import Trainer
+from trainmark.engine.workload import make_workload
+
+STATIC = ["resnet50", "bert", "squad", "spark"]
+
+
+def workload_of(benchmark, device="cpu", **options):
+    plan = resolve(benchmark, Options(platform="CPU", quick=True, **options))
+    return make_workload(plan, Ranks(Placement(), torch.device(device)), seed=0)
+
+
+class Watch(TorchDispatchMode):
+    """Records operations that make the host wait for a GPU, and tensors that lie elsewhere."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.device, self.waits, self.strays = device, [], []
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        output = operation(*arguments, **keywords or {})
+        tensors = [leaf for leaf in tree_leaves([arguments, output]) if torch.is_tensor(leaf)]
+        if operation.__name__.startswith(
+            ("_local_scalar_dense", "nonzero", "masked_select", "nms")
+        ):
+            self.waits.append(operation.__name__)
+        if any(tensor.device.type != self.device and tensor.ndim for tensor in tensors):
+            self.strays.append(operation.__name__)
+        return output
+
+
+def waits_in_a_step(benchmark, precision, batch_size=2):
+    trainer = Trainer(workload_of(benchmark, precision=precision))
+    batch = trainer.workload.synthetic_batch(batch_size, 0)
+    with Watch("cpu") as watch:
+        trainer.accumulate(batch, is_last=True)
+        trainer.update()
+        trainer.loss_scale()
+    return watch.waits
+
+
+@pytest.mark.parametrize(
+    ("benchmark", "precision"), [*((name, "fp32") for name in STATIC), ("bert", "fp16")]
+)
+def test_a_step_reads_no_value_on_the_host(benchmark, precision):
+    assert waits_in_a_step(benchmark, precision) == []
+
+
+def test_mask_rcnn_waits_only_for_suppression_and_its_counts_of_regions():
+    assert waits_in_a_step("maskrcnn", "fp32") == ["nms.default"] * 2 + ["nonzero.default"] * 2
+
+
+@pytest.mark.parametrize("benchmark", STATIC)
+def test_forward_and_backward_make_no_tensor_on_the_host(benchmark):
+    source, workload = workload_of(benchmark), workload_of(benchmark, "meta")
+    source.build_model()
+    batch, model = source.synthetic_batch(3, 0), workload.build_model()
+    if isinstance(batch, Batch):
+        batch = Batch({name: own.to("meta") for name, own in batch.tensors.items()}, batch.groups)
+    else:
+        batch = type(batch)(*(part.to("meta") for part in batch))
+    with Watch("meta") as watch:
+        workload.loss(model, batch).backward()
+    assert watch.strays == []
+
+
+@pytest.mark.system
+def test_resnet50_compiles_without_a_graph_break():
+    workload = workload_of("resnet50")
+    model = workload.build_model()
+    found = torch._dynamo.explain(model)(workload.synthetic_batch(2, 0).images)
+    assert (found.graph_count, found.graph_break_count) == (1, 0)
