@@ -1,6 +1,7 @@
 """Reads and validates SQuAD files."""
 
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -105,6 +106,8 @@ def read_questions(path: Path) -> QuestionSet:
 def _questions(document: Any, path: Path) -> Iterator[Question]:
     def field(record: Any, key: str, kind: Any) -> Any:
         value = record.get(key) if isinstance(record, dict) else None
+        if kind is int and re.fullmatch(r"-?\d{1,12}(\.0+)?", str(value)):
+            return int(float(str(value)))  # exports from spreadsheets write 8.0 or "8"
         if not isinstance(value, kind):
             raise InputError(f"{path}: {place} has no valid {key!r}. Follow SQuAD's format.")
         # Half a surrogate pair is valid JSON, but no tokenizer takes it.

@@ -81,3 +81,10 @@ def test_resnet50_compiles_without_a_graph_break():
     model = workload.build_model()
     found = torch._dynamo.explain(model)(workload.synthetic_batch(2, 0).images)
     assert (found.graph_count, found.graph_break_count) == (1, 0)
+
+
+@pytest.mark.parametrize("benchmark", ["bert", "squad", "maskrcnn"])
+def test_every_weight_gets_a_gradient_under_autocast(benchmark):
+    trainer = Trainer(workload_of(benchmark, precision="bf16"))
+    trainer.accumulate(trainer.workload.synthetic_batch(2, 0), is_last=True)
+    assert [name for name, own in trainer.model.named_parameters() if own.grad is None] == []

@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_map
 
 import trainmark
+from support import losses
 from trainmark.benchmarks.bert.packing import Batch as PackedBatch
 from trainmark.config.hardware import detect_platform
 from trainmark.config.launcher import Placement
@@ -56,12 +57,12 @@ def test_the_loss_equals_the_cpus(benchmark, precision, monkeypatch):
     on_cpu = Trainer(workload_on(benchmark, platform="CPU", loader="torch", settings=settings))
     on_gpu = Trainer(workload_on(benchmark, precision=precision, loader="torch", settings=settings))
     on_gpu.model.load_state_dict(on_cpu.model.state_dict())
-    batch, losses = first_batch(on_cpu.workload), []
+    batch, found = first_batch(on_cpu.workload), []
     for trainer, own in ((on_cpu, batch), (on_gpu, to_gpu(batch))):
         set_precision(trainer.workload.plan.precision)
         torch.manual_seed(0)
-        losses.append(trainer.accumulate(own, is_last=True).item())
-    assert losses[1] == pytest.approx(losses[0], rel=TOLERANCES[precision])
+        found.append(trainer.accumulate(own, is_last=True).item())
+    assert found[1] == pytest.approx(found[0], rel=TOLERANCES[precision])
     if precision == "fp32":
         gradients = (
             torch.cat([own.grad.flatten().cpu() for own in trainer.model.parameters()])
@@ -103,3 +104,21 @@ def test_a_step_never_waits_for_the_gpu(benchmark):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss.isfinite()
+
+
+def test_cuda_graphs_train_as_eager_steps_do(tmp_path):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("Triton supports Ampere and later")
+    shared = {
+        "quick": True,
+        "model": "resnet18",
+        "devices": 1,
+        "out": tmp_path,
+        "seed": 1,
+        "max_steps": 6,
+    }
+    (eager,) = trainmark.run("resnet50", **shared)
+    (graphed,) = trainmark.run(
+        "resnet50", compile=True, settings={"engine.cuda_graphs": True}, **shared
+    )
+    assert losses(graphed.run_folder) == pytest.approx(losses(eager.run_folder), rel=0.05)

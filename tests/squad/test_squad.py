@@ -87,7 +87,9 @@ def test_features_are_cached_by_content_and_settings(train):
 
 
 def test_an_offset_is_mended_when_certain_and_refused_when_not(train):
-    fingerprints = {train(document(start)).json["data"]["fingerprint"][:16] for start in (8, 9)}
+    fingerprints = {
+        train(document(start)).json["data"]["fingerprint"][:16] for start in (8, 9, 8.0, "8")
+    }
     assert len(fingerprints) == 1
     train(document(start=15)).refused("train.json", "question q1", "offset 15")
 

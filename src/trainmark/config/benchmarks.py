@@ -47,6 +47,7 @@ class Manifest(Record):
     prepare_data: str | None = None
     score_predictions: str | None = None
     needs_data: bool = True
+    static_shapes: bool = False
     #: Other spellings of keys that `--set` accepts.
     aliases: dict[str, str] = Field(default_factory=dict)
     memory: Memory = Memory()

@@ -48,6 +48,8 @@ class EngineSettings(Record):
     backend: Literal["nccl", "gloo"] | None = None
     #: Keep the weights themselves in fp16, without loss scaling.
     half_weights: bool = False
+    #: With `--compile`, replay CUDA graphs. For models whose shapes are static.
+    cuda_graphs: bool = False
     #: Print a line every so many steps instead of every ten seconds; 0 prints none.
     report_every: NonNegativeInt | None = None
     telemetry_interval_ms: Annotated[int, Field(ge=10)] = 1000

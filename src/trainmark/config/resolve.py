@@ -45,6 +45,13 @@ def resolve(name: str | Path, options: Options, placement: Placement | None = No
     recipe = _final_recipe(benchmark, base, batching.global_batch_size, options)
 
     _check_engine(recipe, precision, nodes * devices)
+    if recipe.engine.cuda_graphs and not (
+        compile and batching.accumulation == 1 and benchmark.manifest.static_shapes
+    ):
+        raise InputError(
+            "engine.cuda_graphs needs static shapes (resnet50, classifier, spark), --compile, and "
+            "no accumulation, since a replay overwrites the gradients. Add those, or leave it out."
+        )
     notes = recipe.warnings()
     if recipe.global_batch_size != base.global_batch_size:
         notes.append(
@@ -174,7 +181,9 @@ def _loader(platform: Platform, options: Options, notes: list[str]) -> Loader:
     if options.loader:
         return options.loader
     if platform.accelerator == "cuda" and platform.compute_capability is None:
-        notes.append("DALI needs an NVIDIA GPU, so the torch loader is used.")
+        notes.append(
+            "With no compute_capability the GPU is not NVIDIA's, so the torch loader is used."
+        )
     elif not dali_is_installed():
         notes.append("DALI is not installed, so the torch loader is used.")
     else:

@@ -33,14 +33,14 @@ def run_graph(
     """
     from nvidia.dali import Pipeline, fn
 
-    in_flight: deque[Item] = deque()
+    in_flight: deque[tuple[Item, Sequence[Any]]] = deque()
     errors: list[InputError] = []
 
     def source() -> Iterator[Sequence[Any]]:
         try:
             for item in items:
-                in_flight.append(item)
-                yield feed(item)
+                in_flight.append((item, feed(item)))
+                yield in_flight[-1][1]
         except InputError as error:
             errors.append(error)
 
@@ -62,12 +62,12 @@ def run_graph(
             except StopIteration:
                 break
             except (RuntimeError, ValueError):
-                for item in in_flight:
+                for item, _ in in_flight:
                     diagnose(item)
                 raise
             # The dynamic executor hands over its buffers, so the outputs are not copied either.
             tensors = [torch.from_dlpack(output.as_tensor()) for output in outputs]
-            yield in_flight.popleft(), tensors
+            yield in_flight.popleft()[0], tensors
         if errors:
             raise errors[0]
     finally:

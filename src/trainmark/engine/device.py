@@ -124,7 +124,9 @@ def _cores_per_rank(placement: Placement) -> int:
 def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[Any]:
     dtype = COMPUTE_TYPES[precision]
     mixed = dtype != torch.float32
-    return torch.autocast(device.type, dtype if mixed else None, enabled=mixed)
+    # A cast that is cached under `no_grad` must not be reused where gradients are wanted.
+    cache = not torch.is_grad_enabled()
+    return torch.autocast(device.type, dtype if mixed else None, enabled=mixed, cache_enabled=cache)
 
 
 def synchronize(device: torch.device) -> None:

@@ -14,6 +14,8 @@ from trainmark.engine.failures import Failure, decode_failure, encode_failure
 from trainmark.errors import RunError
 
 _POLL_S = 0.5
+# Rarer than polls, because a store in a file grows with every write.
+_BEAT_S = 4.0
 _SILENCE_LIMIT_S = 30.0
 _ACKNOWLEDGE_WITHIN_S = 3.0
 _UNWIND_WITHIN_S = 10.0
@@ -31,7 +33,7 @@ class Watchdog:
         self._stopped = threading.Event()
         self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
-        self._beat, self._beat_at = 0, time.monotonic()
+        self._beat, self._beat_at, self._polled_at = 0, time.monotonic(), 0.0
         self.failure: Failure | None = None
         #: Called from the thread if the rank is stuck, just before the process is ended.
         self.on_stuck: Callable[[Failure], None] = lambda failure: None
@@ -84,6 +86,13 @@ class Watchdog:
                 os._exit(self.failure.exit_code)
 
     def _poll(self) -> None:
+        if time.monotonic() - self._polled_at > _BEAT_S:
+            self._polled_at = time.monotonic()
+            self._exchange_beats()
+        if self._store.check(["failure"]):
+            self._adopt(self._store.get("failure"))
+
+    def _exchange_beats(self) -> None:
         watched = (self._place.rank + 1) % self._place.world_size
         self._store.add(f"beat/{self._place.rank}", 1)
         beat = self._store.add(f"beat/{watched}", 0)
@@ -95,5 +104,3 @@ class Watchdog:
                 f"{self._place.node_of(watched)} is down. Look in that node's system log."
             )
             self._store.compare_set("failure", "", encode_failure(silent))
-        if self._store.check(["failure"]):
-            self._adopt(self._store.get("failure"))

@@ -102,7 +102,7 @@ class Workload(ABC, Generic[RecipeT, BatchT]):
 
     def compile(self, model: nn.Module) -> None:
         """Compile the model, or its parts, in place."""
-        model.compile()
+        model.compile(mode="reduce-overhead" if self.recipe.engine.cuda_graphs else None)
 
     def warm_up_evaluation(self, model: nn.Module) -> None:
         """Run the evaluation's kernels on made-up input, so that tuning them is not timed."""
