@@ -18,7 +18,8 @@ test-system: setup .venv/tensorflow
 
 # The optional extra, kept apart: other libraries would import it if they saw it.
 .venv/tensorflow: | setup
-	$(BIN)/pip install --quiet --target $@.partial --constraint constraints.txt tensorflow-cpu
+	grep -v '^tensorboard' constraints.txt >$@.txt
+	$(BIN)/pip install --quiet --target $@.partial --constraint $@.txt tensorflow-cpu==2.20.0
 	mv $@.partial $@
 
 # PYTHON names an environment that already has torch, where set-up cannot download.
