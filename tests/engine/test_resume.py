@@ -16,6 +16,7 @@ FOLDER = Path("results/run_0")
 
 
 def assert_same_run(first, second):
+    assert first["status"] == second["status"] != "failed", (first["message"], second["message"])
     assert losses(first["run_folder"]) == losses(second["run_folder"])
     weights = (final_weights(run["run_folder"]) for run in (first, second))
     torch.testing.assert_close(*weights, rtol=0, atol=0)

@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 
 from trainmark.benchmarks.spark.masking import Mask, SharedBatchNorm
+from trainmark.engine.signals import exit_rank
 
 dist.init_process_group("gloo")
 torch.manual_seed(0)
@@ -20,3 +21,4 @@ torch.testing.assert_close(shared.running_var, ordinary.running_var)
 (gradient,) = torch.autograd.grad((found * weights[own]).sum(), maps)
 torch.testing.assert_close(gradient[own], expected_gradient[own])
 dist.barrier()
+exit_rank(0)

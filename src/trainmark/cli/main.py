@@ -10,6 +10,7 @@ from trainmark import __version__
 from trainmark.cli import aime, data, doctor, results, speed, training
 from trainmark.cli.arguments import Parser
 from trainmark.config.launcher import Placement, launched_placement
+from trainmark.engine.signals import exit_rank
 from trainmark.errors import InputError, RunError
 from trainmark.files import to_json
 
@@ -78,8 +79,8 @@ def main(
         code = 130
     except BrokenPipeError:
         os._exit(141)
-    if code and _placement().world_size > 1:
-        os._exit(code)  # a broken process group can hang the interpreter's exit
+    if _placement().world_size > 1:
+        exit_rank(code)
     sys.exit(code)
 
 

@@ -1,7 +1,7 @@
 """This process among the others, and the few collectives that benchmarks need."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -106,11 +106,14 @@ def join(plan: Plan, placement: Placement) -> Iterator[Ranks]:
         yield ranks
         ranks.barrier()
         watchdog.stop()
-        ranks.barrier()
     except Exception as error:
         own = as_failure(error, placement.rank, placement.world_size)
         raise watchdog.first_failure(own) from None
-    dist.destroy_process_group()
+    # Rank 0 keeps the store up until every watchdog has stopped. The work is done by now,
+    # so a peer that hangs up first is no failure.
+    with suppress(RuntimeError):
+        ranks.barrier()
+        dist.destroy_process_group()
 
 
 def _start_group(plan: Plan, placement: Placement, device: torch.device, store: dist.Store) -> None:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
+from typing import NoReturn
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 # One Ctrl-C can arrive twice, from the terminal and from a launcher.
@@ -20,6 +21,13 @@ def die_with_parent() -> None:
     """An orphan would keep its GPU and its sockets."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def exit_rank(code: int) -> NoReturn:
+    """Skips the interpreter's teardown, in which a process group's threads can hang or abort."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
 
 
 @contextmanager

@@ -43,7 +43,8 @@ def spawn(task: str, plan: Plan, arguments: dict[str, Any]) -> Any:
             for worker in workers:
                 worker.kill()
                 worker.wait()
-        if first_dead is not None:
+        # Rank 0 writes the outcome only after all ranks have finished their work.
+        if first_dead is not None and not (folder / "outcome.json").exists():
             raise _failure(folder, first_dead, workers[first_dead].returncode)
         return json.loads((folder / "outcome.json").read_text(encoding="utf-8"))
 

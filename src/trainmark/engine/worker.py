@@ -2,14 +2,13 @@
 
 import json
 import os
-import sys
 from pathlib import Path
 
 from trainmark.config.launcher import JOB_FOLDER_VARIABLE, launched_placement
 from trainmark.config.plan import Plan
 from trainmark.engine.failures import encode_failure
 from trainmark.engine.job import perform
-from trainmark.engine.signals import die_with_parent
+from trainmark.engine.signals import die_with_parent, exit_rank
 from trainmark.errors import InputError, RunError
 from trainmark.files import write_json
 
@@ -25,10 +24,10 @@ def main() -> None:
         outcome = perform(job["task"], plan, placement, job["arguments"])
     except (InputError, RunError) as failure:
         (folder / f"failure_{placement.rank}").write_text(encode_failure(failure))
-        sys.stderr.flush()
-        os._exit(failure.exit_code)  # a broken process group can hang the interpreter's exit
+        exit_rank(failure.exit_code)
     if placement.rank == 0:
         write_json(folder / "outcome.json", outcome)
+    exit_rank(0)
 
 
 if __name__ == "__main__":
