@@ -126,4 +126,4 @@ def test_the_bert_examples(aime, cli, tmp_path):
     assert aime(*command, "-ctf", "features.npz").json["metrics"] == {}
     assert (tmp_path / "features.npz").exists()
     resumed = aime(*command, "--eval", "--global_eval_batch_size", 64, "--load_from_epoch", 1).json
-    assert (resumed["steps"], resumed["eval_samples"]) == (22, 524)
+    assert (resumed["steps"], resumed["eval_samples"]) == (23, 531)

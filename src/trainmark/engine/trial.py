@@ -23,7 +23,7 @@ from trainmark.engine.synthetic import open_data_of
 from trainmark.engine.system import describe_system
 from trainmark.engine.telemetry import GpuTelemetry
 from trainmark.engine.trainer import Trainer
-from trainmark.engine.workload import make_workload
+from trainmark.engine.workload import DataSummary, make_workload
 from trainmark.errors import InputError, RunError
 from trainmark.files import write_json
 from trainmark.observe.events import Observer, RunStart
@@ -116,7 +116,7 @@ class Trial:
         with clock.phase("data_wait"):
             data = open_data_of(workload)
         schedule = plan.schedule(data.train_samples)
-        self._check_can_continue(data.fingerprint, schedule.max_steps)
+        self._check_can_continue(data, schedule.max_steps)
         state.data = data
         self._departures += [*workload.departures, *filter(None, [data.unofficial_because])]
         self._loop = Loop(trainer, state, clock, schedule, self._observers, self._stop, checkpoints)
@@ -148,9 +148,11 @@ class Trial:
             self._departures.append("the page cache could not be cleared on every node")
         return is_cold
 
-    def _check_can_continue(self, fingerprint: str, max_steps: int) -> None:
+    def _check_can_continue(self, data: DataSummary, max_steps: int) -> None:
         state = self._state
-        if state.data and state.data.fingerprint != fingerprint:
+        # An epoch's checkpoint may gain an evaluation set, but its epochs must keep their length.
+        fixed = "train_samples" if self._start_from else "fingerprint"
+        if state.data and getattr(state.data, fixed) != getattr(data, fixed):
             raise InputError(
                 "The data has changed since the checkpoint was saved. "
                 "Restore it, or start a new run."
