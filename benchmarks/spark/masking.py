@@ -1,6 +1,6 @@
 """Moves between whole feature maps and their visible patches."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -45,14 +45,18 @@ class Mask:
         return joined.reshape(-1, self.grid * side, self.grid * side, channels).permute(0, 3, 1, 2)
 
 
-class SharedBatchNorm(nn.SyncBatchNorm):
-    """Statistics over all ranks. torch's own does that on GPUs only, so the CPU's is here."""
+class SharedBatchNorm(nn.BatchNorm2d):
+    """Statistics over all ranks. It is no `SyncBatchNorm`, because DDP refuses those on a CPU."""
+
+    # What `SyncBatchNorm.forward` needs, to lend its fused kernels on a GPU.
+    process_group = None
+    _check_non_zero_input_channels = nn.SyncBatchNorm._check_non_zero_input_channels
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if input.is_cuda or not (
-            self.training and dist.is_initialized() and dist.get_world_size() > 1
-        ):
+        if not (self.training and dist.is_initialized() and dist.get_world_size() > 1):
             return super().forward(input)
+        if input.is_cuda:
+            return nn.SyncBatchNorm.forward(cast(nn.SyncBatchNorm, self), input)
         assert self.running_mean is not None and self.running_var is not None  # noqa: PT018
         assert self.momentum is not None
         values = input.float()

@@ -28,7 +28,7 @@ def case():
     torch.manual_seed(0)
     model, keys = MaskedAutoencoder(SMALL).double(), torch.rand(3, 9)
     for module in model.encoder.modules():
-        if isinstance(module, torch.nn.SyncBatchNorm):
+        if isinstance(module, torch.nn.BatchNorm2d):
             module.weight.data.uniform_(0.3, 1)
             module.bias.data.normal_()
     is_visible = (keys <= keys.kthvalue(4, keepdim=True).values).view(3, 1, 3, 3)
@@ -60,7 +60,7 @@ def test_the_encoder_equals_dense_masked_layers_with_batch_norm_on_visible_posit
         return result.permute(0, 3, 1, 2)
 
     for module in dense.modules():
-        if isinstance(module, torch.nn.SyncBatchNorm):
+        if isinstance(module, torch.nn.BatchNorm2d):
             module.register_forward_hook(normalise_visible)
         elif isinstance(module, torch.nn.Conv2d | torch.nn.MaxPool2d):
             module.register_forward_hook(
