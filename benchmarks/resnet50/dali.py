@@ -44,7 +44,7 @@ def graph(
         image = fn.resize(image, size=fn.cast(size, dtype=types.FLOAT), **resizing)
         image = fn.slice(image, start=corner, shape=[side, side], axes=[0, 1])
     if not on_gpu:
-        return [image]  # on a CPU, torch normalises several times as fast
+        return [image]  # on a CPU, the loader normalises faster than DALI
     normalised = fn.crop_mirror_normalize(
         image,
         mirror=flip,

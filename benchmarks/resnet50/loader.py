@@ -105,9 +105,12 @@ class ImageLoader:
     def _batch(self, pixels: torch.Tensor, labels: Indices) -> Batch:
         if pixels.dtype == torch.uint8:
             # Whole rows at a time: broadcasting over just three channels does not vectorise.
-            pixels = (
-                pixels.flatten(2).float().sub_(self._mean).div_(self._deviation).view(pixels.shape)
-            )
+            parts: list[Any] = [pixels.flatten(2), self._mean, self._deviation]
+            # On a CPU, torch's threads would go on spinning while the loader needs the cores.
+            rows, mean, deviation = parts if pixels.is_cuda else [part.numpy() for part in parts]
+            rows = rows - mean
+            rows /= deviation
+            pixels = torch.as_tensor(rows).view(pixels.shape)
         return Batch(pixels.permute(0, 3, 1, 2), to_device(labels, self._device))
 
 
