@@ -1,5 +1,6 @@
 """The MLPerf references' optimizers, on multi-tensor kernels and without host syncs."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ class _Work(NamedTuple):
     found_inf: torch.Tensor | None
 
 
-class _FusedOptimizer(Optimizer):
+class _FusedOptimizer(Optimizer, ABC):
     # GradScaler then hands over `found_inf` as a tensor instead of reading it on the host.
     _step_supports_amp_scaling = True
 
@@ -44,8 +45,8 @@ class _FusedOptimizer(Optimizer):
                     torch._foreach_div_(gradients, scale)
                 self._update(_Work(group, weights, gradients, getattr(self, "found_inf", None)))
 
-    def _update(self, work: _Work) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _update(self, work: _Work) -> None: ...
 
     def _buffers(self, weights: list[torch.Tensor], name: str) -> list[Any]:
         for weight in weights:
