@@ -20,7 +20,7 @@ class ClassifierRecipe(ImageRecipe):
     train_share: Annotated[float, Field(gt=0, le=1)] = 1
 
     def schedule(self, train_samples: int) -> Schedule:
-        ends = tuple(self.steps_for(epoch * train_samples) for epoch in range(1, self.epochs + 1))
+        ends = self.epoch_ends(self.epochs, train_samples)
         decays = ends[self.decay_every_epochs - 1 : -1 : self.decay_every_epochs]
         return Schedule(train_samples, 0, decays, ends[-1], ends)
 

@@ -13,9 +13,9 @@ def inputs(training: bool) -> int:
     return 4 if training else 3
 
 
-def feed(batch: EncodedBatch) -> list[Any]:
+def feed(training: bool, batch: EncodedBatch) -> list[Any]:
     corners, sizes = (np.ascontiguousarray(half) for half in np.hsplit(batch.crops, 2))
-    return [batch.files(), corners, sizes, batch.flips]
+    return [batch.files(), corners, sizes, batch.flips][: inputs(training)]
 
 
 def graph(

@@ -45,9 +45,8 @@ class ImageLoader:
         order = self._workload.sample_order(len(self._images))
 
         def choose(number: int) -> tuple[Indices, Draws]:
-            return order.indices(number), order.uniforms(
-                number, DRAWS_PER_IMAGE
-            ) if augment else None
+            draws = order.uniforms(number, DRAWS_PER_IMAGE) if augment else None
+            return order.indices(number), draws
 
         return self._load(choose, itertools.count(first), training=augment)
 
@@ -78,7 +77,7 @@ class ImageLoader:
         outputs = run_graph(
             partial(dali.graph, self._transform, training, on_gpu, half),
             encoded,
-            lambda batch: dali.feed(batch)[: dali.inputs(training)],
+            partial(dali.feed, training),
             dali.inputs(training),
             max(plan.batch_size, plan.eval_batch_size),
             device,

@@ -42,7 +42,7 @@ class SparkRecipe(Recipe):
         return self
 
     def schedule(self, train_samples: int) -> Schedule:
-        ends = tuple(self.steps_for(epoch * train_samples) for epoch in range(1, self.epochs + 1))
+        ends = self.epoch_ends(self.epochs, train_samples)
         warmup = min(ends[-1], self.steps_for(self.warmup_epochs * train_samples))
         return Schedule(train_samples, warmup, ends[-1] - warmup, ends[-1], ends)
 

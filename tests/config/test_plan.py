@@ -158,6 +158,9 @@ def test_detection_derives_a_config_for_the_visible_gpus(plan, monkeypatch):
     ("extra", "reason"),
     [
         ("--set=learning_rate=8", None),
+        ("--set=engine.zero=true", None),
+        ("--set=engine.telemetry_interval_ms=100", None),
+        ("--set=engine.half_weights=true", "engine.half_weights is True"),
         ("--set=targets.top1=0.7", "targets is"),
         ("--set=image_size=160", "image_size is 160, not 224"),
         ("--set=weight_decay=3e-4", "power of two"),
@@ -169,6 +172,11 @@ def test_detection_derives_a_config_for_the_visible_gpus(plan, monkeypatch):
 def test_departures_from_the_rules_are_named(plan, extra, reason):
     reasons = plan("--platform=DGX1", "--clear-caches", extra).json["not_submittable_because"]
     assert [reason in given for given in reasons] == ([True] if reason else [])
+
+
+def test_a_cpu_is_never_counted_as_several_devices(plan):
+    refused = plan("--platform=CPU", "--set=engine.data_parallel=2")
+    assert (refused.code, "needs GPUs" in refused.err) == (2, True)
 
 
 @given(st.text(max_size=30))

@@ -48,6 +48,20 @@ def test_a_comparison_gives_speed_up_efficiency_differences_and_published_times(
     assert re.search(r"71.28 min .*training_results_v0.7 .*Earlier rules.*8 GPU\(s\), not 1", text)
 
 
+def test_the_rate_per_device_counts_the_devices_that_one_rank_drives(cli, runs, tmp_path):
+    file = runs / "run_0/result.json"
+    changes = {"device_count": 4, "samples_trained": 800, "wall_s": 2}
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    cli("report", file.parent)
+    assert re.search(r"400\S* images/s in total, 100\S* per", (tmp_path / "report.md").read_text())
+
+
+def test_the_verdict_gives_each_reason_once(cli, toy, tmp_path):
+    toy()
+    cli("report", "results")
+    assert len(re.findall("not an? (MLPerf )?benchmark", (tmp_path / "report.md").read_text())) == 1
+
+
 def test_names_stay_text_in_every_format(comparison):
     assert "<script>" not in (comparison / "page.html").read_text()
     assert "\\<script\\>" in (comparison / "page.md").read_text()

@@ -8,6 +8,7 @@ from PIL import Image
 from support import TOY, settings
 from trainmark.config.options import Options
 from trainmark.config.resolve import resolve
+from trainmark.config.walltime import trial_limit_s
 from trainmark.observe import starvation
 from trainmark.results.diagnosis import Timings, diagnose
 
@@ -54,6 +55,21 @@ def test_the_forecast_uses_the_references_epochs_and_warns_past_the_wall_time():
     assert found["forecast_steps"] == pytest.approx(35 * 1_281_167 / 1664, abs=1)
     assert found["forecast_s"] == pytest.approx(found["forecast_steps"] * 0.5 + 10 * 10)
     assert "exceeds the wall time" in found["advice"][-1]
+
+
+@pytest.mark.parametrize(
+    ("text", "minutes"),
+    [
+        *(("90", 90), ("90:30", 90.5), ("2:10:30", 130.5)),
+        *(("1-2", 1560), ("1-2:05", 1565), ("0-2:05:30", 125.5)),
+        *((text, None) for text in ("", "0", "UNLIMITED", "1:2:3:4", "1-", "-5")),
+    ],
+)
+def test_walltime_is_read_in_every_form_that_sbatch_takes(monkeypatch, text, minutes):
+    monkeypatch.setenv("WALLTIME", text)
+    assert trial_limit_s(5) == (minutes and minutes * 60 / 5)
+    monkeypatch.setenv("NEXP", "2")
+    assert trial_limit_s(5) == (minutes and minutes * 60 / 2)
 
 
 def test_mixed_precision_gains_nothing_while_the_input_is_the_limit():

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from support import TOY, TRAINMARK, settings
 from trainmark.benchmarks.resnet50.model import build_classifier
+from trainmark.cli.throughput_text import describe_result
 from trainmark.engine.fitting import largest_fitting
 from trainmark.engine.throughput import _slowdown
 from trainmark.results.published import published_rates
@@ -25,6 +26,11 @@ def test_warm_up_is_extra_and_the_rate_is_samples_over_wall_time(cli):
     assert (len(result["repeat_samples_per_s"]), result["time_to_train_s"]) == (2, None)
     # Two products forward; backward, one for the first layer and two for the second.
     assert result["flops_per_s"] / result["samples_per_s"] == pytest.approx(2 * (2 * 32 + 3 * 16))
+
+
+def test_data_parallel_is_described_by_its_devices_and_not_its_one_rank(cli):
+    result = cli("throughput", TOY, "--batch-size=8", *ONE_STEP).json
+    assert "4 x CPU, batch 2 each" in describe_result(result | {"device_count": 4})
 
 
 def test_lists_sweep_with_speed_up_and_efficiency(cli):
@@ -131,13 +137,13 @@ def test_other_models_take_a_step(cli, benchmark, model):
 
 
 def test_published_figures_need_the_same_gpu_count_model_and_precision():
-    ours = {"benchmark": "resnet50", "model": "resnet50", "precision": "bf16", "world_size": 8}
+    ours = {"benchmark": "resnet50", "model": "resnet50", "precision": "bf16", "device_count": 8}
     ours["device_name"] = "NVIDIA A100-SXM4-80GB"
     assert [entry["samples_per_s"] for entry in published_rates(ours)] == [16621]
     for other in (
         {"device_name": "RTX A1000"},
         {"precision": "fp32"},
-        {"world_size": 2},
+        {"device_count": 2},
         {"model": "vgg16"},
     ):
         assert published_rates(ours | other) == []

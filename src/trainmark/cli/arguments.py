@@ -58,6 +58,11 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "set": {"action": "append", **_text("KEY=VALUE", "change a key of the recipe; repeatable")},
     "json": _switch("print one JSON object; progress goes to standard error"),
 }
+#: What `throughput` and `diagnose` both take.
+MEASURING_OPTIONS = (
+    *("platform", "quick", "data", "nodes", "global-batch-size", "loader", "workers", "compile"),
+    *("model", "weights", "seed", "bind-cores", "set", "json"),
+)
 
 
 class Parser(argparse.ArgumentParser):

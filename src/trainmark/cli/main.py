@@ -7,7 +7,7 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any, NoReturn
 
 from trainmark import __version__
-from trainmark.cli import aime, data, doctor, results, speed, training
+from trainmark.cli import aime, data, diagnose, doctor, results, throughput, training
 from trainmark.cli.arguments import Parser
 from trainmark.config.launcher import Placement, launched_placement
 from trainmark.engine.signals import exit_rank
@@ -17,7 +17,8 @@ from trainmark.files import to_json
 COMMANDS = (
     *training.COMMANDS,
     *data.COMMANDS,
-    *speed.COMMANDS,
+    *throughput.COMMANDS,
+    *diagnose.COMMANDS,
     *doctor.COMMANDS,
     *results.COMMANDS,
     *aime.COMMANDS,

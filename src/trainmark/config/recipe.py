@@ -114,6 +114,9 @@ class Recipe(Record):
     def steps_for(self, samples: float) -> int:
         return int(-(-samples // self.global_batch_size))
 
+    def epoch_ends(self, epochs: int, train_samples: int) -> tuple[int, ...]:
+        return tuple(self.steps_for(epoch * train_samples) for epoch in range(1, epochs + 1))
+
     def log_values(self, schedule: Schedule, batch_size: int) -> dict[str, Any]:
         """The hyperparameters as the MLPerf log names them."""
         return {"opt_base_learning_rate": self.learning_rate}

@@ -12,7 +12,7 @@ from trainmark.config.options import Options
 from trainmark.config.plan import Plan
 from trainmark.config.platforms import Platform, PlatformConfig, find_platform
 from trainmark.config.recipe import Recipe
-from trainmark.config.record import Loader, Precision
+from trainmark.config.record import Loader, Precision, Record
 from trainmark.errors import InputError, suggest
 
 _MEMORY_HEADROOM = 0.85
@@ -22,6 +22,11 @@ _ALWAYS_TUNABLE = {
     "eval_batch_size",
     "global_eval_batch_size",
     "train_samples",
+}
+# These change how a step is carried out or reported, but not its mathematics.
+_ENGINE_TUNABLE = {
+    *("zero", "always_distribute", "find_unused_parameters", "backend", "cuda_graphs"),
+    *("report_every", "telemetry_interval_ms"),
 }
 
 
@@ -44,7 +49,7 @@ def resolve(name: str | Path, options: Options, placement: Placement | None = No
     )
     recipe = _final_recipe(benchmark, base, batching.global_batch_size, options)
 
-    _check_engine(recipe, precision, nodes * devices)
+    _check_engine(recipe, platform, precision, nodes * devices)
     if recipe.engine.cuda_graphs and not (
         compile and batching.accumulation == 1 and benchmark.manifest.static_shapes
     ):
@@ -167,12 +172,14 @@ def _final_recipe(
     return recipe
 
 
-def _check_engine(recipe: Recipe, precision: Precision, world_size: int) -> None:
+def _check_engine(recipe: Recipe, platform: Platform, precision: Precision, world_size: int) -> None:
     engine = recipe.engine
     if engine.half_weights and precision != "fp16":
         raise InputError("engine.half_weights needs --precision fp16.")
     if engine.data_parallel and world_size > 1:
         raise InputError("engine.data_parallel drives its GPUs from one process. Use --devices 1.")
+    if (engine.data_parallel or 1) > 1 and platform.accelerator == "cpu":
+        raise InputError("engine.data_parallel needs GPUs. On a CPU, use --devices instead.")
     if recipe.targets and (engine.synthetic_samples or not engine.evaluate):
         raise InputError("A run that does not evaluate has no target. Add --set 'targets={}'.")
 
@@ -206,14 +213,9 @@ def _departures(
     if options.quick:
         return ["the quick recipe is not the MLPerf recipe"]
     official = benchmark.recipe(quick=False)
-    free = recipe.tunable | _ALWAYS_TUNABLE
-    reasons = [
-        "engine settings are changed"
-        if key == "engine"
-        else f"{key} is {value}, not {getattr(official, key)}"
-        for key, value in recipe
-        if key not in free and value != getattr(official, key)
-    ]
+    reasons = _changes(recipe, official, {"engine", *recipe.tunable, *_ALWAYS_TUNABLE})
+    engine_changes = _changes(recipe.engine, official.engine, _ENGINE_TUNABLE)
+    reasons += [f"engine.{change}" for change in engine_changes]
     reasons += recipe.rule_violations(batch_size)
     if options.profile:
         reasons.append("--profile slows the run")
@@ -222,3 +224,11 @@ def _departures(
     if not options.clear_caches:
         reasons.append("the page cache is not cleared (--clear-caches)")
     return reasons
+
+
+def _changes(chosen: Record, official: Record, free: set[str]) -> list[str]:
+    return [
+        f"{key} is {value}, not {getattr(official, key)}"
+        for key, value in chosen
+        if key not in free and value != getattr(official, key)
+    ]

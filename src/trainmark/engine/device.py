@@ -49,6 +49,12 @@ def claim_device(plan: Plan, placement: Placement) -> tuple[torch.device, int]:
     return device, cores
 
 
+def driven_devices(plan: Plan, own: torch.device) -> list[torch.device]:
+    """A rank's own device, or all that it drives through DataParallel."""
+    count = plan.recipe.engine.data_parallel or 1
+    return [torch.device(own.type, index) for index in range(count)] if count > 1 else [own]
+
+
 def set_precision(precision: Precision) -> None:
     # cuDNN allows TF32 by default, which would make "fp32" untrue.
     torch.backends.cuda.matmul.allow_tf32 = precision != "fp32"

@@ -55,6 +55,7 @@ def summarise(
         samples_per_joule=samples / energy_j if energy_j else None,
         platform=plan.platform.name,
         world_size=plan.world_size,
+        device_count=plan.device_count,
         batch_size=plan.batch_size,
         accumulation=plan.accumulation,
         global_batch_size=plan.recipe.global_batch_size,

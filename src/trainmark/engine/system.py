@@ -13,18 +13,21 @@ import torch
 
 from trainmark import __version__
 from trainmark.config.hardware import usable_cores
+from trainmark.config.plan import Plan
+from trainmark.engine.device import driven_devices
 from trainmark.engine.ranks import Ranks
 
 FORMAT_VERSION = 1
 _PACKAGES = ("torchvision", "transformers", "mlperf-logging", "nvidia-dali-cuda120")
 
 
-def describe_system(ranks: Ranks) -> dict[str, Any]:
+def describe_system(plan: Plan, ranks: Ranks) -> dict[str, Any]:
     nodes = ranks.gather(_describe_node() if ranks.local_rank == 0 else None)
+    shares = ranks.gather([_describe_device(ranks, own) for own in driven_devices(plan, ranks.device)])
     return {
         "format_version": FORMAT_VERSION,
         "nodes": [node for node in nodes if node],
-        "devices": ranks.gather(_describe_device(ranks)),
+        "devices": [device for share in shares for device in share],
         "versions": versions(),
     }
 
@@ -78,13 +81,13 @@ def _processors() -> list[dict[str, str]]:
     return [{key.strip(): value.strip() for key, _, value in block} for block in pairs]
 
 
-def _describe_device(ranks: Ranks) -> dict[str, Any]:
-    described = {"rank": ranks.rank, "host": socket.gethostname(), "kind": ranks.device.type}
+def _describe_device(ranks: Ranks, device: torch.device) -> dict[str, Any]:
+    described = {"rank": ranks.rank, "host": socket.gethostname(), "kind": device.type}
     if hasattr(os, "sched_getaffinity"):
         described["cpus"] = sorted(os.sched_getaffinity(0))
-    if ranks.device.type != "cuda":
+    if device.type != "cuda":
         return {**described, "name": "CPU", "threads": torch.get_num_threads()}
-    gpu = torch.cuda.get_device_properties(ranks.device)
+    gpu = torch.cuda.get_device_properties(device)
     return {
         **described,
         "name": gpu.name,

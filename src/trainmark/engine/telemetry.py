@@ -6,6 +6,7 @@ import torch
 
 from trainmark.config.plan import Plan
 from trainmark.engine.clock import Clock
+from trainmark.engine.device import driven_devices
 from trainmark.engine.ranks import Ranks
 from trainmark.files import write_json
 from trainmark.observe.sampler import Sampler
@@ -51,7 +52,7 @@ class GpuTelemetry:
 def node_sensors(plan: Plan, ranks: Ranks) -> list[Sensor]:
     if ranks.device.type != "cuda":
         return []
-    own = range(plan.recipe.engine.data_parallel or 0) or [ranks.device.index]
+    own = [device.index for device in driven_devices(plan, ranks.device)]
     gpus = ranks.gather(
         [(index, str(torch.cuda.get_device_properties(index).uuid)) for index in own]
     )

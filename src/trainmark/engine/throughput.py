@@ -65,7 +65,8 @@ def _measure(
         and ranks.device.type == "cuda"
         and ranks.sum([not meter.trainer.fits(plan.batch_size)])[0]
     ):
-        shape = {key: getattr(plan, key) for key in ("world_size", "precision", "batch_size")}
+        keys = ("world_size", "device_count", "precision", "batch_size")
+        shape = {key: getattr(plan, key) for key in keys}
         return {"status": "failed", "message": "Out of memory.", **shape}
     try:
         with closing(meter.workload):
@@ -163,7 +164,7 @@ class _Timing:
         speeds = [rank["forward_samples_per_s"] or 0 for rank in per_rank]
         return result.model_dump() | {
             "loader": plan.loader if plan.data else "synthetic",
-            "device_name": describe_system(ranks)["devices"][0]["name"],
+            "device_name": describe_system(plan, ranks)["devices"][0]["name"],
             "step_time_s": dict(zip(("p50", "p90", "p99", "max"), times, strict=True)),
             "repeat_samples_per_s": rates,
             "spread": (max(rates) - min(rates)) / statistics.median(rates)

@@ -43,7 +43,6 @@ class Trial:
         self._state = RunState(plan.options.seed, init_start_ms=int(time.time() * 1000))
         self._clock = Clock(ranks.device)
         self._is_resumed = plan.options.resume is not None
-        self._start_from = None if self._is_resumed else plan.recipe.engine.start_from
         self._telemetry = GpuTelemetry(plan, ranks)
         self._departures = list(plan.not_submittable_because)
         self._first_step = 0
@@ -98,14 +97,8 @@ class Trial:
         self._trainer = trainer = Trainer(workload)
         trainer.warm_up()
         checkpoints = Checkpoints(self._folder.checkpoints, ranks, self._note)
-        if self._is_resumed or self._start_from:
-            chosen = Path(self._start_from) if self._start_from else None
-            self._state = checkpoints.restore(trainer, clock, chosen)
-            if chosen:
-                self._state.seed = workload.seed
-            self._first_step = self._state.step
-            self._departures.append("the run was resumed from a checkpoint")
-        self._system = describe_system(ranks)
+        self._restore(trainer, checkpoints)
+        self._system = describe_system(plan, ranks)
         caches_cleared = plan.options.clear_caches and self._clear_caches()
 
         self._telemetry.start(clock)
@@ -136,6 +129,17 @@ class Trial:
             observer.run_started(start)
         return self._loop.run()
 
+    def _restore(self, trainer: Trainer, checkpoints: Checkpoints) -> None:
+        if self._is_resumed:
+            self._state = checkpoints.restore(trainer, self._clock, None)
+        elif file := self._plan.recipe.engine.start_from:
+            self._state = checkpoints.restore(trainer, self._clock, Path(file))
+            self._state.seed = trainer.workload.seed
+        else:
+            return
+        self._first_step = self._state.step
+        self._departures.append("the run was resumed from a checkpoint")
+
     def _clear_caches(self) -> bool:
         is_first = self._ranks.local_rank == 0
         own = (socket.gethostname(), clear_caches(self._plan.data)) if is_first else None
@@ -151,7 +155,7 @@ class Trial:
     def _check_can_continue(self, data: DataSummary, max_steps: int) -> None:
         state = self._state
         # An epoch's checkpoint may gain an evaluation set, but its epochs must keep their length.
-        fixed = "train_samples" if self._start_from else "fingerprint"
+        fixed = "fingerprint" if self._is_resumed else "train_samples"
         if state.data and getattr(state.data, fixed) != getattr(data, fixed):
             raise InputError(
                 "The data has changed since the checkpoint was saved. "

@@ -21,7 +21,7 @@ def published_rates(result: Mapping[str, Any]) -> list[dict[str, Any]]:
     benchmark = result["benchmark"].replace("classifier", "resnet50")
     return [
         {
-            "samples_per_s": entry[_COLUMNS[result["world_size"]]],
+            "samples_per_s": entry[_COLUMNS[result["device_count"]]],
             "gpu": f"{entry['gpu']}-{entry['memory_gb']}GB",
             "batch_size": entry["batch"],
             "source": f"NVIDIA/DeepLearningExamples, {entry['source']}",
@@ -29,6 +29,6 @@ def published_rates(result: Mapping[str, Any]) -> list[dict[str, Any]]:
         for entry in published("rates")
         if (entry["benchmark"], entry["model"], entry["precision"])
         == (benchmark, result["model"], precision)
-        and result["world_size"] in _COLUMNS
+        and result["device_count"] in _COLUMNS
         and re.search(rf"\b{entry['gpu']}\b", result["device_name"])
     ]

@@ -31,7 +31,7 @@ _PNG = b"\x89PNG\r\n\x1a\n"
 _MARKDOWN_HEADING = "# trainmark report"
 _CSV_COLUMNS = (
     "benchmark system run status dropped minutes score_minutes valid seed samples_per_s "
-    "samples_per_s_per_device world_size precision submittable"
+    "samples_per_s_per_device device_count precision submittable"
 )
 
 

@@ -48,6 +48,7 @@ class Result(Record):
     platform: str
     model: str
     world_size: int
+    device_count: int
     batch_size: int
     accumulation: int
     global_batch_size: int

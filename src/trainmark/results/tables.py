@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from trainmark.config.platforms import find_builtin_platform
 from trainmark.observe.progress import format_duration, format_metrics, format_rate
+from trainmark.results.official import required_runs
 from trainmark.results.published import published
 from trainmark.results.result import Result
 from trainmark.results.runs import Run
@@ -99,7 +100,7 @@ def verdict(entry: Entry) -> tuple[str, list[str]]:
     if score.scaling != 1:
         lines[0] += f" It is scaled by {score.scaling:.4f} for converging early."
     if rate := entry.rate:
-        each = format_rate(rate / entry.results[0].world_size)
+        each = format_rate(rate / entry.results[0].device_count)
         lines.append(
             f"{format_rate(rate)} {entry.unit} in total, {each} per device, evaluation included."
         )
@@ -108,14 +109,22 @@ def verdict(entry: Entry) -> tuple[str, list[str]]:
             lines.append(
                 f"{share:.0%} of the time went to waiting for data: see trainmark diagnose."
             )
-    result = entry.first.result
-    reasons = [*(result.not_submittable_because if result else []), *score.problems]
-    lines.append(
-        f"Not a closed MLPerf result: {'; '.join(reasons)}."
-        if reasons
-        else f"A valid set in the {score.division} division."
-    )
-    return headline, lines
+    return headline, [*lines, _standing(entry)]
+
+
+def _standing(entry: Entry) -> str:
+    score, result = entry.score, entry.first.result
+    if required_runs(score.benchmark) is None:
+        return f"{score.benchmark} is not a benchmark of the MLPerf 3.1 rules."
+    # The score already names each run that failed.
+    departures = [
+        reason
+        for reason in (result.not_submittable_because if result else [])
+        if not reason.startswith("the run ended as")
+    ]
+    if reasons := [*departures, *score.problems]:
+        return f"Not a closed MLPerf result: {'; '.join(reasons)}."
+    return f"A valid set in the {score.division} division."
 
 
 def runs_table(entries: Sequence[Entry]) -> Table:
@@ -207,8 +216,8 @@ def _is_like(run: Run, platform: str) -> bool:
 def _own_caveat(entry: Entry, platform: str) -> str:
     devices = find_builtin_platform(platform).devices
     caveats = []
-    if entry.results and entry.results[0].world_size != devices:
-        caveats.append(f"That had {devices} GPU(s), not {entry.results[0].world_size}.")
+    if entry.results and entry.results[0].device_count != devices:
+        caveats.append(f"That had {devices} GPU(s), not {entry.results[0].device_count}.")
     if entry.score.division != "closed":
         caveats.append("This run is not in the closed division.")
     return " ".join(caveats)

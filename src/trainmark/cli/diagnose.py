@@ -1,0 +1,63 @@
+"""`diagnose`."""
+
+import argparse
+
+from trainmark import api
+from trainmark.cli.arguments import MEASURING_OPTIONS, Parser, options_of
+from trainmark.cli.command import Command, Output, table
+from trainmark.config.walltime import trial_limit_s
+from trainmark.engine.job import execute
+from trainmark.errors import InputError
+from trainmark.observe.progress import format_duration, format_rate
+
+
+def _configure(parser: Parser) -> None:
+    parser.add_benchmark()
+    parser.add_options([*MEASURING_OPTIONS, "devices", "precision", "batch-size", "scaling", "max-steps"])
+    parser.add_argument(
+        "--seconds", type=float, default=12, metavar="S", help="for each stage (default: 12)"
+    )
+    parser.add_argument(
+        "--walltime",
+        type=float,
+        metavar="MINUTES",
+        help="of one trial; else from WALLTIME or Slurm",
+    )
+
+
+def _diagnose(arguments: argparse.Namespace) -> Output:
+    from trainmark.results.diagnosis import Timings, diagnose
+
+    plan = api.make_plan(arguments.benchmark, options_of(arguments))
+    if plan.data:
+        api.require_data(plan)
+    if not 0 < arguments.seconds < 3600:
+        raise InputError("--seconds must be above 0 and below 3,600.")
+    recipe = plan.recipe.replace(global_batch_size=plan.batch_size * plan.world_size)
+    timings = execute(
+        "diagnose", plan.replace(accumulation=1, recipe=recipe), seconds=arguments.seconds
+    )
+    minutes, trials = arguments.walltime, plan.benchmark.manifest.runs
+    found = diagnose(plan, Timings(**timings), minutes * 60 if minutes else trial_limit_s(trials))
+    unit = plan.benchmark.manifest.sample_unit
+    stages = {f"{name} alone": rate for name, rate in found["stage_samples_per_s"].items() if rate}
+    rows = [
+        *(
+            (name, f"{format_rate(rate)} {unit}/s total")
+            for name, rate in (stages | {"together": found["samples_per_s"]}).items()
+        ),
+        ("bottleneck", found["bottleneck"]),
+        (
+            "forecast",
+            format_duration(found["forecast_s"])
+            + " for {forecast_steps:,} steps: {forecast_basis}".format(**found),
+        ),
+        *(("advice", line) for line in found["advice"]),
+    ]
+    return Output({"format_version": 1, "benchmark": plan.benchmark.name, **found}, table(rows))
+
+
+
+COMMANDS = (
+    Command("diagnose", "Name the bottleneck, and forecast the time to train", _configure, _diagnose),
+)
