@@ -75,7 +75,7 @@ def test_the_log_has_the_mean_the_label_and_the_progress(aime, tmp_path):
     )
 
 
-def test_epochs_decay_resume_evaluate_and_predict(aime, images):
+def test_epochs_decay_resume_and_evaluate(aime, images):
     whole = aime(*images, "-ne", 6, "-slr", 5, "-lr", 0.01, "-ef", "val", "-cf", "whole").json
     rates = [line["learning_rate"] for line in metric_lines(whole["run_folder"])]
     assert rates == pytest.approx([0.01] * 10 + [0.001] * 2)
@@ -84,8 +84,18 @@ def test_epochs_decay_resume_evaluate_and_predict(aime, images):
     resumed = aime(*shared, "-ne", 2, "-le", -1).json
     assert losses(resumed["run_folder"]) == losses(whole["run_folder"])[8:]
     assert aime(*shared, "-eo", "-le", 6).json["metrics"] == whole["metrics"]
-    assert aime(*shared, "-pl", "val/red/3.jpg").json["label"] == "red"
     aime(*shared, "-le", 2, "-b", 4).refused("global batch of 8")
+
+
+def test_a_trained_model_tells_both_pictures_apart(aime, images, tmp_path):
+    # Batch norm's running statistics take some fifty steps to settle.
+    for folder in (tmp_path / "train").iterdir():
+        for number in range(8, 512):
+            (folder / f"{number}.jpg").hardlink_to(folder / f"{number % 8}.jpg")
+    shared = [*images, "-b", 16, "-lr", 0.001, "-ef", "val"]
+    assert aime(*shared, "-ne", 1).json["metrics"]["top1"] == 1
+    for name in ("red", "blue"):
+        assert aime(*shared, "-pl", f"val/{name}/3.jpg").json["label"] == name
 
 
 def test_split_data_holds_images_out(aime, images):

@@ -13,7 +13,9 @@ from trainmark.observe.progress import format_duration, format_rate
 
 def _configure(parser: Parser) -> None:
     parser.add_benchmark()
-    parser.add_options([*MEASURING_OPTIONS, "devices", "precision", "batch-size", "scaling", "max-steps"])
+    parser.add_options(
+        [*MEASURING_OPTIONS, "devices", "precision", "batch-size", "scaling", "max-steps"]
+    )
     parser.add_argument(
         "--seconds", type=float, default=12, metavar="S", help="for each stage (default: 12)"
     )
@@ -57,7 +59,8 @@ def _diagnose(arguments: argparse.Namespace) -> Output:
     return Output({"format_version": 1, "benchmark": plan.benchmark.name, **found}, table(rows))
 
 
-
 COMMANDS = (
-    Command("diagnose", "Name the bottleneck, and forecast the time to train", _configure, _diagnose),
+    Command(
+        "diagnose", "Name the bottleneck, and forecast the time to train", _configure, _diagnose
+    ),
 )

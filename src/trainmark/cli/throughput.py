@@ -17,6 +17,7 @@ from trainmark.files import make_folder, write_json
 from trainmark.results.published import published_rates
 from trainmark.results.result import EXIT_CODES
 
+
 def _count(least: int) -> Callable[[str], int]:
     def number(text: str) -> int:
         if not text.strip().isdecimal() or int(text) < least:
@@ -105,7 +106,9 @@ def _throughput(arguments: argparse.Namespace) -> Output:
     worst = max(results, key=lambda result: EXIT_CODES[result["status"]])
     values, text = results[0], ""
     if len(results) > 1:
-        _add_speed_ups(results, "global_batch_size" if arguments.global_batch_size else "batch_size")
+        _add_speed_ups(
+            results, "global_batch_size" if arguments.global_batch_size else "batch_size"
+        )
         text = describe_sweep(results)
         values = {
             "format_version": 1,
@@ -159,5 +162,7 @@ def _add_speed_ups(results: list[dict[str, Any]], batch_key: str) -> None:
 
 
 COMMANDS = (
-    Command("throughput", "Time training steps, on made-up data or --data", _configure, _throughput),
+    Command(
+        "throughput", "Time training steps, on made-up data or --data", _configure, _throughput
+    ),
 )

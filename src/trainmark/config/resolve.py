@@ -172,7 +172,9 @@ def _final_recipe(
     return recipe
 
 
-def _check_engine(recipe: Recipe, platform: Platform, precision: Precision, world_size: int) -> None:
+def _check_engine(
+    recipe: Recipe, platform: Platform, precision: Precision, world_size: int
+) -> None:
     engine = recipe.engine
     if engine.half_weights and precision != "fp16":
         raise InputError("engine.half_weights needs --precision fp16.")

@@ -23,7 +23,9 @@ _PACKAGES = ("torchvision", "transformers", "mlperf-logging", "nvidia-dali-cuda1
 
 def describe_system(plan: Plan, ranks: Ranks) -> dict[str, Any]:
     nodes = ranks.gather(_describe_node() if ranks.local_rank == 0 else None)
-    shares = ranks.gather([_describe_device(ranks, own) for own in driven_devices(plan, ranks.device)])
+    shares = ranks.gather(
+        [_describe_device(ranks, own) for own in driven_devices(plan, ranks.device)]
+    )
     return {
         "format_version": FORMAT_VERSION,
         "nodes": [node for node in nodes if node],
