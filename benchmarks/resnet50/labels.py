@@ -1,5 +1,6 @@
 """Finds the classes of a flat validation folder, in a label list or the ILSVRC devkit."""
 
+import csv
 import io
 import re
 import tarfile
@@ -18,6 +19,8 @@ _LISTS = (
 _TRUTH, _META = "data/ILSVRC2012_validation_ground_truth.txt", "data/meta.mat"
 _LIMIT_BYTES = 32 * MEBIBYTE
 _NUMBERED = re.compile(r"ILSVRC2012_val_(\d{8})", re.IGNORECASE)
+_NAME_WITH_EXTENSION = re.compile(r"(.+?\.[a-z]{3,4})\s+(.+)", re.IGNORECASE)
+_HEADERS = ("label", "labels", "class", "classes", "synset", "synsets", "wnid")
 
 
 @cache
@@ -45,17 +48,47 @@ def classes_of_flat_images(names: list[str], folders: list[Path]) -> list[str]:
 def _from_list(names: list[str], path: Path) -> list[str]:
     """A line is a class, or an image's name and then its class."""
     lines = (line.strip() for line in read_text(path, _LIMIT_BYTES).splitlines())
-    rows = [re.findall(r'[^\s,;"]+', line) for line in lines if not line.startswith("#")]
-    rows = [row for row in rows if row]
-    if all(len(row) == 1 for row in rows):
-        return _by_position(names, [row[0] for row in rows], path)
-    named = {Path(row[0]).stem: row[1] for row in rows if len(row) > 1}
+    try:
+        rows = [row for line in lines if not line.startswith("#") and (row := _cells(line))]
+    except csv.Error as error:
+        raise InputError(f"{path} is not a list of labels: {error}. Replace it.") from None
+    stems = {Path(name).stem for name in names}
+    named: dict[str, str] = {}
+    for row in rows:
+        name, label = _name_and_class(row)
+        stem = name if name in stems else Path(name.replace("\\", "/")).stem
+        if label and stem in stems and named.setdefault(stem, label) != label:
+            raise InputError(f"{path} gives {name} both {named[stem]} and {label}. Keep one.")
+    if not named and all(len(row) == 1 for row in rows):
+        classes = [_class_in(row[0]) for row in rows]
+        has_header = classes and classes[0].lower() in _HEADERS
+        return _by_position(names, classes[1:] if has_header else classes, path)
     if unlisted := [name for name in names if Path(name).stem not in named]:
         raise InputError(
             f"{path} gives no class for {abridge(unlisted)}. Each line must be one class, "
             "or each an image's name and its class."
         )
     return [named[Path(name).stem] for name in names]
+
+
+def _cells(line: str) -> list[str]:
+    separator = re.search(r"[\t;,]", re.sub(r'"[^"]*"', "", line))
+    reader = csv.reader([line], delimiter=separator[0] if separator else ",", skipinitialspace=True)
+    return [cell.strip() for cell in next(reader) if cell.strip()]
+
+
+def _name_and_class(row: list[str]) -> tuple[str, str]:
+    if len(row) > 1:
+        return row[0], _class_in(row[1])
+    # Without a separator, the name ends after its extension, or else at the first space.
+    spaced = _NAME_WITH_EXTENSION.fullmatch(row[0]) or re.fullmatch(r"(\S+)\s+(.+)", row[0])
+    return (spaced[1], _class_in(spaced[2])) if spaced else (row[0], "")
+
+
+def _class_in(cell: str) -> str:
+    """An ImageNet id may be followed by boxes, as in Kaggle's file, or by a description."""
+    synset = re.match(r"n\d{8}\b", cell)
+    return synset[0] if synset else cell
 
 
 def _by_position(names: list[str], classes: list[str], source: Path) -> list[str]:

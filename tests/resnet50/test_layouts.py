@@ -8,6 +8,7 @@ from scipy.io import savemat
 from support import write_tfrecord
 from trainmark import InputError
 from trainmark.benchmarks.resnet50.data import open_dataset
+from trainmark.benchmarks.resnet50.labels import classes_of_flat_images
 
 # Tench, goldfish and toilet tissue are ImageNet's labels 0, 1 and 999.
 TENCH, GOLDFISH, TISSUE = "n01440764", "n01443537", "n15075141"
@@ -85,6 +86,30 @@ def test_kaggles_solution_file(flat):
     rows = [f"ILSVRC2012_val_{n + 1:08d},{name} 1 2 3 4" for n, name in enumerate(VAL_CLASSES)]
     (flat / "LOC_val_solution.csv").write_text("\n".join(["ImageId,PredictionString", *rows[::-1]]))
     assert labels(open_dataset(flat, 1000).val) == VAL_LABELS
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sea lion\nant\n",
+        "Label\nsea lion\nant\n",
+        '"sea lion",,\n"ant",,\n,,\n',
+        'image,class\n"photo 2.jpg",ant\n"photo 1.jpg","sea lion"\n',
+        "sep=;\nphoto 2;ant\nphoto 1;sea lion\n",
+        "val\\photo 2.jpg\tant\nval\\photo 1.jpg\tsea lion\n",
+        "photo 2.jpg ant\nphoto 1.jpg  sea lion\n",
+    ],
+)
+def test_names_in_a_label_list_may_hold_spaces(tmp_path, text):
+    (tmp_path / "synset_labels.txt").write_text(text)
+    found = classes_of_flat_images(["photo 1.jpg", "photo 2.jpg"], [tmp_path])
+    assert found == ["sea lion", "ant"]
+
+
+def test_an_image_with_two_classes_is_refused(tmp_path):
+    (tmp_path / "synset_labels.txt").write_text("a.jpg,ant\na.jpg,bee\n")
+    with pytest.raises(InputError, match="both ant and bee"):
+        classes_of_flat_images(["a.jpg"], [tmp_path])
 
 
 @pytest.mark.parametrize("lines", [None, VAL_CLASSES[:3], ["490", "361", "171", "822"]])
