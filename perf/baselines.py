@@ -11,7 +11,7 @@ import torch
 import torchvision
 import transformers
 from ours import Round
-from setting import Setting
+from setting import FLOPS_PER_IMAGE, Setting
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 from torchvision import transforms
@@ -20,6 +20,7 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 from trainmark.benchmarks.maskrcnn.backbone import Backbone
 from trainmark.engine import device as devices
+from trainmark.engine.probes import median_seconds
 from trainmark.engine.synthetic import synthetic_batches
 
 # trainmark only supplies the batches here, so its allocator setting must not help the baselines.
@@ -82,6 +83,26 @@ def resnet(setting: Setting) -> Round:
 
     optimizer = torch.optim.SGD(model.parameters(), 0.001, momentum=0.9, weight_decay=1e-4)
     return _training(setting, optimizer, _image_batches(setting), loss_of)
+
+
+def ceiling(setting: Setting) -> Round:
+    """As much arithmetic as a round of ResNet-50, in large matrix multiplications."""
+    _keep_freed_memory()
+    devices.set_precision(setting.precision)
+    device, size = torch.device(setting.device), 8192 if setting.device == "cuda" else 1024
+    dtype = devices.COMPUTE_TYPES[setting.precision]
+    rows, matrix = (torch.randn(count, size, device=device, dtype=dtype) for count in (4096, size))
+    pixels = rows.view(4, 32, 32, size).permute(0, 3, 1, 2)
+    # On a CPU, torch multiplies through MKL but convolves through oneDNN. The faster one counts.
+    ways = (lambda: rows @ matrix.T, lambda: torch.conv2d(pixels, matrix[..., None, None]))
+    multiply = min(ways, key=lambda way: median_seconds(way, device))
+    count = round(FLOPS_PER_IMAGE * setting.batch * setting.steps / (2 * rows.numel() * size))
+
+    def work() -> None:
+        for _ in range(count):
+            multiply()
+
+    return work
 
 
 def _padded(batch: Any, length: int, **more: tuple[torch.Tensor, int]) -> dict[str, torch.Tensor]:

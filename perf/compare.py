@@ -19,12 +19,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import inputs
-from setting import Setting
+from setting import FLOPS_PER_IMAGE, Setting
 
 from trainmark.cli.command import table
 from trainmark.config.hardware import detect_platform, usable_cores
-
-FLOPS_PER_IMAGE = 3 * 2 * 4.089e9
 
 
 class Comparison(NamedTuple):
@@ -38,6 +36,7 @@ class Comparison(NamedTuple):
 
 COMPARISONS = {
     "resnet": Comparison("ResNet-50 training from JPEGs", "images/s", (16, 2), (96, 30)),
+    "ceiling": Comparison("The same, and its arithmetic alone", "images/s", (16, 2), (96, 30)),
     "bert": Comparison("BERT-base pretraining", "sequences/s", (4, 1), (12, 24)),
     "squad": Comparison("BERT-base on SQuAD", "sequences/s", (8, 1), (16, 24)),
     "maskrcnn": Comparison("Mask R-CNN step", "images/s", (1, 1), (2, 16)),
@@ -64,8 +63,6 @@ def serve(side: str, name: str, setting: Setting, pipe: Connection) -> None:
 
     multiprocessing.set_start_method("fork", force=True)
     work = getattr(importlib.import_module(side), name)(setting)
-    if not callable(work):
-        pipe.send(work)
     while pipe.recv():
         cpu_s, started = group_cpu_seconds(os.getpid()), time.perf_counter()
         work()
@@ -77,15 +74,15 @@ def serve(side: str, name: str, setting: Setting, pipe: Connection) -> None:
 class Side:
     def __init__(self, side: str, name: str, setting: Setting) -> None:
         context = multiprocessing.get_context("spawn")
-        self.pipe, theirs = context.Pipe()
+        self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=serve, args=(side, name, setting, theirs))
         self._process.start()
         theirs.close()
 
     def round(self) -> tuple[float, float]:
         self.signal(signal.SIGCONT)
-        self.pipe.send(True)
-        seconds = self.pipe.recv()
+        self._pipe.send(True)
+        seconds = self._pipe.recv()
         self.signal(signal.SIGSTOP)
         return seconds
 
@@ -142,19 +139,16 @@ def main() -> None:
             ratios = [one / other for one, other in zip(ours, theirs, strict=True)]
             rows.append((own.title, own.unit, *map(summary, (ours, theirs, ratios))))
             medians[name] = (
-                statistics.median(ours),
+                statistics.median(theirs),
                 statistics.median(
                     1 / one - 1 / other for one, other in zip(ours, theirs, strict=True)
                 ),
             )
             print(table(rows[-1:]), file=sys.stderr)
-        probe = Side("ours", "ceiling", Setting(*shared, 1, 1))
-        ceiling = probe.pipe.recv()
-        probe.signal(signal.SIGKILL)
     print(f"{platform.name}, {usable_cores()} cores, {platform.fastest_precision}; median (range)")
-    print(f"{table(rows)}\nMatrix multiply: {ceiling / 1e9:,.0f} GFLOP/s")
-    if "resnet" in medians:
-        print(f"ResNet-50 reaches {medians['resnet'][0] * FLOPS_PER_IMAGE / ceiling:.0%} of that")
+    print(table(rows))
+    if "ceiling" in medians:
+        print(f"Matrix multiply: {medians['ceiling'][0] * FLOPS_PER_IMAGE / 1e9:,.0f} GFLOP/s")
     if "overhead" in medians:
         print(f"Timing, logging and telemetry cost {medians['overhead'][1] * 1000:.2f} ms a step")
 

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from inputs import public_data
 from setting import Setting
 
@@ -16,7 +15,6 @@ from trainmark.benchmarks.maskrcnn.scoring import Scorer
 from trainmark.config.launcher import Placement
 from trainmark.config.options import Options
 from trainmark.config.resolve import resolve
-from trainmark.engine import probes
 from trainmark.engine.clock import Clock
 from trainmark.engine.device import claim_device
 from trainmark.engine.meter import Meter
@@ -58,6 +56,9 @@ def resnet(setting: Setting) -> Round:
     meter = meter_for("resnet50", setting, data=setting.folder)
     meter.workload.open_data()
     return _training(meter, meter.workload.train_batches(0), setting)
+
+
+ceiling = resnet
 
 
 def bert_meter(setting: Setting) -> Meter:
@@ -127,15 +128,3 @@ def overhead(setting: Setting) -> Round:
     for observer in observers:
         observer.run_started(RunStart(0, plan.schedule(1), 0, False, False, 0, 0, loop.moment(0)))
     return lambda: loop.train_until(state.step + setting.steps, batches)
-
-
-def ceiling(setting: Setting) -> float:
-    """On a CPU, torch multiplies through MKL but convolves through oneDNN, so both are tried."""
-    device = tiny_meter(setting).workload.device
-    rate = probes.matmul_flops(device, setting.precision)
-    if device.type == "cpu":
-        rows = torch.randn(4, 1024, 32, 32).contiguous(memory_format=torch.channels_last)
-        matrix = torch.randn(1024, 1024, 1, 1)
-        seconds = probes.median_seconds(lambda: torch.conv2d(rows, matrix), device)
-        rate = max(rate, 2 * rows.numel() * len(matrix) / seconds)
-    return rate

@@ -3,6 +3,9 @@ from pathlib import Path
 
 from trainmark.config.record import Precision
 
+#: Forward and backward at 224 px, from torchvision's count of multiply-adds.
+FLOPS_PER_IMAGE = 3 * 2 * 4.089e9
+
 
 @dataclass(frozen=True)
 class Setting:

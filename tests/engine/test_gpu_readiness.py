@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from trainmark.benchmarks.bert import attention
 from trainmark.benchmarks.bert.packing import Batch
 from trainmark.config.launcher import Placement
 from trainmark.config.options import Options
@@ -26,10 +28,11 @@ class Watch(TorchDispatchMode):
 
     def __init__(self, device):
         super().__init__()
-        self.device, self.waits, self.strays = device, [], []
+        self.device, self.names, self.waits, self.strays = device, [], [], []
 
     def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
         output = operation(*arguments, **keywords or {})
+        self.names.append(operation.__name__)
         tensors = [leaf for leaf in tree_leaves([arguments, output]) if torch.is_tensor(leaf)]
         if operation.__name__.startswith(
             ("_local_scalar_dense", "nonzero", "masked_select", "nms")
@@ -73,6 +76,31 @@ def test_forward_and_backward_make_no_tensor_on_the_host(benchmark):
     with Watch("meta") as watch:
         workload.loss(model, batch).backward()
     assert watch.strays == []
+
+
+@pytest.mark.parametrize("benchmark", ["bert", "squad"])
+def test_flash_attention_takes_the_packed_tokens_of_a_fake_gpu(benchmark, monkeypatch):
+    monkeypatch.setattr(attention, "_has_flash", lambda device: True)
+    workload = workload_of(benchmark)
+    model, batch = workload.build_model(), workload.synthetic_batch(3, 0)
+    shapes = [output.shape for output in tree_leaves(model(batch))]
+    with FakeTensorMode(), torch.no_grad():
+        weights, tensors = (
+            {name: torch.empty(own.shape, dtype=own.dtype, device="cuda") for name, own in named}
+            for named in (
+                [*model.named_parameters(), *model.named_buffers()],
+                batch.tensors.items(),
+            )
+        )
+        torch.set_autocast_enabled("cuda", True)
+        try:
+            with Watch("cuda") as watch:
+                outputs = torch.func.functional_call(model, weights, Batch(tensors, batch.groups))
+        finally:
+            torch.set_autocast_enabled("cuda", False)
+    assert watch.names.count("_flash_attention_forward.default") == len(model.bert.encoder.layer)
+    assert [output.shape for output in tree_leaves(outputs)] == shapes
+    assert (watch.strays, watch.waits) == ([], [])
 
 
 @pytest.mark.system
