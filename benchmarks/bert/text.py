@@ -20,6 +20,7 @@ Document = list[str]
 _OPENERS: dict[str, Any] = {".bz2": bz2.open, ".gz": gzip.open, ".xz": lzma.open}
 _SENTENCE_END = re.compile(r"""(?:(?<=[a-z0-9)]{2}[.!?])|(?<=[.!?]["')]))\s+(?=["'(]?[A-Z0-9])""")
 _NOTES = re.compile(r"(readme|licen[cs]e|source|notice)(\..*)?", re.IGNORECASE)
+_JSON_START = re.compile(r"\{|\[\s*(\{|$)")
 _LINE_LIMIT = 16 * MEBIBYTE
 # Longer documents are cut, so that a file without blank lines is still read in bounded memory.
 _DOCUMENT_LIMIT = MEBIBYTE // 4
@@ -43,7 +44,7 @@ def read_documents(path: Path) -> Iterator[Document]:
     lines = itertools.chain([first], lines)
     if first.startswith("<doc "):
         paragraphs = _tagged(lines)
-    elif first.startswith("{"):
+    elif _JSON_START.match(first) or {".json", ".jsonl"} & {*map(str.lower, path.suffixes)}:
         paragraphs = _json_lines(lines, path)
     else:
         paragraphs = lines
@@ -96,7 +97,8 @@ def _json_lines(lines: Iterable[str], path: Path) -> Iterator[str]:
             paragraphs = json.loads(line)["text"].encode(errors="replace").decode().splitlines()
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise InputError(
-                f'{path}, record {number}, is not a JSON object with a "text". Correct it.'
+                f'{path}, record {number}, is not a JSON object with a "text". '
+                "Save one such object on each line, and nothing else."
             ) from None
         yield from filter(None, map(str.strip, paragraphs))
         yield ""

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from support import settings, shared_data
+from trainmark import InputError
 from trainmark.benchmarks.bert.instances import InstanceMaker
 from trainmark.benchmarks.bert.packaged import TEXT, packaged_chapters
 from trainmark.benchmarks.bert.shards import open_shard
@@ -101,3 +102,17 @@ def test_pretrained_bert_scores_alike_on_prepared_wikipedia_in_every_form(cli, t
         ran = cli("evaluate", "bert", weights, "--data", path, "--loader", loader, "--json")
         scores.append(ran.json["metrics"]["masked_lm_accuracy"])
     assert 0.6 < scores[0] == scores[1] == scores[2] < 0.75
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("wiki_00", '[\n{"text": "A cat."}\n]'),
+        ("wiki_00", '[{"text": "A cat."}]'),
+        ("wiki.jsonl", '// exported\n{"text": "A cat."}'),
+    ],
+)
+def test_json_in_another_form_is_not_taken_for_prose(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(InputError, match="one such object on each line"):
+        list(read_documents(tmp_path / name))
