@@ -1,7 +1,7 @@
 BIN := .venv/bin
 SHELL_SCRIPTS = .ci/run $(wildcard scripts/*.sh slurm/*.sh slurm/*.sub containers/*.sh tests/*/*.sh benchmarks/*/*.sh)
 
-.PHONY: run setup test test-system test-image test-gpu perf lint format launch-files docs
+.PHONY: run setup test test-system test-long test-image test-gpu perf lint format launch-files docs
 
 run: setup
 	$(BIN)/trainmark run resnet50 --quick
@@ -11,10 +11,13 @@ setup:
 
 # One thread for each of the two test processes.
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not system and not gpu"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not (system or long or gpu)"
 
 test-system: setup .venv/tensorflow
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m system
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m "system and not long"
+
+test-long: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m long
 
 # The optional extra, kept apart: other libraries would import it if they saw it.
 .venv/tensorflow: | setup

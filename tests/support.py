@@ -34,7 +34,7 @@ class Ran:
             assert str(word) in self.err
 
 
-def execute(command, cwd=None, timeout=600, **variables):
+def execute(command, cwd=None, timeout=1800, **variables):
     environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
     done = subprocess.run(
         list(map(str, command)), cwd=cwd, env=environment, timeout=timeout, capture_output=True

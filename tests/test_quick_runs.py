@@ -1,7 +1,5 @@
 """Each quick recipe reaches its target, and the official checker accepts its log."""
 
-import itertools
-
 import pytest
 
 from support import TRAINMARK, checker_objections, execute
@@ -11,7 +9,15 @@ pytestmark = pytest.mark.system
 
 @pytest.mark.parametrize(
     ("benchmark", "devices"),
-    [("resnet50", 2), *itertools.product(["bert", "squad", "maskrcnn"], [1, 2]), ("spark", 1)],
+    [
+        ("maskrcnn", 1),
+        ("squad", 1),
+        *(pytest.param(name, 1, marks=pytest.mark.long) for name in ("bert", "spark")),
+        *(
+            pytest.param(name, 2, marks=pytest.mark.long)
+            for name in ("resnet50", "bert", "squad", "maskrcnn")
+        ),
+    ],
 )
 def test_quick_run(tmp_path, benchmark, devices):
     arguments = ["run", benchmark, "--quick", "--platform=CPU", "--devices", devices, "--seed=1"]
@@ -25,6 +31,7 @@ def test_quick_run(tmp_path, benchmark, devices):
     assert scored.json["metrics"] == pytest.approx(result["metrics"], rel=2e-3)
 
 
+@pytest.mark.first
 def test_an_installed_wheel_runs_outside_the_checkout(tmp_path, installed_wheel):
     package = next(installed_wheel.glob("lib/*/site-packages/trainmark"))
     ran = execute(

@@ -39,7 +39,7 @@ def images(tmp_path):
         ["--parallel"],
         ["-ddp", "-up"],
         ["-op", "Lamb"],
-        pytest.param(["--compile"], marks=pytest.mark.system),
+        pytest.param(["--compile"], marks=pytest.mark.long),
     ],
     ids=str,
 )
@@ -87,6 +87,7 @@ def test_epochs_decay_resume_and_evaluate(aime, images):
     aime(*shared, "-le", 2, "-b", 4).refused("global batch of 8")
 
 
+@pytest.mark.long
 def test_a_trained_model_tells_both_pictures_apart(aime, images, tmp_path):
     # Batch norm's running statistics take some fifty steps to settle.
     for folder in (tmp_path / "train").iterdir():
@@ -114,7 +115,7 @@ def test_pretrained_loads_torchvisions_weights(aime, images, tmp_path, monkeypat
     assert aime(*SMALL, "-pt", "-pl", "val/red/3.jpg").json["label"] == "goldfish"
 
 
-@pytest.mark.system
+@pytest.mark.long
 def test_two_gpus_on_folders_with_and_without_zero(aime, images):
     command = [*images, "--num_gpus", 2, "--eval", "--eval_image_folder", "val"]
     plain = aime(*command, "-ne", 3, "-cf", "plain").json
@@ -126,7 +127,7 @@ def test_two_gpus_on_folders_with_and_without_zero(aime, images):
     torch.testing.assert_close(*(final_weights(run["run_folder"]) for run in (plain, sharded)))
 
 
-@pytest.mark.system
+@pytest.mark.long
 def test_the_bert_examples(aime, cli, tmp_path):
     command = ["-cpu", "--num_gpus", 2, "--model", "bert-quick", "--data_name", "squad"]
     command += ["--global_batch_size", 48, "-ne", 1, "-lr", 0.0005]

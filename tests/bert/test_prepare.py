@@ -90,7 +90,7 @@ def test_preparing_holds_out_whole_articles_and_can_be_restarted(cli, tmp_path):
     assert "not MLPerf's Wikipedia" in result["data"]["unofficial_because"]
 
 
-@pytest.mark.system
+@pytest.mark.long
 def test_pretrained_bert_scores_alike_on_prepared_wikipedia_in_every_form(cli, tmp_path, write):
     weights = "--weights=google-bert/bert-base-uncased"
     raw = shared_data("wikipedia")

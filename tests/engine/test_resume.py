@@ -115,7 +115,7 @@ BENCHMARKS = {
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.long)])
 @pytest.mark.parametrize("benchmark", BENCHMARKS)
 def test_each_benchmark_resumes_mid_epoch_exactly(cli, benchmark, devices):
     command = ["run", benchmark, "--quick", "--seed=3", "--max-steps=14", "--json"]

@@ -94,7 +94,7 @@ def test_an_absurd_rate_draws_a_warning_and_exits_4(cli):
     assert "(base 1000) and global batch 8" in ran.err
 
 
-@pytest.mark.system
+@pytest.mark.long
 def test_full_size_steps_with_the_p100_recipe_are_finite_and_logged_by_the_rules(cli, tmp_path):
     assert recipe(platform="CPU") == recipe(platform="P100")
     shutil.copytree(shared_data("coco-small"), tmp_path / "set", copy_function=shutil.copyfile)

@@ -121,11 +121,9 @@ def test_torchvisions_classifiers_build(name):
     ("benchmark", "model"),
     [
         *(("resnet50", name) for name in CLASSIFIERS),
-        *(
-            ("bert", "bert-base-cased"),
-            ("bert", "bert-base-uncased"),
-            ("squad", "bert-large-cased"),
-        ),
+        ("bert", "bert-base-cased"),
+        pytest.param("bert", "bert-base-uncased", marks=pytest.mark.long),
+        pytest.param("squad", "bert-large-cased", marks=pytest.mark.long),
     ],
 )
 def test_other_models_take_a_step(cli, benchmark, model):

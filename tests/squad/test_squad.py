@@ -160,7 +160,7 @@ def test_a_foreign_model_scores_near_its_published_f1(cli, tmp_path):
     assert scored["metrics"]["f1"] < f1 == pytest.approx(87, abs=4)
 
 
-@pytest.mark.system
+@pytest.mark.long
 def test_fine_tuning_on_real_squad_raises_held_out_f1(cli, tmp_path):
     articles("squad/dev-v1.1-rebuilt.json", slice(0, 16), tmp_path / "train.json")
     articles("squad/dev-v1.1-rebuilt.json", slice(46, None), tmp_path / "dev.json")
