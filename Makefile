@@ -14,10 +14,10 @@ test: setup
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not (system or long or gpu)"
 
 test-system: setup .venv/tensorflow
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m "system and not long"
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --maxschedchunk 1 -m "system and not long"
 
 test-long: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m long
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --maxschedchunk 1 -m long
 
 # The optional extra, kept apart: other libraries would import it if they saw it.
 .venv/tensorflow: | setup

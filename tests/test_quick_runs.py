@@ -4,15 +4,14 @@ import pytest
 
 from support import TRAINMARK, checker_objections, execute
 
-pytestmark = pytest.mark.system
+pytestmark = [pytest.mark.system, pytest.mark.minutes(3)]
 
 
 @pytest.mark.parametrize(
     ("benchmark", "devices"),
     [
         ("maskrcnn", 1),
-        ("squad", 1),
-        *(pytest.param(name, 1, marks=pytest.mark.long) for name in ("bert", "spark")),
+        *(pytest.param(name, 1, marks=pytest.mark.long) for name in ("bert", "squad", "spark")),
         *(
             pytest.param(name, 2, marks=pytest.mark.long)
             for name in ("resnet50", "bert", "squad", "maskrcnn")
@@ -31,7 +30,7 @@ def test_quick_run(tmp_path, benchmark, devices):
     assert scored.json["metrics"] == pytest.approx(result["metrics"], rel=2e-3)
 
 
-@pytest.mark.first
+@pytest.mark.minutes(14)
 def test_an_installed_wheel_runs_outside_the_checkout(tmp_path, installed_wheel):
     package = next(installed_wheel.glob("lib/*/site-packages/trainmark"))
     ran = execute(

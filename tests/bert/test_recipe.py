@@ -43,6 +43,7 @@ def test_decay_counts_from_step_zero():
 
 
 @pytest.mark.system
+@pytest.mark.minutes(3)
 def test_the_closed_checker_objects_only_to_the_accuracy(cli, tmp_path, samples, write):
     for name in ("part_0", "eval"):
         write(tmp_path / "set" / name, samples(4), "padded")

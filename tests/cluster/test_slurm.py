@@ -16,6 +16,7 @@ from support import ROOT, execute, log_events, metric_lines
 
 pytestmark = [
     pytest.mark.system,
+    pytest.mark.minutes(2),
     pytest.mark.skipif(os.geteuid() or not shutil.which("sbatch"), reason="needs root and Slurm"),
 ]
 CLUSTER = ROOT / "tests/cluster/slurm-cluster.sh"

@@ -51,7 +51,7 @@ def test_one_failing_rank_ends_the_job_with_its_error(toy, tmp_path, fault, rank
         )
 
 
-@pytest.mark.system
+@pytest.mark.long
 def test_a_frozen_rank_ends_the_job(toy):
     ran = toy("--devices", 2, *settings(fault="SIGSTOP", fault_rank=1))
     assert ran.code == 1

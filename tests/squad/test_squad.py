@@ -145,6 +145,7 @@ def articles(source, chosen, path):
 
 
 @pytest.mark.system
+@pytest.mark.minutes(3)
 def test_a_foreign_model_scores_near_its_published_f1(cli, tmp_path):
     articles("squad/xquad.en.json", slice(0, None, 6), tmp_path / "dev.json")
     weights = "--weights=distilbert/distilbert-base-cased-distilled-squad"
