@@ -82,7 +82,8 @@ def _throughput(arguments: argparse.Namespace) -> Output:
         ]
         for count in counts
     ]
-    out = jobs[0][0][0].options.out
+    first_plan = jobs[0][0][0]
+    out = first_plan.options.out
     if arguments.out or arguments.profile:
         make_folder(out)
     results: list[dict[str, Any]] = []
@@ -98,10 +99,9 @@ def _throughput(arguments: argparse.Namespace) -> Output:
         )
         if results[-1]["status"] == "interrupted":
             break
+    is_comparable = not (arguments.quick or _changes_the_work(first_plan))
     for result in results:
-        if result["status"] == "success" and not (
-            arguments.quick or _changes_the_work(jobs[0][0][0])
-        ):
+        if is_comparable and result["status"] == "success":
             result["published"] = published_rates(result)
     worst = max(results, key=lambda result: EXIT_CODES[result["status"]])
     values, text = results[0], ""
@@ -112,7 +112,7 @@ def _throughput(arguments: argparse.Namespace) -> Output:
         text = describe_sweep(results)
         values = {
             "format_version": 1,
-            "benchmark": jobs[0][0][0].benchmark.name,
+            "benchmark": first_plan.benchmark.name,
             "status": worst["status"],
             "runs": results,
         }
