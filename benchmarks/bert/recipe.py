@@ -11,6 +11,7 @@ from trainmark.config.recipe import (
     ReferencePoint,
     Schedule,
     beyond_reference,
+    least_batch,
     settings_near,
 )
 
@@ -92,6 +93,9 @@ class BertRecipe(EncoderRecipe):
         return self.replace(
             **settings_near(self.reference_points or [own], global_batch_size, counts)
         )
+
+    def _least_known_batch(self) -> int | None:
+        return least_batch(self.reference_points)
 
     def log_values(self, schedule: Schedule, batch_size: int) -> dict[str, Any]:
         return {

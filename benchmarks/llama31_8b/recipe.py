@@ -18,6 +18,7 @@ from trainmark.config.recipe import (
     ReferencePoint,
     Schedule,
     beyond_reference,
+    least_batch,
     settings_near,
 )
 from trainmark.config.sharded_recipe import LAYOUT_KEYS, Needs, ShardedRecipe
@@ -100,6 +101,9 @@ class LlamaRecipe(ShardedRecipe):
     def rescaled(self, global_batch_size: int) -> Self:
         own = AdamPoint(**{key: getattr(self, key) for key in AdamPoint.model_fields})
         return self.replace(**settings_near(self.reference_points or [own], global_batch_size))
+
+    def _least_known_batch(self) -> int | None:
+        return least_batch(self.reference_points)
 
     def log_values(self, schedule: Schedule, batch_size: int) -> dict[str, Any]:
         return {

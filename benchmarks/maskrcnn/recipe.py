@@ -9,6 +9,7 @@ from trainmark.config.recipe import (
     ReferencePoint,
     Schedule,
     beyond_reference,
+    least_batch,
     nearest_point,
 )
 
@@ -113,13 +114,20 @@ class MaskRcnnRecipe(Recipe):
         if self.reference_points:
             # A point's own steps are rounded, and stretching that could break the rule.
             decay_steps = tuple(map(int, _allowed_decay_steps(decay_steps[0], global_batch_size)))
+        warmup_steps = point.warmup_steps
+        # Below all points, the whole schedule is as long in samples as that of the least.
+        if global_batch_size < (self._least_known_batch() or 0):
+            warmup_steps = int(warmup_steps * stretch)
         return self.replace(
             global_batch_size=global_batch_size,
             learning_rate=min(highest, _allowed_rate(self.rate_per_image * global_batch_size)),
-            warmup_steps=point.warmup_steps,
+            warmup_steps=warmup_steps,
             decay_steps=decay_steps,
             training_steps=max(1, int(point.training_steps * stretch)),
         )
+
+    def _least_known_batch(self) -> int | None:
+        return least_batch(self.reference_points)
 
     def log_values(self, schedule: Schedule, batch_size: int) -> dict[str, Any]:
         return {

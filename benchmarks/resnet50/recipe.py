@@ -1,6 +1,7 @@
 """ResNet-50's hyperparameters, schedule and rules."""
 
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
@@ -12,6 +13,7 @@ from trainmark.config.recipe import (
     ReferencePoint,
     Schedule,
     beyond_reference,
+    least_batch,
     settings_near,
 )
 
@@ -55,11 +57,15 @@ class ImageRecipe(Recipe):
 
 class ResNetRecipe(ImageRecipe):
     tunable: ClassVar[frozenset[str]] = frozenset(
-        {*LarsPoint.model_fields, "optimizer", "label_smoothing"}
+        {*LarsPoint.model_fields, "optimizer", "l2_penalty", "label_smoothing"}
     )
 
     #: The optimizer. SGD needs a `learning_rate` of your own.
     optimizer: Literal["lars", "sgd"]
+    #: Whether SGD decays as the reference does, by the gradient of `weight_decay` times the sum of
+    #: the squared weights and biases outside the batch norms. A new run with SGD does. If false,
+    #: the decay is half that, and spares the biases.
+    l2_penalty: bool | None = None
     #: The rate at the end of the schedule.
     end_learning_rate: NonNegativeFloat
     #: The epochs over which the rate rises from zero.
@@ -68,8 +74,8 @@ class ResNetRecipe(ImageRecipe):
     first_eval_epoch: Epochs
     #: The epochs from one evaluation to the next.
     eval_every_epochs: Epochs
-    #: The hyperparameters with which the reference converged, by global batch. Rescaling starts
-    #: from the nearest.
+    #: The hyperparameters with which the reference or published runs converged, by global batch.
+    #: Rescaling starts from the nearest.
     reference_points: tuple[LarsPoint, ...]
 
     @model_validator(mode="after")
@@ -77,6 +83,13 @@ class ResNetRecipe(ImageRecipe):
         if self.warmup_epochs > self.epochs:
             raise ValueError("warmup_epochs is larger than epochs. Set both")
         return self
+
+    def with_settings(self, settings: Mapping[str, Any], origin: str) -> Self:
+        recipe = super().with_settings(settings, origin)
+        # Not the key's default, since a run that was stored without the key had no such penalty.
+        if recipe.optimizer == "sgd" and recipe.l2_penalty is None:
+            return recipe.replace(l2_penalty=True)
+        return recipe
 
     def schedule(self, train_samples: int) -> Schedule:
         # The budget runs on to the next scheduled evaluation, since the rules allow no other.
@@ -108,6 +121,9 @@ class ResNetRecipe(ImageRecipe):
                 settings = settings_near(allowed, global_batch_size)
             return self.replace(**settings)
         return super().rescaled(global_batch_size)
+
+    def _least_known_batch(self) -> int | None:
+        return least_batch(self.reference_points)
 
     def log_values(self, schedule: Schedule, batch_size: int) -> dict[str, Any]:
         shared = {

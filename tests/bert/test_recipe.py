@@ -24,8 +24,8 @@ def test_rescaling_follows_the_official_convergence_points():
         assert {key: logged[key] for key in shared} == {key: official[key] for key in shared}
 
 
-def test_a_p100_scales_its_rate_and_trains_on_as_many_samples():
-    recipe = plan(platform="P100").recipe
+def test_a_small_batch_scales_its_rate_and_trains_on_as_many_samples():
+    recipe = plan(platform="P100", global_batch_size=8).recipe
     assert recipe.learning_rate == pytest.approx(3.5e-4 * (8 / 256) ** 0.5)
     assert recipe.training_steps * 8 == 13700 * 256
 

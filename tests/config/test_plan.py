@@ -30,7 +30,7 @@ def batching(values):
         ("dgx-2", (208, 1, 3328), 10.5 * (3328 / 3264) ** 0.5, "derived"),
         ("DgxA100", (408, 1, 3264), 10.5, "published"),
         ("dgxh100", (400, 1, 3200), 11, "published"),
-        ("p100", (112, 1, 112), 7.4 * (112 / 1632) ** 0.5, "derived"),
+        ("p100", (102, 4, 408), 3.0, "derived"),
         ("cpu", (32, 51, 1632), 7.4, "derived"),
     ],
 )
@@ -46,7 +46,7 @@ def test_keep_batch_accumulates_and_rescale_moves_rate_and_schedule_together(pla
     rescaled = plan("--platform=DGX1", "--devices=1", "--scaling=rescale").json
     assert batching(kept) == (208, 8, 1664)
     assert (batching(rescaled), rescaled["source"]) == ((208, 1, 208), "derived")
-    assert rescaled["learning_rate"] == pytest.approx(7.4 * (208 / 1632) ** 0.5, rel=1e-5)
+    assert rescaled["learning_rate"] == pytest.approx(3.0 * (208 / 408) ** 0.5, rel=1e-5)
     for key in ("warmup_steps", "decay_steps"):
         assert kept[key] == full[key]
         assert rescaled[key] == pytest.approx(8 * full[key], rel=1e-3)

@@ -19,20 +19,22 @@ def recipe(**options):
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "batch", "rate"),
     [
-        {"platform": "P100"},
-        {"platform": "DGX1", "devices": 1, "batch_size": 2, "scaling": "rescale"},
+        ({"platform": "P100"}, 8, 0.01),
+        ({"platform": "P100", "global_batch_size": 4}, 4, 0.005),
+        ({"platform": "P100", "global_batch_size": 2}, 2, 0.0025),
+        ({"platform": "P100", "settings": {"SOLVER.IMS_PER_BATCH": 2}}, 2, 0.0025),
+        ({"platform": "DGX1", "devices": 1, "batch_size": 2, "scaling": "rescale"}, 2, 0.0025),
     ],
 )
-def test_one_gpu_gets_the_references_single_gpu_recipe(options):
-    single = recipe(**options)
-    assert (single.global_batch_size, single.learning_rate, single.candidates_for(2)) == (
-        2,
-        0.0025,
-        2000,
-    )
-    assert (single.decay_steps, single.training_steps) == ((480_000, 640_000), 720_000)
+def test_a_small_batch_gets_the_linear_rate_and_as_many_samples_as_batch_8(options, batch, rate):
+    plan = resolve("maskrcnn", Options(clear_caches=True, **options))
+    small = plan.recipe
+    assert (small.global_batch_size, small.learning_rate) == (batch, rate)
+    steps = small.warmup_steps, *small.decay_steps, small.training_steps
+    assert [step * batch / 8 for step in steps] == [500, 144_000, 192_000, 312_000]
+    assert (small.candidates_for(plan.batch_size), plan.not_submittable_because) == (2000, ())
 
 
 def test_every_batch_gets_a_rate_that_the_official_rule_accepts():

@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass
+from math import ceil
 
 from trainmark.config.options import Options
 from trainmark.config.record import Scaling
@@ -24,13 +25,16 @@ def choose_batching(
     recipe_batch: int,
     policy: Scaling | None,
     largest: int | None = None,
+    least: int | None = None,
 ) -> Batching:
     """`fits` is the largest batch for one device, and `policy` the config's preference.
 
     What the user pinned is honoured or refused. Otherwise the recipe's global batch is kept
     where the devices divide it, because its convergence is known. No global batch that is chosen
-    here exceeds `largest`.
+    here exceeds `largest`, or lies below `least`.
     """
+    # A platform file may name a smaller batch, and `--scaling rescale` asks for a single pass.
+    least = 1 if options.scaling == "rescale" else min(least or 1, recipe_batch)
     scaling = options.scaling or policy or "keep-batch"
     wanted = options.global_batch_size or recipe_batch
     unit = world_size * (options.batch_size or 1)
@@ -40,16 +44,24 @@ def choose_batching(
         if options.global_batch_size or options.scaling:
             raise InputError(_indivisible(wanted, world_size, options))
         if not options.batch_size:
-            return batching_near(wanted, world_size, fits, largest)
+            return batching_near(wanted, world_size, fits, largest, least)
     batch_size = options.batch_size or min(fits, most_per_device(largest, world_size))
-    return Batching(batch_size, 1, batch_size * world_size, "rescale")
+    accumulation = ceil(least / (batch_size * world_size))
+    if accumulation > 1 and not options.batch_size:
+        return choose_batching(options, world_size, fits, least, "keep-batch", largest, least)
+    return Batching(batch_size, accumulation, batch_size * accumulation * world_size, "rescale")
 
 
-def batching_near(wanted: int, world_size: int, fits: int, largest: int | None) -> Batching:
-    nearest = max(1, round(wanted / world_size))
-    accumulation = -(-nearest // fits)
+def batching_near(
+    wanted: int, world_size: int, fits: int, largest: int | None, least: int | None
+) -> Batching:
+    least_per_device = ceil((least or 1) / world_size)
+    nearest = max(least_per_device, round(wanted / world_size))
+    accumulation = ceil(nearest / fits)
     most = most_per_device(largest, world_size) // accumulation
-    batch_size = max(1, min(round(nearest / accumulation), most))
+    batch_size = max(
+        ceil(least_per_device / accumulation), min(round(nearest / accumulation), most)
+    )
     return Batching(batch_size, accumulation, batch_size * accumulation * world_size, "rescale")
 
 

@@ -67,7 +67,8 @@ def choose_split_batching(
     split = next(filter(suits, splits), splits[0])
     fits = config.batch_size or _batch_that_fits(recipe, site, split)
     groups = site.world_size // split
-    return split, choose_batching(options, groups, fits, wanted, config.scaling, largest)
+    least = recipe._least_known_batch()
+    return split, choose_batching(options, groups, fits, wanted, config.scaling, largest, least)
 
 
 def _check_engine(recipe: ShardedRecipe) -> None:

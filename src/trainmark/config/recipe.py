@@ -149,6 +149,10 @@ class Recipe(Record):
             )
         return tuple(map(self.steps_for, due))
 
+    def _least_known_batch(self) -> int | None:
+        """The least global batch at which this recipe is known to have converged."""
+        return None
+
     def _devices_per_sample(self) -> int:
         return 1
 
@@ -187,7 +191,7 @@ class Recipe(Record):
 
 
 class ReferencePoint(Record):
-    """Hyperparameters with which the reference converged at one global batch."""
+    """Hyperparameters with which the reference, or a published run, converged at one batch."""
 
     global_batch_size: PositiveInt
     learning_rate: PositiveFloat
@@ -216,6 +220,10 @@ def settings_near(
         "global_batch_size": global_batch_size,
         "learning_rate": float(f"{nearest.learning_rate * factor**0.5:.10g}"),
     }
+
+
+def least_batch(points: Iterable[ReferencePoint]) -> int | None:
+    return min((point.global_batch_size for point in points), default=None)
 
 
 def beyond_reference(points: Iterable[ReferencePoint], global_batch_size: int) -> list[str]:

@@ -15,6 +15,7 @@ from trainmark.config.layout import Site, choose_split_batching, laid_out
 from trainmark.config.options import Options
 from trainmark.config.plan import Plan
 from trainmark.config.platforms import Platform, PlatformConfig, find_platform
+from trainmark.config.prospects import convergence_warnings
 from trainmark.config.recipe import Recipe
 from trainmark.config.record import Loader, Precision
 from trainmark.config.sharded_recipe import ShardedRecipe
@@ -24,6 +25,8 @@ from trainmark.wording import counted
 RecipeT = TypeVar("RecipeT", bound=Recipe)
 _MEMORY_HEADROOM = 0.85
 _CPU_MEMORY_GB = 8
+# On larger GPUs, the least batch would only shrink each pass.
+_SMALL_GPU_GB = 24
 
 
 def resolve(name: str | Path, options: Options, placement: Placement | None = None) -> Plan:
@@ -50,6 +53,7 @@ def resolve(name: str | Path, options: Options, placement: Placement | None = No
     base = base.with_settings(config.recipe, f"The config for {platform.name}")
     points = {} if options.quick else epochs_to_converge(benchmark.manifest)
     largest, world_size = max(points, default=None), nodes * devices
+    least = base._least_known_batch()
     fits = _batch_that_fits(benchmark, platform, config, precision, base, options)
     has_other_nodes = nodes > 1 and (nodes, devices) != made_for
     site, split = Site(platform, nodes, devices, precision), 1
@@ -61,10 +65,12 @@ def resolve(name: str | Path, options: Options, placement: Placement | None = No
     elif points and has_other_nodes and is_batch_free and not config.scaling:
         most_per_device(largest, world_size)
         fastest = fastest_global_batch(benchmark.manifest, world_size, fits)
-        batching = batching_near(fastest, world_size, fits, largest)
+        batching = batching_near(fastest, world_size, fits, largest, least)
     else:
+        if least and _takes_least_batch(site, config, options, base.global_batch_size, fits, least):
+            base = base.rescaled(least)
         batching = choose_batching(
-            options, world_size, fits, base.global_batch_size, config.scaling, largest
+            options, world_size, fits, base.global_batch_size, config.scaling, largest, least
         )
     recipe = _final_recipe(benchmark, base, batching.global_batch_size, options)
 
@@ -115,7 +121,7 @@ def resolve(name: str | Path, options: Options, placement: Placement | None = No
         notes=tuple(notes),
         not_submittable_because=tuple(departures(benchmark, recipe, batching.batch_size, options)),
     )
-    return plan.replace(notes=(*plan.notes, *memory_warnings(plan)))
+    return plan.replace(notes=(*plan.notes, *memory_warnings(plan), *convergence_warnings(plan)))
 
 
 def _normalised(options: Options, benchmark: Benchmark) -> Options:
@@ -190,6 +196,18 @@ def _batch_that_fits(
     free_gb = (platform.memory_gb or _CPU_MEMORY_GB) * _MEMORY_HEADROOM - memory.fixed_gb
     count = int(free_gb / gb_per_sample(benchmark, precision))
     return count - count % 8 if count >= 16 else max(1, count)
+
+
+def _takes_least_batch(
+    site: Site, config: PlatformConfig, options: Options, recipe_batch: int, fits: int, least: int
+) -> bool:
+    """Small GPUs without a config do, if together they hold no more than that batch in one pass."""
+    if config.batch_size or config.global_batch_size or config.recipe or options.global_batch_size:
+        return False
+    has_small_gpus = (site.platform.memory_gb or _CPU_MEMORY_GB) <= _SMALL_GPU_GB
+    unit = site.world_size * (options.batch_size or 1)
+    divides_only_recipe_batch = least % unit != 0 and recipe_batch % unit == 0
+    return has_small_gpus and site.world_size * fits <= least and not divides_only_recipe_batch
 
 
 def _final_recipe(

@@ -1,15 +1,15 @@
 """The plan of a run that continues from a checkpoint."""
 
-import math
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from trainmark.config.benchmarks import find_benchmark
-from trainmark.config.convergence import epochs_to_converge
 from trainmark.config.departures import CHOSEN_SEED
 from trainmark.config.launcher import Placement
 from trainmark.config.options import Options
 from trainmark.config.plan import FORMAT_VERSION, Plan
+from trainmark.config.prospects import convergence_warnings
 from trainmark.config.resolve import resolve
 from trainmark.errors import InputError
 from trainmark.files import read_json
@@ -42,17 +42,21 @@ def resolve_resumed(
     given["settings"] = {**stored.options.settings, **options.settings}
     if placement is None:
         given = {"nodes": stored.nodes, "devices": stored.devices, **given}
-    if not stored.options.batch_size and stored.recipe.global_batch_size > _largest_point(stored):
-        # Today, such a batch has to be asked for.
-        asked = stored.options.replace(global_batch_size=stored.recipe.global_batch_size)
-        stored = stored.replace(options=asked)
-    plan = resolve(name, stored.options.replace(**{**given, "runs": 1}), placement)
+    replanned = _resolved_at_stored_batch(name, stored)
+    plan = resolve(name, replanned.options.replace(**{**given, "runs": 1}), placement)
 
     # A later release may resolve the stored options otherwise. Only the user's changes count.
-    shape = Placement(world_size=stored.world_size, local_size=stored.devices)
-    unchanged = _fixed_values(resolve(name, stored.options, shape))
-    before, now = _fixed_values(stored), _fixed_values(plan)
-    changed = [key for key, value in now.items() if value not in (before[key], unchanged[key])]
+    before, unchanged, now = map(_fixed_values, (stored, replanned, plan))
+    newly_set = {
+        key
+        for key, value in plan.options.settings.items()
+        if value != stored.options.settings.get(key)
+    }
+    changed = [
+        key
+        for key, value in now.items()
+        if value != before[key] and (value != unchanged[key] or key in newly_set)
+    ]
     # Files may have moved. The data's fingerprint shows whether they are the same.
     free = stored.recipe._changeable | stored.recipe._paths
     if refused := [key for key in changed if key not in free]:
@@ -63,15 +67,26 @@ def resolve_resumed(
         )
     # A seed that was drawn is stored like one that was chosen.
     untrue = {CHOSEN_SEED} - set(stored.not_submittable_because)
-    return plan.replace(
+    resumed = plan.replace(
         not_submittable_because=[own for own in plan.not_submittable_because if own not in untrue],
         recipe=stored.recipe.replace(**{key: now[key] for key in changed}),
         **{key: getattr(stored, key) for key in _KEPT},
     )
+    # It is the stored recipe that trains on, so that is the one to warn of.
+    misplaced = convergence_warnings(plan)
+    notes = [note for note in plan.notes if note not in misplaced]
+    return resumed.replace(notes=(*notes, *convergence_warnings(resumed)))
 
 
-def _largest_point(plan: Plan) -> float:
-    return max(epochs_to_converge(plan.benchmark.manifest), default=math.inf)
+def _resolved_at_stored_batch(name: str | Path, stored: Plan) -> Plan:
+    """Today's plan for the stored options. A batch that they no longer give is asked for."""
+    shape = Placement(world_size=stored.world_size, local_size=stored.devices)
+    batch = stored.recipe.global_batch_size
+    with suppress(InputError):
+        plan = resolve(name, stored.options, shape)
+        if plan.recipe.global_batch_size == batch:
+            return plan
+    return resolve(name, stored.options.replace(global_batch_size=batch), shape)
 
 
 def _fixed_values(plan: Plan) -> dict[str, Any]:

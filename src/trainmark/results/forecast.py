@@ -1,11 +1,9 @@
 """How many steps a recipe is expected to need, by the reference's convergence points."""
 
-import bisect
-import math
 from typing import NamedTuple
 
-from trainmark.config.convergence import epochs_to_converge
 from trainmark.config.plan import Plan
+from trainmark.config.prospects import reference_mean
 
 
 class Forecast(NamedTuple):
@@ -16,19 +14,10 @@ class Forecast(NamedTuple):
 
 def steps_to_converge(plan: Plan, train_samples: int) -> Forecast:
     """The whole schedule, unless the rules say when this recipe reaches its target."""
-    schedule, recipe, manifest = plan.schedule(train_samples), plan.recipe, plan.benchmark.manifest
-    official = plan.benchmark.recipe(quick=False)
-    is_official_goal = recipe.targets == official.targets and recipe.model == official.model
-    points = epochs_to_converge(manifest)
-    if plan.options.quick or not is_official_goal or not points:
-        basis = "the whole schedule; a run that meets its target stops sooner"
-        return Forecast(schedule.max_steps, basis)
-    nearest = min(points, key=lambda size: abs(math.log(size / recipe.global_batch_size)))
-    epochs = points[nearest]
-    steps = 1 + bisect.bisect_left(
-        range(1, schedule.max_steps), epochs, key=lambda step: recipe.epoch_number(step, schedule)
-    )
-    if steps == schedule.max_steps:
-        return Forecast(steps, "the whole schedule, which ends before the reference converged")
-    basis = f"the reference's mean to converge at a global batch of {nearest:,}"
-    return Forecast(steps, basis)
+    max_steps, mean = plan.schedule(train_samples).max_steps, reference_mean(plan, train_samples)
+    if mean is None:
+        return Forecast(max_steps, "the whole schedule; a run that meets its target stops sooner")
+    if mean.is_out_of_reach:
+        return Forecast(max_steps, "the whole schedule, which ends before the reference converged")
+    basis = f"the reference's mean to converge at a global batch of {mean.global_batch_size:,}"
+    return Forecast(mean.steps, basis)
