@@ -22,7 +22,7 @@ from trainmark.data.images.sets import ImageSet
 from trainmark.data.images.transform import Transform
 from trainmark.engine.workload import DataSummary, Evaluation, Tunable, Workload
 from trainmark.errors import InputError
-from trainmark.models.optimizers import Lars, split_by_decay
+from trainmark.models.optimizers import Lars, split_by_decay, split_for_l2_penalty
 from trainmark.models.weights import load_exactly, locate_weights, read_weights
 
 RecipeT = TypeVar("RecipeT", bound=ImageRecipe)
@@ -141,6 +141,10 @@ class ImageClassification(Workload[RecipeT, Batch]):
 
 class ResNet(ImageClassification[ResNetRecipe]):
     def build_optimizer(self, model: nn.Module) -> Optimizer:
-        groups = split_by_decay(model.parameters(), self.recipe.weight_decay)
-        trust = 0.001 if self.recipe.optimizer == "lars" else None
-        return Lars(groups, self.recipe.learning_rate, self.recipe.momentum, trust)
+        recipe = self.recipe
+        if recipe.optimizer == "sgd" and recipe.l2_penalty:
+            groups = split_for_l2_penalty(model, recipe.weight_decay)
+        else:
+            groups = split_by_decay(model.parameters(), recipe.weight_decay)
+        trust = 0.001 if recipe.optimizer == "lars" else None
+        return Lars(groups, recipe.learning_rate, recipe.momentum, trust)

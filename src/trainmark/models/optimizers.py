@@ -12,6 +12,7 @@ from torch.optim.sgd import sgd
 from trainmark.kernels.adam import AdamSettings, adam_step, lamb_step
 
 Groups = list[dict[str, Any]]
+_TAKES_BIAS_DECAY = "takes_bias_decay"
 
 
 def split_by_decay(parameters: Iterable[nn.Parameter], weight_decay: float) -> Groups:
@@ -21,6 +22,18 @@ def split_by_decay(parameters: Iterable[nn.Parameter], weight_decay: float) -> G
         {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay, "adapt": True},
         {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0, "adapt": False},
     ]
+
+
+def split_for_l2_penalty(model: nn.Module, penalty: float) -> Groups:
+    """For `Lars`: decay by the gradient of `penalty * sum(w²)` over all but normalisation layers.
+
+    The biases are marked, not regrouped: a checkpoint loads only into the groups it was saved from.
+    """
+    matrices, vectors = split_by_decay(model.parameters(), 2 * penalty)
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
+            setattr(layer.bias, _TAKES_BIAS_DECAY, True)
+    return [matrices, {**vectors, "bias_decay": 2 * penalty}]
 
 
 class _Work(NamedTuple):
@@ -99,7 +112,8 @@ class Lars(Sgd):
     """v = momentum * v + lr * ratio * (g + decay * w);  w = w - v.
 
     Unlike in `torch.optim.SGD`, the rate sits inside the momentum. With `trust=None` the ratio
-    is 1, which is the reference's SGD. A step overwrites the gradients.
+    is 1, and on the groups of `split_for_l2_penalty` that is the reference's SGD. A step overwrites
+    the gradients.
     """
 
     def __init__(
@@ -117,6 +131,10 @@ class Lars(Sgd):
             rates = (ratios * group["lr"]).unbind()
         if decay:
             torch._foreach_add_(gradients, weights, alpha=decay)
+        if bias_decay := group.get("bias_decay"):
+            for weight, gradient in zip(weights, gradients, strict=True):
+                if hasattr(weight, _TAKES_BIAS_DECAY):
+                    gradient.add_(weight, alpha=bias_decay)
         torch._foreach_mul_(gradients, rates)
         self._sgd(work, lr=1.0, weight_decay=0.0)
 
