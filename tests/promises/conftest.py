@@ -1,15 +1,12 @@
 import json
 import tarfile
-from pathlib import Path
 
 import pytest
 
-from record_release import RECORDED_IN
-
-ARCHIVES = sorted(Path(__file__).parent.glob("release-*.tar.xz"))
+from record_release import ARCHIVES, RECORDED_IN, release_name
 
 
-@pytest.fixture(params=ARCHIVES, ids=lambda archive: archive.name.partition(".")[0])
+@pytest.fixture(params=ARCHIVES, ids=release_name)
 def release(request, cli, tmp_path):
     """What a release promised. The files that it wrote lie in the current folder."""
     with tarfile.open(request.param) as archive:

@@ -15,6 +15,8 @@ import sys
 import tarfile
 from pathlib import Path
 
+import safetensors.torch
+import tokenizers
 import torch
 import transformers
 
@@ -25,6 +27,7 @@ from trainmark.config.options import Options
 from trainmark.config.platforms import Platform, PlatformConfig, builtin_platforms
 
 HERE = Path(__file__).parent
+ARCHIVES = sorted(HERE.glob("release-*.tar.xz"))
 #: Stored plans hold absolute paths, so the tests replace this one with their own.
 RECORDED_IN = Path("/tmp/trainmark-release")
 CHECKPOINT_STEP, LAST_STEP = 2, 4
@@ -33,13 +36,24 @@ SMALL_MASKRCNN = ["--set=width=2", "--set=pyramid_channels=4", "--set=box_head_w
 SMALL_MASKRCNN += ["--set=regions_per_image=1024"]
 ONE_STEP = ["--quick", "--platform=CPU", "--loader=torch", "--max-steps=1", "--global-batch-size=2"]
 ONE_STEP += ["--set=targets={}", "--set=engine.evaluate=false"]
+SMALL_LLAMA = ["--quick", "--data=llama-data", "--workers=0", "--set=max_length=16"]
+SMALL_LLAMA += ["--set=eval_samples=4", "--set=warmup_samples=0"]
+EASY_SET = ["resnet50", "--quick", "--model=resnet18", "--platform=CPU", "--set=targets.top1=0"]
+EASY_SET += ["--max-steps=1", "--global-batch-size=4", "--runs=5"]
+THROUGHPUT = ["throughput", "bert", "--quick", "--platform=CPU", "--steps=3", "--repeats=3"]
+ACCEPT = ["accept", "--quick", "--benchmarks=bert", "--devices=2", "--each=gpu,node"]
 RUNS = {
     "line": ["./line"],
     "line-zero": ["./line", "--devices=2", "--set=engine.zero=true"],
     "bert": ["bert", "--quick", "--weights=bert-weights", "--data=bert-data"],
     "squad": ["squad", "--quick", "--weights=bert-weights", "--data=squad-data"],
     "maskrcnn": ["maskrcnn", "--quick", *SMALL_MASKRCNN],
+    "llama-sharded": ["llama31_8b", *SMALL_LLAMA, "--weights=llama-weights", "--devices=2"],
 }
+
+
+def release_name(archive):
+    return archive.name.partition(".")[0]
 
 
 def call(*words):
@@ -156,6 +170,35 @@ def write_inputs(release):
         Path(f"squad-data/{split}.json").write_text(json.dumps(document))
 
 
+def write_llama_inputs():
+    """Weights that are zero outside a corner stay so in training, and their shards compress."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(unk_token="?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.train(["stories.txt"], tokenizers.trainers.WordLevelTrainer(special_tokens=["?"]))
+    tokenizer.save("tokenizer.json")
+    text = ["--data=stories.txt", "--tokenizer=tokenizer.json"]
+    call("data", "prepare", "llama31_8b", "--quick", *text, "--out=llama-data")
+
+    trained = call("run", "llama31_8b", *SMALL_LLAMA, "--platform=CPU", "--max-steps=1")
+    shutil.copytree(Path(trained["run_folder"], "checkpoints"), "llama-weights")
+    shutil.rmtree("results")
+    for checkpoint in Path("llama-weights").glob("*.pt"):
+        checkpoint.unlink()
+    for file in Path("llama-weights").glob("*.safetensors"):
+        weights = safetensors.torch.load_file(file)
+        for name, weight in weights.items():
+            if weight.ndim == 2:
+                weight[:, 8:] = 0
+            if weight.ndim == 2 and "proj" in name:
+                weight[8:] = 0
+        safetensors.torch.save_file(weights, file, {"format": "pt"})
+
+
+def write_measurements():
+    timed, accepted = call(*THROUGHPUT, "--out=timed"), call(*ACCEPT, "--out=accepted")
+    return {"samples_per_s": timed["samples_per_s"], "verdict": accepted["verdict"]}
+
+
 def write_runs():
     """Each run stops at its checkpoint. A copy goes on, and gives the losses to expect."""
     expected = {}
@@ -167,8 +210,7 @@ def write_runs():
         lines = map(json.loads, Path("copy/metrics.jsonl").read_text().splitlines())
         expected[name] = [line["loss"] for line in lines if line["event"] == "train"]
         shutil.rmtree("copy")
-    easy = ["--platform=CPU", "--set=targets.top1=0", "--max-steps=1", "--global-batch-size=4"]
-    call("run", "resnet50", "--quick", "--model=resnet18", *easy, "--runs=5", "--out=set")
+    call("run", *EASY_SET, "--out=set")
     for weights in Path("set").glob("*/checkpoints/*"):
         weights.unlink()
     return {"losses": expected, "minutes": call("score", "set")["scores"][0]["minutes"]}
@@ -179,7 +221,8 @@ def main(release, number):
     RECORDED_IN.mkdir()
     with contextlib.chdir(RECORDED_IN):
         write_inputs(release)
-        record = interface() | write_runs()
+        write_llama_inputs()
+        record = interface() | write_runs() | write_measurements()
         record["large"] = {name: state_layout(name) for name in ("resnet50", "spark")}
         record["plans"] = {
             f"{benchmark} {platform}": call("plan", benchmark, f"--platform={platform}")
