@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from trainmark.errors import InputError, RunError
     from trainmark.results.result import Result, read_result
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "DataSummary",
     "Evaluation",

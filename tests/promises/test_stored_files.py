@@ -1,17 +1,41 @@
 """What users stored with a release opens whole."""
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 import trainmark
-from record_release import CHECKPOINT_STEP, LAST_STEP, RUNS, state_layout
+from record_release import (
+    ARCHIVES,
+    CHECKPOINT_STEP,
+    LAST_STEP,
+    RUNS,
+    THROUGHPUT,
+    release_name,
+    state_layout,
+)
 from support import losses
+from trainmark.results.acceptance.verdicts import read_acceptance
+from trainmark.wording import format_rate
+
+# The first release had no Llama, `compare` or `accept`.
+from_the_second = pytest.mark.parametrize("release", ARCHIVES[1:], ids=release_name, indirect=True)
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", [name for name in RUNS if name != "llama-sharded"])
 def test_a_run_resumes_with_the_losses_that_the_release_gave(release, cli, name):
+    assert_resumes(release, cli, name)
+
+
+@from_the_second
+def test_a_sharded_run_resumes_on_its_prepared_data(release, cli):
+    assert_resumes(release, cli, "llama-sharded")
+
+
+def assert_resumes(release, cli, name):
     folder = f"runs/{name}/run_0"
     assert trainmark.read_result(folder).steps == CHECKPOINT_STEP
     ran = cli("run", RUNS[name][0], "--resume", folder, "--max-steps", LAST_STEP, "--json")
@@ -37,6 +61,35 @@ def test_runs_are_scored_and_reported(release, cli):
     assert cli("report", "set", "runs", "--out", "report.md").code == 0
     report = Path("report.md").read_text()
     assert [name for name in ("resnet", "bert", "squad", "maskrcnn") if name not in report] == []
+
+
+def test_todays_code_is_not_packaged_as_that_of_a_releases_runs(release, cli):
+    released = trainmark.read_result("set/run_0").versions["trainmark"]
+    assert Version(trainmark.__version__) > Version(released)
+    ran = cli("package", "set", "--org=Acme", "--division=open", "--out=package")
+    ran.refused(f"used trainmark {released}")
+    assert not Path("package").exists()
+
+
+@from_the_second
+def test_a_throughput_result_is_reported_and_compared_with_a_new_one(release, cli):
+    assert cli("report", "timed", "--out=report.md").code == 0
+    assert format_rate(release["samples_per_s"]) in Path("report.md").read_text()
+    now = cli(*THROUGHPUT, "--out=now", "--json").json
+    (row,) = cli("compare", "timed", "now", "--json").json["rows"]
+    assert [row["old"], row["new"]] == pytest.approx(
+        [release["samples_per_s"], now["samples_per_s"]]
+    )
+
+
+@from_the_second
+def test_an_acceptance_opens_whole(release, cli):
+    stored = json.loads(Path("accepted/accept.json").read_text())
+    opened = read_acceptance(Path("accepted")).model_dump(mode="json")
+    assert {key: opened[key] for key in stored} == stored
+    assert opened["verdict"] == release["verdict"]
+    rows = cli("compare", "accepted", "accepted", "--json").json["rows"]
+    assert {(row["benchmark"], row["ratio"]) for row in rows} >= {("bert", 1)}
 
 
 def test_prepared_data_is_checked_and_taken_as_finished(release, cli):

@@ -50,6 +50,11 @@ def other_system(run):
     edit(run / "system.json", nodes=[system["nodes"][0] | {"cpu": "another"}])
 
 
+def other_source(run):
+    versions = json.loads((run / "result.json").read_text())["versions"]
+    edit(run / "result.json", versions=versions | {"source_digest": "0" * 16})
+
+
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
@@ -63,14 +68,31 @@ def other_system(run):
         ),
         (lambda run: edit(run / "result.json", resumed=True), "no pause"),
         (lambda run: edit(run / "result.json", versions={"trainmark": "0"}), "version that ran"),
+        (other_source, "their digest"),
         (lambda run: shutil.copy(run / "mllog.txt", run.parent), "Not run folders"),
     ],
-    ids=["system", "recipe", "seed", "too few", "too many", "resumed", "version", "bare log"],
+    ids=["system", "recipe", "seed", "too few", "too many", "resumed", "version", "code", "log"],
 )
 def test_refusals_write_nothing(package, runs, tmp_path, spoil, words):
     spoil(runs / "run_4")
     package("--division=open").refused(words)
     assert not (tmp_path / "out").exists()
+
+
+def test_the_packaged_code_has_the_runs_digest_until_a_python_file_changes(package, runs, tmp_path):
+    assert package("--division=open").code == 0
+    code = tmp_path / "out/Acme/benchmarks/resnet/implementations/trainmark"
+
+    def digest():
+        script = "from trainmark.source import source_digest; print(source_digest())"
+        return execute([sys.executable, "-c", script], PYTHONPATH=code).out.strip()
+
+    recorded = json.loads((runs / "run_0/result.json").read_text())["versions"]["source_digest"]
+    (code / "trainmark/slurm/run.sub").write_text("# a site's own")
+    assert digest() == recorded
+    with (code / "trainmark/benchmarks/resnet50/train.py").open("a") as file:
+        file.write("CHANGED = True\n")
+    assert digest() not in ("", recorded)
 
 
 def test_quick_runs_cannot_enter_the_closed_division(package):

@@ -17,6 +17,7 @@ from trainmark.cluster.fabric import describe_transport
 from trainmark.cluster.ranks import Ranks
 from trainmark.config.hardware import usable_cores
 from trainmark.config.plan import Plan
+from trainmark.source import source_digest
 
 FORMAT_VERSION = 1
 _PACKAGES = ("torchvision", "transformers", "mlperf-logging", "nvidia-dali-cuda120")
@@ -41,6 +42,7 @@ def versions() -> dict[str, str]:
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "trainmark": __version__,
+        "source_digest": source_digest(),
     }
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):

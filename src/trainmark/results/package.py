@@ -15,9 +15,11 @@ from trainmark.files import make_folder, read_json, safe_name
 from trainmark.results import official
 from trainmark.results.description import answers_template, describe_system
 from trainmark.results.likeness import HOSTS, differences
+from trainmark.results.result import Result
 from trainmark.results.runs import Run
 from trainmark.results.scores import Score, score_runs
 from trainmark.results.tree import write_tree
+from trainmark.source import source_digest
 
 
 def package(
@@ -115,12 +117,25 @@ def _accepted(runs: Sequence[Run], division: str, pool: bool) -> list[Score]:
                 f"The {score.benchmark} runs are not a valid set: {'; '.join(score.problems)}. "
                 "Make a whole new set; `trainmark score` shows each run."
             )
-        if versions := {result.versions.get("trainmark") for result in counted} - {__version__}:
-            raise InputError(
-                f"The runs used trainmark {abridge(versions)}, but the code to be packaged is "
-                f"{__version__}. Package with the version that ran."
-            )
+        for result in counted:
+            _check_same_code(result)
     return scores
+
+
+def _check_same_code(result: Result) -> None:
+    """A submission holds this installation's code as the code that made its runs."""
+    version, digest = (result.versions.get(key) for key in ("trainmark", "source_digest"))
+    if version != __version__:
+        raise InputError(
+            f"The runs used trainmark {version}, but the code to be packaged is "
+            f"{__version__}. Package with the version that ran."
+        )
+    if digest != source_digest():
+        raise InputError(
+            f"trainmark's Python files are not those that made {result.run_folder}: their digest "
+            f"is {source_digest()}, and was {digest}. Package from the checkout or the image "
+            "that ran, or undo the changes."
+        )
 
 
 def _check_copy(tree: Path, system: str, scores: list[Score], division: str) -> dict[str, float]:

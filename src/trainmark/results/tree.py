@@ -4,7 +4,7 @@ import json
 import re
 import shlex
 import shutil
-from importlib import metadata, resources
+from importlib import metadata
 from pathlib import Path
 
 from mlperf_logging.compliance_checker.mlp_parser.ruleset_310 import TOKEN
@@ -16,10 +16,10 @@ from trainmark.results.description import logged_status
 from trainmark.results.logs import line_for
 from trainmark.results.runs import Run
 from trainmark.results.stored import StoredConfig, kernel_mode
+from trainmark.source import BUNDLED, PACKAGE, bundled_folders
 
 IMPLEMENTATION = "trainmark"
 _LITTER = shutil.ignore_patterns("__pycache__", ".*")
-_BUNDLED = ("benchmarks", "platforms", "slurm", "containers")
 _README = """\
 # {benchmark} on {system}
 
@@ -79,15 +79,13 @@ def _labelled(run: Run, labels: dict[str, str]) -> str:
 
 def _copy_code(target: Path) -> None:
     """The package as a wheel lays it out, whether it runs from a wheel or from a checkout."""
-    package = Path(__file__).parents[1]
 
     def ignore(folder: str, names: list[str]) -> set[str]:
-        return _LITTER(folder, names) | (set(_BUNDLED) if Path(folder) == package else set())
+        return _LITTER(folder, names) | (set(BUNDLED) if Path(folder) == PACKAGE else set())
 
-    shutil.copytree(package, target / "trainmark", ignore=ignore)
-    root = Path(str(resources.files("trainmark.benchmarks"))).resolve().parent
-    for name in _BUNDLED:
-        shutil.copytree(root / name, target / "trainmark" / name, ignore=_LITTER)
+    shutil.copytree(PACKAGE, target / "trainmark", ignore=ignore)
+    for name, folder in bundled_folders().items():
+        shutil.copytree(folder, target / "trainmark" / name, ignore=_LITTER)
 
 
 def _write_recipe(folder: Path, run: Run, system: str) -> None:
