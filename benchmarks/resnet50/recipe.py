@@ -118,7 +118,9 @@ class ResNetRecipe(ImageRecipe):
             settings = settings_near(self.reference_points, global_batch_size)
             if global_batch_size < _MOMENTUM_TUNABLE_FROM:
                 allowed = [point for point in self.reference_points if point.momentum == 0.9]
-                settings = settings_near(allowed, global_batch_size)
+                # The nearest point of all still says best how many epochs this batch needs.
+                epochs = {"epochs": settings["epochs"]}
+                settings = settings_near(allowed, global_batch_size) | epochs
             return self.replace(**settings)
         return super().rescaled(global_batch_size)
 

@@ -102,6 +102,12 @@ def test_no_default_lies_below_the_least_batch(
     assert convergence_warnings(plan) == []
 
 
+def test_a_batch_just_below_a_point_whose_momentum_it_may_not_use_can_still_finish():
+    plan = resolve("resnet50", Options(platform="CPU", nodes=677, clear_caches=True))
+    assert (plan.recipe.global_batch_size, plan.recipe.momentum) == (32_496, 0.9)
+    assert (convergence_warnings(plan), plan.not_submittable_because) == ([], ())
+
+
 @pytest.mark.parametrize("asked", ["--global-batch-size=8", "--scaling=rescale"])
 def test_a_smaller_batch_that_is_asked_for_is_honoured_with_a_warning(cli, asked):
     plan = cli("plan", "bert", "--platform=P100", asked, "--json").json
