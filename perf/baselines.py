@@ -154,6 +154,18 @@ def bert(setting: Setting) -> Round:
     return _transformer(setting, transformers.BertForPreTraining(config), _regrouped(setting, rows))
 
 
+def bert_rows(setting: Setting) -> Round:
+    """The baseline at its best: every row has about the data's mean length, so none is padded."""
+    config = transformers.BertConfig(hidden_act="gelu_pytorch_tanh")
+    tokens = torch.randint(config.vocab_size, (setting.batch, 256), device=setting.device)
+    batch = {
+        "input_ids": tokens,
+        "labels": tokens.masked_fill(torch.rand_like(tokens, dtype=torch.float) > 0.15, -100),
+        "next_sentence_label": tokens[:, 0] % 2,
+    }
+    return _transformer(setting, transformers.BertForPreTraining(config), [batch])
+
+
 def squad(setting: Setting) -> Round:
     rows = []
     for batch in ours.squad_batches(setting, kernels="plain")[1]:

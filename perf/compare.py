@@ -38,6 +38,7 @@ COMPARISONS = {
     "resnet": Comparison("ResNet-50 training from JPEGs", "images/s", (16, 2), (96, 30)),
     "ceiling": Comparison("The same, and its arithmetic alone", "images/s", (16, 2), (96, 30)),
     "bert": Comparison("BERT-base pretraining", "sequences/s", (4, 4), (12, 24)),
+    "bert_rows": Comparison("The same, plain, on rows of 256", "sequences/s", (4, 4), (12, 24)),
     "squad": Comparison("BERT-base on SQuAD", "sequences/s", (8, 3), (16, 24)),
     "maskrcnn": Comparison("Mask R-CNN step", "images/s", (1, 1), (2, 16)),
     "llama": Comparison("Llama of 150 million weights", "sequences/s", (1, 2), (2, 8)),

@@ -71,6 +71,12 @@ def bert(setting: Setting) -> Round:
     return _training(meter, itertools.cycle(batches), setting)
 
 
+def bert_rows(setting: Setting) -> Round:
+    """Without `linear`, whose gain comes from processors on which MKL is slow."""
+    meter, batches = bert_batches(setting, kernels="plain")
+    return _training(meter, itertools.cycle(batches), setting)
+
+
 def squad_batches(setting: Setting, **options: Any) -> tuple[Meter, list[Any]]:
     source = public_data("squad/xquad.en.json")
     for name in ("train.json", "dev.json") if source else ():

@@ -1,4 +1,4 @@
-"""The tuned encoder layer: cuBLAS's products, with one fused kernel between each two.
+"""The tuned attention, and the layer around it: cuBLAS's products with fused kernels between.
 
 The residual stream is in 16 bits; norms, softmax and weights' gradients are summed in 32.
 """
@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from trainmark.benchmarks.bert import layer as plain
 from trainmark.benchmarks.bert.layer import Style, dropout_rate
 from trainmark.data.text.packing import Batch
+from trainmark.kernels.dropout import Draw
 from trainmark.kernels.fused.attention import Sequences, attend, attend_backward
-from trainmark.kernels.fused.dropout import Dropout
 from trainmark.kernels.fused.layer_norm import Normalised, add_norm, add_norm_backward
 from trainmark.kernels.fused.linear import History, Linears, Linears8, Linears16
 from trainmark.kernels.fused.operands import Gelu
@@ -19,40 +20,57 @@ from trainmark.kernels.operator import Target
 _PROJECT, _MERGE, _WIDEN, _NARROW = range(4)
 
 
-class _SelfAttention(torch.autograd.Function):
+class _Project(torch.autograd.Function):
     """Also hands `hidden` on to the residual, so that one product joins its two gradients."""
 
     @staticmethod
     def forward(
-        context: Any,
-        hidden: torch.Tensor,
-        own: Any,
-        linears: Linears,
-        sequences: Sequences,
-        *weights_then_biases: torch.Tensor,
+        context: Any, hidden: torch.Tensor, linears: Linears, *weights_then_biases: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         inputs = linears.inputs(_PROJECT, hidden)
         bias = torch.cat(weights_then_biases[3:]).to(hidden.dtype)
-        projected = linears.forward(_PROJECT, inputs, bias)
-        keys = 2 * sequences.heads * len(hidden)
-        dropout = Dropout.draw(dropout_rate(own.dropout), keys, hidden.device)
-        attended, log_sums = attend(projected, sequences, dropout)
-        context.save_for_backward(attended)
-        context.kept = linears, inputs.for_weights(), (log_sums, projected, sequences, dropout)
-        return attended, hidden
+        context.kept = linears, inputs.for_weights()
+        return linears.forward(_PROJECT, inputs, bias), hidden
 
     @staticmethod
-    def backward(context: Any, to_attended: torch.Tensor, to_hidden: torch.Tensor) -> Any:
-        linears, inputs, attention = context.kept
+    def backward(context: Any, to_projected: torch.Tensor, to_hidden: torch.Tensor) -> Any:
+        linears, inputs = context.kept
         del context.kept
-        to_projected = attend_backward(to_attended, *context.saved_tensors, *attention)
-        gradients = linears.gradients(_PROJECT, to_projected, with_sums=True)
+        gradients = linears.gradients(_PROJECT, to_projected.contiguous(), with_sums=True)
         return (
             linears.to_inputs(_PROJECT, gradients, add_to=to_hidden),
-            *(None, None, None),
+            None,
             *linears.to_weights(gradients, inputs).chunk(3),
             *gradients.column_sums.chunk(3),
         )
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, projected: torch.Tensor, sequences: Sequences, dropout: Draw
+    ) -> torch.Tensor:
+        attended, log_sums = attend(projected, sequences, dropout)
+        context.save_for_backward(attended, log_sums, projected)
+        context.settings = sequences, dropout
+        return attended
+
+    @staticmethod
+    def backward(context: Any, gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return (
+            attend_backward(gradients.contiguous(), *context.saved_tensors, *context.settings),
+            None,
+            None,
+        )
+
+
+def attention(
+    target: Target, projected: torch.Tensor, batch: Batch, dropout: float
+) -> torch.Tensor:
+    sequences = Sequences(batch["starts"], batch.groups[0].length, projected.shape[2])
+    rows = projected.flatten(1).contiguous()
+    attended: torch.Tensor = _Attend.apply(rows, sequences, Draw.of(dropout, target.device))
+    return attended
 
 
 class _FeedForward(torch.autograd.Function):
@@ -132,11 +150,10 @@ def encoder_layer(
         linears = Linears8(weights, target.dtype, target.memory[layer])
     else:
         linears = Linears16(weights, target.dtype)
-    sequences = Sequences(batch["starts"], batch.groups[0].length, own.num_attention_heads)
     biases = (part.bias for part in projections)
-    attended, hidden = _SelfAttention.apply(
-        hidden.to(target.dtype), own, linears, sequences, *stacked, *biases
-    )
+    projected, hidden = _Project.apply(hidden.to(target.dtype), linears, *stacked, *biases)
+    by_head = projected.view(len(projected), 3, own.num_attention_heads, -1)
+    attended = plain.attend(layer, by_head, batch)
     if rows is not None:
         attended, hidden = attended.index_select(0, rows), hidden.index_select(0, rows)
     output: torch.Tensor = _FeedForward.apply(

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from trainmark.benchmarks.bert.attention import attention_for
+from trainmark.benchmarks.bert.attention import attention
 from trainmark.data.text.packing import Batch
 from trainmark.kernels import needs
+from trainmark.kernels.dropout import DropoutAsFused
 from trainmark.kernels.linear import fp8_linear, linear
 from trainmark.kernels.operator import Operator
 
 _FUSED_ACTIVATIONS = ("gelu", "gelu_pytorch_tanh", "gelu_new")
-_FUSED_HEAD_WIDTHS = (16, 32, 64)
+_TUNED_HEAD_WIDTHS = (16, 32, 64)
 
 
 def project(layer: Any, hidden: torch.Tensor, in_fp8: bool) -> torch.Tensor:
@@ -23,6 +24,11 @@ def project(layer: Any, hidden: torch.Tensor, in_fp8: bool) -> torch.Tensor:
     bias = torch.cat([own.query.bias, own.key.bias, own.value.bias])
     projected = (fp8_linear if in_fp8 else linear)(hidden, weight, bias)
     return projected.view(hidden.shape[0], 3, own.num_attention_heads, -1)
+
+
+def attend(layer: Any, projected: torch.Tensor, batch: Batch) -> torch.Tensor:
+    form = attention if projected.shape[3] in _TUNED_HEAD_WIDTHS else attention.plain
+    return form(projected, batch, dropout_rate(layer.attention.self.dropout))
 
 
 def finish(layer: Any, context: torch.Tensor, hidden: torch.Tensor, in_fp8: bool) -> torch.Tensor:
@@ -58,10 +64,8 @@ def _encode(
             torch._dynamo.maybe_mark_dynamic(tokens, 0)
         return tokens
 
-    own = layer.attention.self
     projected = style.project(layer, any_length(hidden), style.in_fp8)
-    attend = attention_for(batch, own.attention_head_size)
-    context = attend(projected, dropout_rate(own.dropout))
+    context = attend(layer, projected, batch)
     if rows is not None:
         context, hidden = context.index_select(0, rows), hidden.index_select(0, rows)
     return style.finish(layer, any_length(context), any_length(hidden), style.in_fp8)
@@ -71,13 +75,16 @@ def dropout_rate(dropout: nn.Dropout) -> float:
     return dropout.p if dropout.training else 0.0
 
 
-def _without_dropout(form: Callable[..., torch.Tensor], layer: nn.Module, *rest: Any) -> Any:
-    return form(layer.eval(), *rest)
+def _on_one_mask(form: Callable[..., torch.Tensor], layer: Any, *rest: Any) -> Any:
+    """Let both forms drop the same hidden values. Attention's dropout has its own check."""
+    layer.attention.self.dropout.eval()
+    for part in (layer.attention.output, layer.output):
+        part.dropout = DropoutAsFused(dropout_rate(part.dropout))
+    return form(layer, *rest)
 
 
 def has_tuned_form(config: Any) -> bool:
-    head_width = config.hidden_size // config.num_attention_heads
-    return config.hidden_act in _FUSED_ACTIVATIONS and head_width in _FUSED_HEAD_WIDTHS
+    return config.hidden_act in _FUSED_ACTIVATIONS
 
 
 encoder_layer = Operator(
@@ -85,5 +92,5 @@ encoder_layer = Operator(
     _encode,
     "trainmark.benchmarks.bert.fused:encoder_layer",
     needs.triton_in_16_bits,
-    _without_dropout,
+    _on_one_mask,
 )

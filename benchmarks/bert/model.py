@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from trainmark.benchmarks.bert.layer import Style, encoder_layer, finish, has_tuned_form, project
 from trainmark.data.text.packing import Batch
+from trainmark.kernels.dropout import Dropout
 from trainmark.kernels.linear import linear
 
 _TENSOR_CORE_MULTIPLE = 64
@@ -18,6 +19,9 @@ class PackedBert(nn.Module):
         super().__init__()
         self.bert: Any = stock.bert
         self.config: Any = stock.config
+        for module in list(self.bert.modules()):
+            if isinstance(dropout := getattr(module, "dropout", None), nn.Dropout):
+                module.dropout = Dropout(dropout.p)
         self._style = Style(self.config.hidden_act, in_fp8)
         self._layer = encoder_layer if has_tuned_form(self.config) else encoder_layer.plain
 

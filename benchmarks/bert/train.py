@@ -1,6 +1,6 @@
 """What BERT pretraining gives the loop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from trainmark.benchmarks.bert import weights
 from trainmark.benchmarks.bert.data import find_corpus
+from trainmark.benchmarks.bert.layer import encoder_layer
 from trainmark.benchmarks.bert.loader import Batches, SequenceLoader, pack_samples
 from trainmark.benchmarks.bert.model import PretrainingModel
 from trainmark.benchmarks.bert.packaged import packaged_corpus
@@ -28,7 +29,7 @@ _PROBED_BYTES = 32 << 20
 
 
 class Bert(Workload[BertRecipe, Batch]):
-    _tunable = Tunable(operators=True)
+    _tunable = Tunable(operators=True, compile=True)
 
     def build_model(self) -> nn.Module:
         recipe, source = self.recipe, self._weights_source()
@@ -77,6 +78,9 @@ class Bert(Workload[BertRecipe, Batch]):
     def compile(self, model: nn.Module) -> None:
         assert isinstance(model, PretrainingModel)
         model.compile_layers()
+
+    def _compilable_parts(self, model: nn.Module) -> Mapping[str, Callable[[nn.Module], None]]:
+        return {encoder_layer.name: self.compile}
 
     def synthetic_batch(self, batch_size: int, number: int) -> Batch:
         random, sizes = np.random.default_rng([number, self.ranks.rank]), self._architecture

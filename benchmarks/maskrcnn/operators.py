@@ -1,6 +1,7 @@
 """The parts of Mask R-CNN that have a tuned form, in their plain one."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
@@ -8,6 +9,7 @@ from torchvision import ops
 
 from trainmark.benchmarks.maskrcnn import boxes
 from trainmark.kernels import needs
+from trainmark.kernels.comparison import shake
 from trainmark.kernels.operator import Operator
 
 _FUSED = "trainmark.kernels.fused"
@@ -31,8 +33,43 @@ def _convolve(
     return output.relu_() if relu else output
 
 
+def _with_random_norm(
+    form: Callable[..., torch.Tensor],
+    maps: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor,
+    residual: torch.Tensor | None,
+    scale: torch.Tensor | None,
+    *rest: Any,
+) -> torch.Tensor:
+    """A frozen norm without trained weights shifts by 0 and scales all channels alike."""
+    if scale is not None:
+        shake(bias, scale)
+    return form(maps, weight, bias, residual, scale, *rest)
+
+
+def _shape_of(
+    maps: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor,
+    residual: torch.Tensor | None,
+    scale: torch.Tensor | None,
+    stride: int,
+    relu: bool,
+) -> str:
+    """Leaves out the size of the maps, which changes from batch to batch."""
+    outputs, inputs, side, _ = weight.shape
+    shape = f"{side}x{side} from {inputs} to {outputs}"
+    return shape + f" at stride {stride}" * (stride > 1) + " with residual" * (residual is not None)
+
+
 _CONVOLVE = Operator(
-    "convolution", _convolve, f"{_FUSED}.convolution:convolve", needs.triton_in_16_bits
+    "convolution",
+    _convolve,
+    f"{_FUSED}.convolution:convolve",
+    needs.triton_in_16_bits,
+    _with_random_norm,
+    shape_of=_shape_of,
 )
 
 

@@ -36,7 +36,7 @@ _PASTERS = 12
 
 
 class MaskRcnn(Workload[MaskRcnnRecipe, Batch]):
-    _tunable = Tunable(operators=True)
+    _tunable = Tunable(operators=True, compile=True)
     _results: dict[str, Results] | None = None
 
     def build_model(self) -> nn.Module:

@@ -35,10 +35,27 @@ bottleneck = Operator(
 
 class BottleneckNetwork(ResNet):  # type: ignore[misc]
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        maps = stem(self.conv1, self.bn1, self.maxpool, images)
+        return self.classify(self.run_stem(images))
+
+    def run_stem(self, images: torch.Tensor) -> torch.Tensor:
+        return stem(self.conv1, self.bn1, self.maxpool, images)
+
+    def classify(self, maps: torch.Tensor) -> torch.Tensor:
         for stage in (self.layer1, self.layer2, self.layer3, self.layer4):
             for block in stage:
                 maps = bottleneck(block, maps)
         # This ReLU changes no value. It is there for the last block's backward pass.
         logits: torch.Tensor = self.fc(self.avgpool(maps.relu()).flatten(1))
         return logits
+
+
+def _compile_stem(network: Any) -> None:
+    network.run_stem = torch.compile(network.run_stem)
+
+
+def _compile_blocks(network: Any) -> None:
+    network.classify = torch.compile(network.classify)
+
+
+#: Each can be compiled while the other runs fused.
+COMPILABLE_PARTS = {stem.name: _compile_stem, bottleneck.name: _compile_blocks}

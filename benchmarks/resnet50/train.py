@@ -1,6 +1,7 @@
 """What ResNet-50 gives the loop."""
 
 import json
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import TypeVar
@@ -12,6 +13,7 @@ from torch.optim import Optimizer
 
 from trainmark.benchmarks.resnet50 import dali
 from trainmark.benchmarks.resnet50.model import build_classifier, build_pretrained
+from trainmark.benchmarks.resnet50.network import COMPILABLE_PARTS, BottleneckNetwork
 from trainmark.benchmarks.resnet50.recipe import ImageRecipe, ResNetRecipe
 from trainmark.config.departures import TRAINED_WEIGHTS
 from trainmark.data.extent import Extent
@@ -59,6 +61,11 @@ class ImageClassification(Workload[RecipeT, Batch]):
         model = build_classifier(self.recipe.model, self._outputs)
         load_exactly(model, tensors, source)
         return model
+
+    def _compilable_parts(self, model: nn.Module) -> Mapping[str, Callable[[nn.Module], None]]:
+        if isinstance(model, BottleneckNetwork):
+            return COMPILABLE_PARTS
+        return super()._compilable_parts(model)
 
     def synthetic_batch(self, batch_size: int, number: int) -> Batch:
         return synthetic_images(self, batch_size, self.recipe.image_size, self._outputs, number)

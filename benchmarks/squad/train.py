@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from trainmark.benchmarks.bert import weights
 from trainmark.benchmarks.bert.architectures import QUICK, architecture_of, hub_name
 from trainmark.benchmarks.bert.dali import deliver
+from trainmark.benchmarks.bert.layer import encoder_layer
 from trainmark.benchmarks.bert.vocabulary import find_vocabulary
 from trainmark.benchmarks.squad import generated
 from trainmark.benchmarks.squad.answers import Answer, best_answer, write_answers
@@ -44,7 +45,7 @@ _MEDIAN_LENGTH, _LENGTH_SPREAD = 162, 0.36
 
 
 class Squad(Workload[SquadRecipe, Batch]):
-    _tunable = Tunable(operators=True)
+    _tunable = Tunable(operators=True, compile=True)
     _foreign_tokenizer: Any = None
     _answers: dict[str, Answer] | None = None
 
@@ -108,6 +109,9 @@ class Squad(Workload[SquadRecipe, Batch]):
             model.compile_layers()
         else:
             model.compile(dynamic=True)
+
+    def _compilable_parts(self, model: nn.Module) -> Mapping[str, Callable[[nn.Module], None]]:
+        return {encoder_layer.name: self.compile}
 
     def synthetic_batch(self, batch_size: int, number: int) -> Batch:
         random, longest = np.random.default_rng([number, self.ranks.rank]), self.recipe.max_length

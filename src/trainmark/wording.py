@@ -50,11 +50,16 @@ def describe_share(share_of_peak: float, precision: str) -> str:
 
 
 def describe_kernels(kernels: list[dict[str, str]]) -> str:
+    """Name the implementation of the step, and then the form of each operator."""
+    forms = {kernel["name"]: kernel["chosen"] for kernel in kernels}
+    step = "compiled code" if forms.pop("compile", None) == "tuned" else "eager code"
+    if forms.pop("cuda_graphs", None) == "tuned":
+        step += " in CUDA graphs"
     by_form = {
-        form: ", ".join(kernel["name"] for kernel in kernels if kernel["chosen"] == form)
+        form: ", ".join(name for name, chosen in forms.items() if chosen == form)
         for form in ("tuned", "plain")
     }
-    return "; ".join(f"{form}: {names}" for form, names in by_form.items() if names)
+    return "; ".join([step, *(f"{form}: {names}" for form, names in by_form.items() if names)])
 
 
 def format_bytes(count: float) -> str:

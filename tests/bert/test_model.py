@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
+from torch.overrides import TorchFunctionMode
 
 from trainmark.benchmarks.bert import attention
 from trainmark.benchmarks.bert.architectures import ARCHITECTURES, Architecture
@@ -16,6 +18,8 @@ from trainmark.benchmarks.bert.train import Bert
 from trainmark.benchmarks.bert.weights import build_stock
 from trainmark.benchmarks.squad.model import AnsweringBert, span_loss
 from trainmark.data.text.packing import balanced_share, pack, place
+from trainmark.kernels.comparison import error_of
+from trainmark.kernels.operator import Target
 
 SMALL = Architecture(2, 32, 4, 64, 2048)
 CPU = torch.device("cpu")
@@ -78,9 +82,46 @@ def test_the_flash_call_matches_the_kernels_signature_in_both_directions(samples
     batch = place(pack_samples(samples(4), "cuda"), torch.device("meta"))
     shape = (len(batch["tokens"]), 3, 4, 64)
     projected = torch.empty(shape, device="meta", dtype=torch.bfloat16, requires_grad=True)
-    context = attention.flash_attention(batch)(projected, 0.1)
+    context = attention.flash_attention(projected, batch, 0.1)
     context.sum().backward()
     assert (context.shape, projected.grad.shape) == ((shape[0], 256), shape)
+
+
+def test_attention_with_dropout_on_a_cpu_equals_the_formula(samples):
+    """The run's own check reads the mask from the output, and holds the rest to the textbook."""
+    batch = place(pack_samples(samples(6), "cuda"), CPU)
+    assert any(group.is_padded for group in batch.groups)
+    projected = torch.randn(len(batch["tokens"]), 3, 2, 8, requires_grad=True)
+    operator = replace(attention.attention, tuned_path=f"{__name__}:grouped")
+    assert error_of(operator, Target(CPU, "fp32", torch.float32), (projected, batch, 0.1)) < 1
+
+
+def grouped(target, *arguments):
+    return attention.grouped_attention(*arguments)
+
+
+def test_cudnn_gets_dense_inputs_of_one_shape_whatever_the_count_of_tokens(samples):
+    """torch's cache of cuDNN plans goes by shape, and its backward pass assumes dense memory."""
+    calls = []
+
+    class Library(TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            if function is not torch.ops.aten._cudnn_attention_forward:
+                return function(*arguments, **keywords or {})
+            assert all(tensor.is_contiguous() for tensor in arguments[:3])
+            names = [formal.name for formal in function.default._schema.arguments]
+            given = dict(zip(names, arguments, strict=False))
+            assert (given["dropout_p"], given["compute_log_sumexp"]) == (0.1, True)
+            calls.append((given["query"].shape, given["max_q"], given["cum_seq_q"].dtype))
+            return (given["value"],)
+
+    for seed in range(3):
+        batch = place(pack_samples(samples(4, seed), "cuda"), CPU)
+        projected = torch.randn(len(batch["tokens"]), 3, 2, 8)
+        with Library():
+            context = attention.cudnn_attention(None, projected, batch, 0.1)
+        assert torch.equal(context, projected[:, 2].flatten(1))
+    assert set(calls) == {((4 * 512, 2, 8), 512, torch.int32)}
 
 
 def test_bert_large_has_its_published_size():

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,6 +13,7 @@ from trainmark.cluster import caches
 from trainmark.config.options import Options
 from trainmark.config.resolve import resolve
 from trainmark.results.tree import _set_up
+from trainmark.tasks import trial
 
 SMALL_MASKRCNN = ["maskrcnn", "--quick", "--loader=torch", "--workers=0", "--json"]
 
@@ -28,6 +31,25 @@ def test_a_closed_run_succeeds_only_where_the_rules_evaluate(
     assert (result["status"], result["submittable"]) == (status, status == "success")
     logged = log_events(result["run_folder"], "run_stop")[0]["metadata"]["status"]
     assert logged == status.replace("not_converged", "aborted")
+
+
+@pytest.mark.parametrize(("minutes", "division"), [(29, "closed"), (30, "open")])
+def test_a_set_up_beyond_the_rules_30_minutes_is_not_submittable(
+    cli, tmp_path, monkeypatch, minutes, division
+):
+    manifest = shutil.copytree(TOY, tmp_path / "toy") / "benchmark.toml"
+    manifest.write_text(f'mlperf_name = "resnet"\n{manifest.read_text().replace("2.0", "0.01")}')
+    monkeypatch.setenv("_TRAINMARK_CACHES_DROPPED", "1")
+    monkeypatch.setattr(trial, "time", SimpleNamespace(time=lambda: time.time() - 60 * minutes))
+    result = cli("run", manifest.parent, "--clear-caches", "--json").json
+    folder, reasons = result["run_folder"], result["not_submittable_because"]
+    started, stopped = (
+        log_events(folder, key)[0]["time_ms"] for key in ("init_start", "init_stop")
+    )
+    assert (stopped - started) // 60_000 == minutes
+    assert log_events(folder, "submission_division")[0]["value"] == division
+    assert (result["status"], result["submittable"]) == ("success", division == "closed")
+    assert ["set-up took 30 minutes" in reason for reason in reasons] == [True] * (minutes == 30)
 
 
 def test_mask_rcnn_can_train_on_from_its_last_step(cli):

@@ -2,6 +2,7 @@
 
 import json
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,10 +14,12 @@ from trainmark import RunError
 from trainmark.cluster import toolchain
 from trainmark.config.peaks import peak_flops
 from trainmark.kernels import comparison
-from trainmark.kernels.choice import Kernels, decide
+from trainmark.kernels.choice import Kernels, decide, decide_all, stored_selection
+from trainmark.kernels.evidence import OUT_OF_TIME, Evidence, Times, worst_of
 from trainmark.kernels.linear import through_onednn
 from trainmark.kernels.operator import Operator, Target
-from trainmark.kernels.survey import Evidence, survey
+from trainmark.kernels.survey import survey
+from trainmark.kernels.timing import best_seconds
 
 CPU = Target(torch.device("cpu"), "fp32", torch.float32)
 
@@ -39,6 +42,17 @@ def wrong_gradient(target, norm, values):
 
 def wrong_statistics(target, norm, values):
     norm.momentum = 0.11
+    return normalise(norm, values)
+
+
+def ignoring_its_weight(target, norm, values):
+    """Right for a new norm, whose weight is 1."""
+    return (norm(values) / norm.weight.detach()).tanh()
+
+
+def forgetting(target, norm, values):
+    """Right for a new norm, whose running mean is 0."""
+    norm.running_mean.zero_()
     return normalise(norm, values)
 
 
@@ -69,26 +83,29 @@ def tuned_is_faster(monkeypatch):
 
 @pytest.mark.usefixtures("tuned_is_faster")
 def test_a_right_and_faster_form_is_chosen_by_its_time_over_all_calls():
-    choice = decide("norm", [evidence_for(operator_with(right), calls=3)])
-    assert choice == ("norm", "tuned", "right and faster: 3.0 ms a step against 6.0 ms", False)
+    choice = decide("norm", evidence_for(operator_with(right), calls=3))
+    assert choice[:4] == ("norm", "tuned", "right and faster: 3.0 ms a step against 6.0 ms", False)
 
 
 @pytest.mark.usefixtures("tuned_is_faster")
-@pytest.mark.parametrize("tuned", [wrong_value, wrong_gradient, wrong_statistics, not_finite])
+@pytest.mark.parametrize(
+    "tuned",
+    [wrong_value, wrong_gradient, wrong_statistics, not_finite, ignoring_its_weight, forgetting],
+)
 def test_a_wrong_form_is_turned_down_however_fast(tuned):
-    choice = decide("norm", [evidence_for(operator_with(tuned))], was_tuned=True)
+    choice = decide("norm", evidence_for(operator_with(tuned)), earlier={"norm": ()})
     assert (choice.chosen, choice.is_fault) == ("plain", True)
     assert "times the allowed" in choice.why
 
 
 def test_a_form_that_raises_gives_way():
-    choice = decide("norm", [evidence_for(operator_with(crashing))])
-    assert choice[1:] == ("plain", "it failed with RuntimeError: no kernel image", True)
+    choice = decide("norm", evidence_for(operator_with(crashing)))
+    assert choice[1:4] == ("plain", "it failed with RuntimeError: no kernel image", True)
 
 
 def test_a_form_that_cannot_run_here_is_not_tried():
-    choice = decide("norm", [evidence_for(operator_with(crashing, "it needs a GPU"))])
-    assert choice[1:] == ("plain", "it needs a GPU", False)
+    choice = decide("norm", evidence_for(operator_with(crashing, "it needs a GPU")))
+    assert choice[1:4] == ("plain", "it needs a GPU", False)
 
 
 def test_each_work_gets_its_own_best_time(monkeypatch):
@@ -96,22 +113,65 @@ def test_each_work_gets_its_own_best_time(monkeypatch):
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
     durations = [iter([99, 5, 3, 4]), iter([99, 1, 7, 2])]
     works = [lambda own=own: now.__setitem__(0, now[0] + next(own)) for own in durations]
-    assert comparison.best_seconds(works, CPU.device) == [3, 1]
+    assert best_seconds(works, CPU.device) == [3, 1]
 
 
 @pytest.mark.parametrize(
     "other",
     [
-        Evidence(plain_s=2, tuned_s=1.95),
-        Evidence(error=1.5, plain_s=2, tuned_s=1),
+        Evidence(times={"": Times(2, 1.95)}),
+        Evidence(error=1.5, times={"": Times(2, 1)}),
         Evidence(failure="out of memory"),
         Evidence(obstacle="there is no C compiler"),
     ],
 )
 def test_one_rank_can_turn_a_form_down_for_all(other):
-    good = Evidence(error=0.5, plain_s=2, tuned_s=1)
-    assert decide("norm", [good, good]).chosen == "tuned"
-    assert decide("norm", [good, other]).chosen == decide("norm", [other, good]).chosen == "plain"
+    good = Evidence(error=0.5, times={"": Times(2, 1)})
+    by_ranks = [good, good], [good, other], [other, good]
+    chosen = [decide("norm", worst_of(by_rank)).chosen for by_rank in by_ranks]
+    assert chosen == ["tuned", "plain", "plain"]
+
+
+def test_an_operator_is_chosen_for_each_shape_apart_and_resumes_so(monkeypatch):
+    operator = replace(operator_with(wrong_value), shape_of=lambda _, values: f"{len(values)} rows")
+    # Summed over both shapes it would win, and displace the plain form where that is faster.
+    seconds = iter([[9, 1], [1, 2]])
+    monkeypatch.setattr(comparison, "best_seconds", lambda works, device: next(seconds))
+    monkeypatch.setattr(comparison, "error_of", lambda *arguments: 0)
+
+    def work():
+        return [operator(nn.Identity(), torch.zeros(rows)).mean().item() for rows in (2, 3)]
+
+    evidence, kernels = survey(work, CPU)["norm"], Kernels(CPU, "auto")
+    kernels.record(decide("norm", evidence))
+    with kernels.active():
+        assert work() == pytest.approx([0.01, 0])
+    assert "1 of 2 shapes" in kernels.choices["norm"].why
+    stored = stored_selection(json.loads(json.dumps(kernels.describe())))
+    assert decide("norm", evidence, stored).shapes == ("2 rows",)
+
+
+@pytest.mark.parametrize(
+    ("rival", "rival_s", "winner"),
+    [(right, 1, "rival"), (right, 3, "norm"), (wrong_value, 1, "norm"), (crashing, 1, "norm")],
+)
+def test_the_fastest_right_one_of_rivals_runs(rival, rival_s, winner, monkeypatch):
+    seconds = iter([[4, 2], [4, rival_s]])
+    monkeypatch.setattr(comparison, "best_seconds", lambda works, device: next(seconds))
+    operator = replace(operator_with(right), rivals=(replace(operator_with(rival), name="rival"),))
+    arguments, kernels, ran = (nn.BatchNorm1d(8), torch.randn(32, 8)), Kernels(CPU, "auto"), []
+    for choice in decide_all(survey(lambda: operator(*arguments), CPU)):
+        kernels.record(choice)
+    monkeypatch.setattr(Operator, "tuned", lambda self, *_: ran.append(self.name))
+    with kernels.active():
+        operator(*arguments)
+    assert ran == list(kernels.selection) == [winner]
+
+
+def test_nothing_is_compared_after_the_deadline():
+    operator = operator_with(crashing)
+    found = survey(lambda: operator(nn.Identity(), torch.ones(1)), CPU, time.monotonic() - 1)
+    assert decide("norm", found["norm"])[1:4] == ("plain", OUT_OF_TIME, False)
 
 
 @pytest.mark.parametrize(("mode", "shift"), [("tuned", 0.01), ("plain", 0), ("auto", 0)])

@@ -13,6 +13,7 @@ from torch import nn
 from torchvision.models.resnet import Bottleneck
 
 from trainmark.benchmarks.bert.architectures import Architecture
+from trainmark.benchmarks.bert.attention import attention
 from trainmark.benchmarks.bert.layer import Style, encoder_layer
 from trainmark.benchmarks.bert.weights import build_stock
 from trainmark.benchmarks.maskrcnn import boxes, operators
@@ -22,8 +23,8 @@ from trainmark.cluster.device import COMPUTE_TYPES, autocast, set_precision
 from trainmark.data.text.packing import pack, place
 from trainmark.kernels.adam import AdamSettings, lamb_step
 from trainmark.kernels.comparison import error_of
+from trainmark.kernels.dropout import Draw
 from trainmark.kernels.fused.attention import Sequences, attend, attend_backward
-from trainmark.kernels.fused.dropout import Dropout
 from trainmark.kernels.fused.layer_norm import add_norm, add_norm_backward
 from trainmark.kernels.operator import Target
 
@@ -79,7 +80,8 @@ def test_bottleneck(precision, inputs, width, stride):
         convolution = nn.Conv2d(inputs, 4 * width, 1, stride, bias=False)
         shortcut = nn.Sequential(convolution, nn.BatchNorm2d(4 * width))
     block = randomised(Bottleneck(inputs, width, stride, shortcut))
-    assert_right(bottleneck, precision, block, maps(precision, 3, inputs, 7, 9))
+    # With fewer pixels, one ReLU that rounding flips in only one form outweighs all other error.
+    assert_right(bottleneck, precision, block, maps(precision, 7, inputs, 7, 9))
 
 
 def packed(*lengths):
@@ -132,10 +134,11 @@ def test_encoder_layer_in_fp8(monkeypatch):
             assert error_of(operator, Target(DEVICE, "fp8", torch.float16), arguments) < 1
 
 
-def kept(row_keys, column_keys, rate):
-    """The hash, in Python's own whole numbers."""
-    mixed = (row_keys.long()[..., :, None] ^ column_keys.long()[..., None, :]) * 0x9E3779B1
-    return (mixed + 2**31) % 2**32 >= int(rate * 2**32)
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_attention(precision, dropout):
+    projected = torch.randn(148, 3, 2, 32, device=DEVICE).to(COMPUTE_TYPES[precision])
+    assert_right(attention, precision, projected.requires_grad_(), packed(83, 64, 1), dropout)
 
 
 def assert_near(found, expected):
@@ -146,17 +149,17 @@ def test_attention_drops_the_same_weights_in_both_directions():
     lengths, heads, width, rate = [150, 64, 3], 2, 64, 0.25
     sequences = Sequences(packed(*lengths)["starts"], max(lengths), heads)
     projected = torch.randn(sum(lengths), 3 * heads * width, device=DEVICE).half()
-    dropout = Dropout.draw(rate, 2 * heads * len(projected), DEVICE)
+    dropout = Draw.of(rate, DEVICE)
     contexts, log_sums = attend(projected, sequences, dropout)
     gradients = torch.randn_like(contexts)
     found = attend_backward(gradients, contexts, log_sums, projected, sequences, dropout)
 
     exact, expected = projected.double().requires_grad_(), []
-    keys = dropout.keys.view(heads, 2, -1).split(lengths, dim=2)
-    for part, own_keys in zip(exact.split(lengths), keys, strict=True):
+    masks = torch.stack([dropout.mask(len(projected), max(lengths), head) for head in range(heads)])
+    for part, mask in zip(exact.split(lengths), masks.split(lengths, dim=1), strict=True):
         query, key, value = part.view(-1, 3, heads, width).permute(1, 2, 0, 3)
         weights = (query @ key.mT / width**0.5).softmax(dim=2)
-        weights = weights * kept(own_keys[:, 0], own_keys[:, 1], rate) / (1 - rate)
+        weights = weights * mask[:, :, : len(part)] / (1 - rate)
         expected.append((weights @ value).transpose(0, 1).flatten(1))
     assert_near(contexts, torch.cat(expected))
     assert_near(found, *torch.autograd.grad(torch.cat(expected), exact, gradients.double()))
@@ -169,7 +172,7 @@ def test_the_norm_drops_the_same_values_in_both_directions():
     output, saved = add_norm(values.clone(), bias, 0.25, residual, norm)
     to_values, to_residual, vectors = add_norm_backward(gradients, None, norm, saved)
 
-    mask = kept(saved.dropout.keys[96:], saved.dropout.keys[:96], 0.25)
+    mask = saved.dropout.mask(37, 96)
     expected = norm.double()((inputs[0] + inputs[2]) * mask / 0.75 + inputs[1])
     assert_near(output, expected)
     wanted = torch.autograd.grad(expected, [*inputs, *norm.parameters()], gradients.double())
@@ -177,21 +180,10 @@ def test_the_norm_drops_the_same_values_in_both_directions():
         assert_near(found, own)
 
 
-def test_dropout_is_as_random_as_independent_draws():
-    keys = Dropout.draw(0.1, 4096, DEVICE).keys
-    dropped = (~kept(keys[:2048], keys[2048:], 0.1)).double()
-    noise = (dropped - 0.1) / 0.3
-    assert abs(noise.mean()) < 4 / 2048
-    # Rows that shared a pattern would correlate, and that would widen this spread.
-    for own in (noise, noise.T):
-        correlations = (own @ own.T / 2048**0.5)[~torch.eye(2048, dtype=torch.bool)]
-        assert correlations.std().item() == pytest.approx(1, abs=0.02)
-        assert (own.sum(dim=1) / 2048**0.5).std().item() == pytest.approx(1, abs=0.07)
-
-
-@pytest.mark.parametrize("overflow", [None, 0.0, 1.0])
-def test_lamb(overflow):
-    shapes = [(3, 5), (300, 111), (8, 4, 3, 3), (2, 2)]
+@pytest.mark.parametrize(("overflow", "width"), [(None, 5), (0.0, 5), (1.0, 5), (None, 4)])
+def test_lamb(overflow, width):
+    """Where 4 divides every size, the kernel takes wider loads."""
+    shapes = [(3, width), (300, 111), (8, 4, 3, 3), (2, 2)]
     tensors = [[torch.rand(shape, device=DEVICE) for shape in shapes] for _ in range(4)]
     tensors[0][3].zero_()
     tensors.append([torch.full((), 2.0, device=DEVICE) for _ in shapes])

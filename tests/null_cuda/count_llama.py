@@ -39,7 +39,7 @@ def count(case):
         "case": case,
         "peak_allocated_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1),
         "estimated_gib": memory_gb(plan),
-        "tokens_per_s": round(1000 * tokens / step["best_case_ms"]),
+        "tokens": tokens,
         "kernels": meter.trainer.kernels.describe(),
     }
 

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trainmark.cli.arguments import Parser, duration_s, options_of
+from trainmark.cli.arguments import Parser, duration_s, names, options_of
 from trainmark.cli.command import Command, Output, table
 from trainmark.config.launcher import Placement, launched_placement
 
@@ -15,23 +15,17 @@ if TYPE_CHECKING:
 _LEVELS = ("gpu", "node", "pair")
 
 
-def _names(text: str) -> list[str]:
-    if names := [name.strip() for name in text.split(",") if name.strip()]:
-        return names
-    raise argparse.ArgumentTypeError("it is empty")
-
-
 def _levels(text: str) -> list[str]:
-    names = _names(text.lower())
-    if unknown := [name for name in names if name not in _LEVELS]:
+    asked = names(text.lower())
+    if unknown := [name for name in asked if name not in _LEVELS]:
         raise argparse.ArgumentTypeError(f"{unknown[0]!r} is none of {', '.join(_LEVELS)}")
-    return [level for level in _LEVELS if level in names]
+    return [level for level in _LEVELS if level in asked]
 
 
 def _configure(parser: Parser) -> None:
     add = parser.add_argument
     add("--out", required=True, metavar="DIR", help="where to write, or to go on")
-    add("--benchmarks", type=_names, metavar="BENCH,...", help="default: those of MLPerf")
+    add("--benchmarks", type=names, metavar="BENCH,...", help="default: those of MLPerf")
     add(
         "--each",
         type=_levels,

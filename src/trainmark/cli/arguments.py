@@ -29,6 +29,12 @@ def _switch(help: str) -> dict[str, Any]:
     return {"action": "store_true", "help": help}
 
 
+def names(text: str) -> list[str]:
+    if listed := [name.strip() for name in text.split(",") if name.strip()]:
+        return listed
+    raise argparse.ArgumentTypeError("it is empty")
+
+
 def duration_s(text: str) -> float:
     match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(s|m|min|h|d)", text.strip().lower())
     if not match or not float(match[1]):
@@ -104,8 +110,8 @@ class Parser(argparse.ArgumentParser):
         choices = ", ".join(builtin_folders())
         self.add_argument("benchmark", metavar="BENCH", help=f"{choices}, or a benchmark's folder")
 
-    def add_options(self, names: Iterable[str]) -> None:
-        for name in names:
+    def add_options(self, wanted: Iterable[str]) -> None:
+        for name in wanted:
             self.add_argument(f"--{name}", default=None, **OPTIONS[name])
 
 

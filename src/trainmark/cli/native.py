@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from trainmark import __version__
-from trainmark.cli import accept, data, diagnose, doctor, results, throughput, training
+from trainmark.cli import accept, data, diagnose, doctor, results, selftest, throughput, training
 from trainmark.cli.arguments import Parser
 from trainmark.cli.command import Command
 
@@ -13,6 +13,7 @@ COMMANDS = (
     *throughput.COMMANDS,
     *diagnose.COMMANDS,
     *doctor.COMMANDS,
+    *selftest.COMMANDS,
     *accept.COMMANDS,
     *results.COMMANDS,
 )

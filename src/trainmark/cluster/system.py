@@ -26,7 +26,7 @@ _PACKAGES = ("torchvision", "transformers", "mlperf-logging", "nvidia-dali-cuda1
 def describe_system(plan: Plan, ranks: Ranks) -> dict[str, Any]:
     nodes = ranks.gather(describe_node() if ranks.local_rank == 0 else None)
     shares = ranks.gather(
-        [_describe_device(ranks, own) for own in driven_devices(plan, ranks.device)]
+        [describe_device(ranks, own) for own in driven_devices(plan, ranks.device)]
     )
     return {
         "format_version": FORMAT_VERSION,
@@ -87,7 +87,7 @@ def _processors() -> list[dict[str, str]]:
     return [{key.strip(): value.strip() for key, _, value in block} for block in pairs]
 
 
-def _describe_device(ranks: Ranks, device: torch.device) -> dict[str, Any]:
+def describe_device(ranks: Ranks, device: torch.device) -> dict[str, Any]:
     described = {"rank": ranks.rank, "host": socket.gethostname(), "kind": device.type}
     if hasattr(os, "sched_getaffinity"):
         described["cpus"] = sorted(os.sched_getaffinity(0))

@@ -26,14 +26,14 @@ def is_host_bound(step: Callable[[], object], device: torch.device) -> bool:
     return launched_s > _HOST_BOUND_SHARE * (time.perf_counter() - started)
 
 
-def graphed(model: nn.Module, step: Callable[[], object], autocast: Context) -> nn.Module:
-    """A module that replays `model` on inputs like those that `step` gives it."""
+def graphed(model: nn.Module, step: Callable[[nn.Module], object], autocast: Context) -> nn.Module:
+    """A module that replays `model` on inputs like those that `step` gives a module."""
     inputs: list[torch.Tensor] = []
-    # A capture that fails midway can spoil torch's state, and waiting is the usual cause.
-    with model.register_forward_pre_hook(lambda _, given: inputs.extend(given)), _never_waiting():
-        step()
-    model.zero_grad()
     module = _UnderAutocast(model, autocast)
+    # A capture that fails midway can spoil torch's state, and waiting is the usual cause.
+    with module.register_forward_pre_hook(lambda _, given: inputs.extend(given)), _never_waiting():
+        step(module)
+    model.zero_grad()
     # Leaving the stream's context restores it, which a failed capture would not.
     with torch.cuda.stream(torch.cuda.current_stream()):
         torch.cuda.make_graphed_callables(module, tuple(own.clone() for own in inputs))

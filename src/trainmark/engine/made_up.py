@@ -1,7 +1,7 @@
 """A workload that trains another one's model on made-up batches."""
 
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +75,9 @@ class MadeUpData(Workload[Any, Any]):
 
     def close(self) -> None:
         self._real.close()
+
+    def _compilable_parts(self, model: nn.Module) -> Mapping[str, Callable[[nn.Module], None]]:
+        return self._real._compilable_parts(model)
 
     def _unusual_batches(self) -> Iterator[Any]:
         return self._real._unusual_batches()

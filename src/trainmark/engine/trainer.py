@@ -1,8 +1,8 @@
 """Model, optimizer and precision: everything that one optimizer step touches."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -15,10 +15,11 @@ from trainmark.config.layout import Site
 from trainmark.config.options import SEED_LIMIT
 from trainmark.config.sharded_recipe import ShardedRecipe
 from trainmark.engine.parallelism import choose_parallelism
+from trainmark.engine.race import COMPILE
 from trainmark.engine.shards import keeping_weights
-from trainmark.engine.tuning import Tuner
+from trainmark.engine.tuning import BUDGET_S, Tuner
 from trainmark.engine.workload import Evaluation, Workload
-from trainmark.kernels.choice import Choice, Kernels
+from trainmark.kernels.choice import Choice, Kernels, Selection
 from trainmark.kernels.operator import Target
 
 # DDP lays out its buckets after one step, and compilation and cuDNN settle by the third.
@@ -31,9 +32,15 @@ _SEED_SPACING = 0x9E3779B1
 
 class Trainer:
     def __init__(
-        self, workload: Workload[Any, Any], earlier: Mapping[str, bool] | None = None
+        self,
+        workload: Workload[Any, Any],
+        earlier: Selection | None = None,
+        budget_s: float = BUDGET_S,
     ) -> None:
-        """`earlier` says which kernels were tuned before a run was resumed."""
+        """`earlier` says which kernels were tuned before a run was resumed.
+
+        `budget_s` limits the search for the fastest code.
+        """
         self.workload = workload
         self._plan, self._ranks, self._device = workload.plan, workload.ranks, workload.device
         torch.manual_seed(workload.seed)
@@ -45,17 +52,19 @@ class Trainer:
         target = Target(self._device, precision, COMPUTE_TYPES[precision])
         self.kernels = Kernels(target, self._plan.kernels)
         self.parallelism = choose_parallelism(self._plan, self._ranks)
-        tuned = self._tuned(earlier)
+        tuned = self._tuned(earlier, budget_s)
         self.optimizer = self._new_optimizer()
         self.scaler = self._new_scaler()
         self._trained = self.parallelism.wrap(tuned)
         self._one = torch.ones((), device=self._device)
+        self._is_warm = False
         self._seed_rank()
 
     def forward(self, batch: Any, is_last: bool) -> torch.Tensor:
         """One micro-batch's share of the loss. Ranks exchange gradients only after the last."""
         exchange = nullcontext() if is_last else self.parallelism.skipping_exchange()
-        with exchange, self.kernels.active(), autocast(self._device, self._plan.precision):
+        mixed = autocast(self._device, self._plan.precision)
+        with exchange, self._compiling_stance(), self.kernels.active(), mixed:
             loss = self.workload.loss(self._trained, batch)
         return loss.float() / self._plan.accumulation
 
@@ -103,6 +112,7 @@ class Trainer:
         self.kernels.target.memory.clear()
         self.optimizer = self._new_optimizer()
         self.scaler = self._new_scaler()
+        self._is_warm = True
         self._seed_rank()
         synchronize(self._device)
 
@@ -144,15 +154,22 @@ class Trainer:
         total = self._ranks.sum([counter.get_total_flops()])[0]
         return total / (len(chosen) * batch_size * self._ranks.world_size)
 
-    def _tuned(self, earlier: Mapping[str, bool] | None) -> nn.Module:
+    def _tuned(self, earlier: Selection | None, budget_s: float) -> nn.Module:
         if self._plan.compile:
             # Code that was compiled for other shapes would make these dynamic.
             torch.compiler.reset()
             self.workload.compile(self.model)
-            self.kernels.choices["compile"] = Choice("compile", "tuned", "it was asked for")
+            self.kernels.record(Choice(COMPILE, "tuned", "it was asked for"))
         if self.kernels.mode == "plain" or not self.workload._tunable.operators:
             return self.model
-        return Tuner(self.workload, self.model, self.kernels, earlier).tune()
+        return Tuner(self.workload, self.model, self.kernels, earlier, budget_s).tune()
+
+    def _compiling_stance(self) -> AbstractContextManager[Any]:
+        """A shape that the warm-up did not meet runs eagerly: compiling it would be timed."""
+        if self._is_warm and COMPILE in self.kernels.selection:
+            stance: AbstractContextManager[Any] = torch.compiler.set_stance("eager_on_recompile")
+            return stance
+        return nullcontext()
 
     def _in_evaluation_mode(self, work: Callable[[nn.Module], Any]) -> Any:
         """In plain forms, so that a score never rests on a tuned kernel."""

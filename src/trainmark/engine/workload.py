@@ -51,9 +51,9 @@ class Tunable:
     optimizer: bool = True
     #: Channels first, for a workload that gives its images the layout `_layout`.
     layout: bool = False
-    #: The whole model, whose shapes must be static.
+    #: The parts that `_compilable_parts` names.
     compile: bool = False
-    #: Likewise; the model must also take only tensors.
+    #: The whole model, which must take only tensors, of static shapes.
     cuda_graphs: bool = False
     #: Its layers talk between ranks, so no rank can give up a step on its own.
     has_collectives: bool = False
@@ -123,6 +123,14 @@ class Workload(ABC, Generic[RecipeT, BatchT]):
     def compile(self, model: nn.Module) -> None:
         """Compile the model, or its parts, in place."""
         model.compile(mode="reduce-overhead" if self.recipe.engine.cuda_graphs else None)
+
+    def _compilable_parts(self, model: nn.Module) -> Mapping[str, Callable[[nn.Module], None]]:
+        """What compiles each part of a model in place, for the race before a run.
+
+        A part that takes the place of an operator has that operator's name. Each function gets a
+        shallow copy of the model, and must change none of its submodules.
+        """
+        return {"model": self.compile}
 
     def _unusual_batches(self) -> Iterator[BatchT]:
         """Made-up batches whose shapes must be met before the clock. As many on each rank."""

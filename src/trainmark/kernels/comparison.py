@@ -2,7 +2,6 @@
 
 import copy
 import math
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,7 +11,9 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
+from trainmark.kernels.evidence import Times
 from trainmark.kernels.operator import Operator, Target
+from trainmark.kernels.timing import best_seconds
 
 #: Relative to a tensor's norm. Two roundings to each format stay well inside these.
 _TOLERANCES = {"fp32": 1e-4, "tf32": 3e-3, "fp16": 3e-3, "bf16": 2e-2, "fp8": 5e-2}
@@ -20,35 +21,65 @@ _TOLERANCES = {"fp32": 1e-4, "tf32": 3e-3, "fp16": 3e-3, "bf16": 2e-2, "fp8": 5e
 _TIMES_PLAIN_ERROR = 3
 # Small enough that a weight's gradient, summed over millions of pixels, fits in fp16.
 _GRADIENT_SIZE = 1 / 16
-_ROUNDS, _CALLS_IN_A_ROUND = 3, {"cuda": 4, "cpu": 1}
 
 
 class Comparison(NamedTuple):
     #: The worst tensor's error as a share of what is allowed, so above 1 is wrong.
     error: float
-    plain_s: float
-    tuned_s: float
+    times: Times
 
 
 def compare(operator: Operator[Any], target: Target, arguments: tuple[Any, ...]) -> Comparison:
     """Leaves the arguments as they were."""
     error = error_of(operator, target, arguments)
-    own = _copied(arguments)
+    copies = _copied(arguments)
     forms = operator.plain, partial(operator.tuned, target)
-    plain_s, tuned_s = best_seconds([_both_ways(form, own) for form in forms], target.device)
-    return Comparison(error, plain_s, tuned_s)
+    seconds = best_seconds([_both_ways(form, copies) for form in forms], target.device)
+    return Comparison(error, Times(*seconds))
 
 
 def error_of(operator: Operator[Any], target: Target, arguments: tuple[Any, ...]) -> float:
     """Of outputs, gradients and buffers, against the plain form in strict fp32."""
+    tuned_form = partial(_seeded, partial(operator.tuned, target))
+    plain_form: Callable[..., Any] | None = partial(_seeded, operator.plain)
+    if operator.plain_like:
+        plain_form = operator.plain_like(tuned_form, *arguments)
+    if plain_form is None:
+        return math.inf
     with _in_strict_fp32(target.device):
-        exact = _outcome(operator, operator.plain, _copied(arguments, widen=True))
+        exact = _outcome(operator, plain_form, _shaken(_copied(arguments, widen=True)))
     if not any(tensor.any() for tensor in exact if tensor.ndim):
         return math.inf  # a form that wrote nothing would agree
-    plain = _outcome(operator, operator.plain, _copied(arguments))
-    tuned = _outcome(operator, partial(operator.tuned, target), _copied(arguments))
+    plain = _outcome(operator, plain_form, _shaken(_copied(arguments)))
+    tuned = _outcome(operator, tuned_form, _shaken(_copied(arguments)))
     tolerance = operator.tolerance or _TOLERANCES[target.precision]
     return max(_error(*tensors, tolerance) for tensors in zip(exact, plain, tuned, strict=True))
+
+
+def _seeded(form: Callable[..., Any], *arguments: Any) -> Any:
+    torch.manual_seed(0)
+    return form(*arguments)
+
+
+def _shaken(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Norms start as 1 and 0, and biases as 0, which would hide a form that ignores them."""
+    modules = _modules_in(arguments)
+    shake(
+        *(tensor for tensor in _tensors_in(arguments) if tensor.requires_grad and tensor.ndim == 1),
+        *(weight for module in modules for weight in module.parameters() if weight.ndim == 1),
+        *(buffer for module in modules for buffer in module.buffers() if buffer.ndim == 1),
+    )
+    return arguments
+
+
+@torch.no_grad()
+def shake(*tensors: torch.Tensor) -> None:
+    """Fill tensors with random values, a sixth of them negative, and the same on every call."""
+    random = torch.Generator().manual_seed(0)
+    for tensor in tensors:
+        # Exact in both 16-bit types, so that a widened copy has the same values.
+        values = torch.normal(0.5, 0.5, tensor.shape, generator=random).bfloat16()
+        tensor.copy_(values)
 
 
 def _error(
@@ -97,24 +128,6 @@ def _backward(
     inputs = [tensor for tensor in (*_tensors_in(arguments), *weights) if tensor.requires_grad]
     with torch.autocast(gradients[0].device.type, enabled=False):
         return torch.autograd.grad([own for own in outputs if own.requires_grad], inputs, gradients)
-
-
-def best_seconds(works: list[Callable[[], object]], device: torch.device) -> list[float]:
-    """In turns, so that a busy moment does not hit just one. The first calls are not counted."""
-    for work in works:
-        work()
-    rounds = [[_seconds(work, device) for work in works] for _ in range(_ROUNDS)]
-    return [min(seconds) for seconds in zip(*rounds, strict=True)]
-
-
-def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    calls, wait = _CALLS_IN_A_ROUND[device.type], torch.get_device_module(device).synchronize
-    wait(device)
-    started = time.perf_counter()
-    for _ in range(calls):
-        work()
-    wait(device)
-    return (time.perf_counter() - started) / calls
 
 
 def signature(arguments: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -28,6 +28,15 @@ def cudnn_attention(target: Target) -> str:
     return "" if torch.backends.cuda.cudnn_sdp_enabled() else "it is switched off in torch"
 
 
+def packed_cudnn_attention(target: Target) -> str:
+    """Only where torch's own `varlen_attn` trusts cuDNN with sequences that lie end to end."""
+    if lack := cudnn_attention(target):
+        return lack
+    generation, _ = torch.cuda.get_device_capability(target.device)
+    is_met = generation in (9, 10) and (torch.backends.cudnn.version() or 0) >= 91800
+    return "" if is_met else "it needs cuDNN 9.18, and a GPU of compute capability 9 or 10"
+
+
 def cpu_in_fp32(target: Target) -> str:
     is_met = target.device.type == "cpu" and target.precision == "fp32"
     return "" if is_met else "it is for fp32 on a CPU"

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from trainmark.config.record import Precision
+from trainmark.kernels.evidence import ANY_SHAPE
 
 Output = TypeVar("Output")
 #: Decides which form of an operator runs, and runs it.
@@ -46,10 +47,17 @@ class Operator(Generic[Output]):
     tuned_path: str
     #: Why the tuned form cannot run on a target; empty if it can.
     obstacle: Callable[[Target], str]
-    #: Calls a form so that the two must agree, such as without dropout. May change its arguments.
+    #: Calls a form so that the two must agree, such as on one mask. May change its arguments.
     comparably: Callable[..., Any] = _call
     #: The relative error allowed besides the plain form's own, if not the precision's usual one.
     tolerance: float | None = None
+    #: Names the shape of a call, for an operator that is chosen for each shape apart.
+    shape_of: Callable[..., str] = lambda *arguments: ANY_SHAPE
+    #: For a tuned form that draws its own dropout. Given that form and a call's arguments, it
+    #: returns a plain form that drops the same values, or None if the draws cannot be right.
+    plain_like: Callable[..., Callable[..., Output] | None] | None = None
+    #: Other tuned forms of the same plain one.
+    rivals: tuple["Operator[Output]", ...] = ()
 
     def __call__(self, *arguments: Any) -> Output:
         if torch.compiler.is_compiling() or (dispatch := _dispatch.get()) is None:

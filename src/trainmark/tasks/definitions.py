@@ -73,3 +73,36 @@ class Doctor(Task[list[Finding]]):
         from trainmark.tasks.measure.doctor import examine
 
         return examine(plan, ranks)
+
+
+@dataclass(frozen=True)
+class SelftestJob(Task[None]):
+    """Leaves its findings in files, which outlast a crash."""
+
+    folder: Path
+    #: A reading of `time.monotonic`, which all processes of a machine share.
+    deadline: float
+
+    @property
+    def entry_file(self) -> Path:
+        return self.folder / "entry.json"
+
+    @property
+    def stack_file(self) -> Path:
+        return self.folder / "stack.txt"
+
+
+class DescribeMachine(SelftestJob):
+    def perform(self, plan: Plan, ranks: "JoinedRanks") -> None:
+        from trainmark.tasks.measure.selftest_jobs import describe_machine, leaving_a_stack
+
+        with leaving_a_stack(self.stack_file, self.deadline):
+            describe_machine(plan, ranks, self.entry_file)
+
+
+class MeasureVariant(SelftestJob):
+    def perform(self, plan: Plan, ranks: "JoinedRanks") -> None:
+        from trainmark.tasks.measure.selftest_jobs import leaving_a_stack, measure_variant
+
+        with leaving_a_stack(self.stack_file, self.deadline):
+            measure_variant(plan, ranks, self.entry_file, self.deadline)

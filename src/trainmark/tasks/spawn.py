@@ -3,6 +3,7 @@
 Unlike torchrun it keeps the exit code, and it meets through a file, so it needs no free port.
 """
 
+import math
 import os
 import pickle
 import signal
@@ -26,7 +27,12 @@ JOB_FILE, OUTCOME_FILE = "job.pickle", "outcome.pickle"
 _GRACE_S = 15.0
 
 
-def spawn(task: Task[Outcome], plan: Plan) -> Outcome:
+class OutOfTimeError(RunError):
+    """The job was killed at its deadline."""
+
+
+def spawn(task: Task[Outcome], plan: Plan, deadline: float = math.inf) -> Outcome:
+    """`deadline` is a reading of `time.monotonic`."""
     # Only this user can write to the folder, so what is unpickled from it is this job's own.
     with tempfile.TemporaryDirectory(prefix="trainmark-") as name:
         folder = Path(name)
@@ -35,7 +41,7 @@ def spawn(task: Task[Outcome], plan: Plan) -> Outcome:
         try:
             with handling_stop_signals(job.forward):
                 job.start(plan.devices)
-                first_dead = job.wait()
+                first_dead = job.wait(deadline)
             # Rank 0 writes the outcome only after all ranks have finished their work.
             if first_dead is not None and not (folder / OUTCOME_FILE).exists():
                 raise job.failure(first_dead)
@@ -79,14 +85,16 @@ class _Job:
         for worker in self._workers:
             worker.send_signal(number)
 
-    def wait(self) -> int | None:
+    def wait(self, deadline: float) -> int | None:
         """The first rank to fail, if any."""
-        first_dead, deadline = None, float("inf")
-        while time.monotonic() < deadline:
+        first_dead, grace_end = None, math.inf
+        while time.monotonic() < grace_end:
+            if time.monotonic() > deadline:
+                raise OutOfTimeError("The job did not end in time.")
             codes = [worker.poll() for worker in self._workers]
             failed = sorted((code, rank) for rank, code in enumerate(codes) if code)
             if failed and first_dead is None:
-                first_dead, deadline = failed[0][1], time.monotonic() + _GRACE_S
+                first_dead, grace_end = failed[0][1], time.monotonic() + _GRACE_S
                 if -failed[0][0] in self._forwarded:
                     break
             if codes.count(None) == (len(self._stopped_ranks()) if failed else 0):

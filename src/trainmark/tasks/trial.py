@@ -28,6 +28,7 @@ from trainmark.engine.trainer import COUNTED_BATCH, Trainer
 from trainmark.engine.workload import DataSummary, Workload, make_workload
 from trainmark.errors import InputError, RunError, StoppedError, explain
 from trainmark.files import read_json, write_json
+from trainmark.kernels.choice import Selection, stored_selection
 from trainmark.observe.events import Observer, RunStart
 from trainmark.observe.metrics import MetricsLog
 from trainmark.observe.mllog import MLLog
@@ -39,6 +40,8 @@ from trainmark.results.likeness import own_traits
 from trainmark.results.result import Result, Status
 from trainmark.tasks.keeper import Keeper
 from trainmark.tasks.summary import describe_rank, summarise
+
+_MOST_SET_UP_MINUTES = 30
 
 
 class Trial:
@@ -119,7 +122,10 @@ class Trial:
         trainer.warm_up()
         checkpoints = Checkpoints(self._folder.checkpoints, ranks, self._note)
         self._restore(trainer, checkpoints)
-        self._system = describe_system(plan, ranks) | {"kernels": trainer.kernels.describe()}
+        self._system = describe_system(plan, ranks) | {
+            "kernels": trainer.kernels.describe(),
+            "kernel_check": trainer.kernels.describe_evidence(),
+        }
         caches_cleared = plan.options.clear_caches and self._clear_caches()
 
         self._telemetry.start(lambda: clock.elapsed_s)
@@ -127,6 +133,7 @@ class Trial:
         clock.start()
         state = self._state
         state.run_start_ms = state.run_start_ms or clock.start_ms
+        self._check_set_up_time()
         with clock.phase("data_wait"), waiting_for_data():
             data = workload.open_data()
         schedule = plan.schedule(data.train_samples)
@@ -189,15 +196,14 @@ class Trial:
         if self._plan.recipe.engine.epoch_checkpoints and is_end_of_epoch:
             self._loop.save(required=True, name=f"epoch_{epoch}.pt")
 
-    def _earlier_kernels(self) -> dict[str, bool] | None:
+    def _earlier_kernels(self) -> Selection | None:
         if not self._is_resumed:
             return None
         path = self._folder.system
         system: dict[str, Any] = self._ranks.from_main(
             lambda: read_json(path) if path.exists() else {}
         )
-        listed = system.get("kernels", [])
-        return {kernel["name"]: kernel["chosen"] == "tuned" for kernel in listed}
+        return stored_selection(system.get("kernels", []))
 
     def _restore(self, trainer: Trainer, checkpoints: Checkpoints) -> None:
         if self._is_resumed:
@@ -221,6 +227,17 @@ class Trial:
         if not is_cold:
             self._departures.append("the page cache could not be cleared on every node")
         return is_cold
+
+    def _check_set_up_time(self) -> None:
+        """By rank 0's clock, which the log shows."""
+        state = self._state
+        minutes = self._ranks.from_main(lambda: (state.run_start_ms - state.init_start_ms) / 60e3)
+        if minutes >= _MOST_SET_UP_MINUTES:
+            reason = (
+                f"the set-up took {minutes:.0f} minutes, and the rules allow {_MOST_SET_UP_MINUTES}"
+            )
+            self._departures.append(reason)
+            self._note(f"This run is not submittable, as {reason}.")
 
     def _check_can_continue(self, data: DataSummary, max_steps: int) -> None:
         state = self._state

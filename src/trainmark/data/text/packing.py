@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +42,23 @@ class Batch:
 
     def __getitem__(self, name: str) -> torch.Tensor:
         return self.tensors[name]
+
+    # Every layer needs these two, so they are made once.
+
+    @cached_property
+    def starts_in_32_bits(self) -> torch.Tensor:
+        return self["starts"].int()
+
+    @cached_property
+    def real_keys(self) -> list[torch.Tensor | None]:
+        """Each group's attention mask, or None where it has no padding."""
+        lengths = self["lengths"].split([group.sequences for group in self.groups])
+        return [
+            torch.arange(group.length, device=real.device) < real.view(-1, 1, 1, 1)
+            if group.is_padded
+            else None
+            for group, real in zip(self.groups, lengths, strict=True)
+        ]
 
 
 def longest_first(lengths: Sequence[int] | Ints) -> Ints:

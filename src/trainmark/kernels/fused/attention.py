@@ -10,7 +10,8 @@ import torch
 import triton
 import triton.language as tl
 
-from trainmark.kernels.fused.dropout import Dropout, is_kept
+from trainmark.kernels.dropout import Draw
+from trainmark.kernels.fused.dropout import are_kept
 from trainmark.kernels.fused.tiles import Pointer, Tile, Value, blocks
 
 _FORWARD = Tile(64, 64)
@@ -34,10 +35,28 @@ def _span(starts: Pointer) -> Value:
 
 @triton.jit
 def _load(
-    base: Pointer, token: Value, length: Value, STRIDE: tl.constexpr, WIDTH: tl.constexpr
+    base: Pointer,
+    token: Value,
+    length: Value,
+    STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    MAY_OVERHANG: tl.constexpr = True,
 ) -> Value:
     place = token[:, None] * STRIDE + tl.arange(0, WIDTH)[None, :]
-    return tl.load(base + place, (token < length)[:, None], other=0)
+    if MAY_OVERHANG:
+        return tl.load(base + place, (token < length)[:, None], other=0)
+    else:  # noqa: RET505, since Triton would compile both returns
+        return tl.load(base + place)
+
+
+@triton.jit
+def _stretch(length: Value, COLUMNS: tl.constexpr, IS_TAIL: tl.constexpr) -> Value:
+    """A sequence's whole tiles, which need no mask, or the partial one after them."""
+    whole = length // COLUMNS * COLUMNS
+    if IS_TAIL:
+        return whole, length
+    else:  # noqa: RET505
+        return 0, whole
 
 
 @triton.jit
@@ -59,7 +78,7 @@ def _attend(
     log_sums: Pointer,
     projected: Pointer,
     starts: Pointer,
-    keys: Pointer,
+    seed: Pointer,
     threshold: Value,
     kept_scale: Value,
     tokens: Value,
@@ -74,29 +93,27 @@ def _attend(
     head, row = tl.program_id(1), tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     projected += first * 3 * HIDDEN + head * WIDTH
     query = _load(projected, row, length, 3 * HIDDEN, WIDTH)
-    if keys is not None:
-        keys += 2 * head * tokens + first
-        row_key = tl.load(keys + row, row < length)
     highest = tl.full((ROWS,), -float("inf"), tl.float32)
     weight_sum = tl.zeros((ROWS,), tl.float32)
     total = tl.zeros((ROWS, WIDTH), tl.float32)
-    for done in range(0, length, COLUMNS):
-        column = done + tl.arange(0, COLUMNS)
-        key = _load(projected + HIDDEN, column, length, 3 * HIDDEN, WIDTH)
-        value = _load(projected + 2 * HIDDEN, column, length, 3 * HIDDEN, WIDTH)
-        beyond = tl.where(column < length, 0, -float("inf"))
-        scores = tl.dot(query, key.T) * (_LOG2_E * WIDTH**-0.5) + beyond[None, :]
-        new_highest = tl.maximum(highest, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_highest[:, None])
-        fading = tl.exp2(highest - new_highest)
-        highest = new_highest
-        weight_sum = weight_sum * fading + tl.sum(weights, 1)
-        if keys is not None:
-            column_key = tl.load(keys + tokens + column, column < length)
-            weights = tl.where(
-                is_kept(row_key[:, None], column_key[None, :], threshold), weights, 0
-            )
-        total = tl.dot(weights.to(value.dtype), value, total * fading[:, None])
+    for IS_TAIL in tl.static_range(2):
+        begin, end = _stretch(length, COLUMNS, IS_TAIL)
+        for done in tl.range(begin, end, COLUMNS, num_stages=1 if IS_TAIL else None):
+            column = done + tl.arange(0, COLUMNS)
+            key = _load(projected + HIDDEN, column, length, 3 * HIDDEN, WIDTH, IS_TAIL)
+            value = _load(projected + 2 * HIDDEN, column, length, 3 * HIDDEN, WIDTH, IS_TAIL)
+            scores = tl.dot(query, key.T) * (_LOG2_E * WIDTH**-0.5)
+            if IS_TAIL:
+                scores += tl.where(column < length, 0, -float("inf"))[None, :]
+            new_highest = tl.maximum(highest, tl.max(scores, 1))
+            weights = tl.exp2(scores - new_highest[:, None])
+            fading = tl.exp2(highest - new_highest)
+            highest = new_highest
+            weight_sum = weight_sum * fading + tl.sum(weights, 1)
+            if seed is not None:
+                kept = are_kept(seed, threshold, head, first + row[:, None], done, COLUMNS)
+                weights = tl.where(kept, weights, 0)
+            total = tl.dot(weights.to(value.dtype), value, total * fading[:, None])
     total *= (kept_scale / weight_sum)[:, None]
     _store(out + first * HIDDEN + head * WIDTH, total, row, length, HIDDEN, WIDTH)
     tl.store(log_sums + head * tokens + first + row, highest + tl.log2(weight_sum), row < length)
@@ -111,7 +128,7 @@ def _back_to_queries(
     log_sums: Pointer,
     projected: Pointer,
     starts: Pointer,
-    keys: Pointer,
+    seed: Pointer,
     threshold: Value,
     kept_scale: Value,
     tokens: Value,
@@ -132,21 +149,22 @@ def _back_to_queries(
     delta = tl.sum(gradient.to(tl.float32) * context.to(tl.float32), 1) / kept_scale
     tl.store(deltas + head * tokens + first + row, delta, row < length)
     log_sum = tl.load(log_sums + head * tokens + first + row, row < length, other=0)
-    if keys is not None:
-        keys += 2 * head * tokens + first
-        row_key = tl.load(keys + row, row < length)
+    projected += wide
     total = tl.zeros((ROWS, WIDTH), tl.float32)
-    for done in range(0, length, COLUMNS):
-        column = done + tl.arange(0, COLUMNS)
-        key = _load(projected + wide + HIDDEN, column, length, 3 * HIDDEN, WIDTH)
-        value = _load(projected + wide + 2 * HIDDEN, column, length, 3 * HIDDEN, WIDTH)
-        weights = tl.exp2(tl.dot(query, key.T) * (_LOG2_E * WIDTH**-0.5) - log_sum[:, None])
-        weights = tl.where((column < length)[None, :], weights, 0)
-        pulls = tl.dot(gradient, value.T)
-        if keys is not None:
-            column_key = tl.load(keys + tokens + column, column < length)
-            pulls = tl.where(is_kept(row_key[:, None], column_key[None, :], threshold), pulls, 0)
-        total = tl.dot((weights * (pulls - delta[:, None])).to(key.dtype), key, total)
+    for IS_TAIL in tl.static_range(2):
+        begin, end = _stretch(length, COLUMNS, IS_TAIL)
+        for done in tl.range(begin, end, COLUMNS, num_stages=1 if IS_TAIL else None):
+            column = done + tl.arange(0, COLUMNS)
+            key = _load(projected + HIDDEN, column, length, 3 * HIDDEN, WIDTH, IS_TAIL)
+            value = _load(projected + 2 * HIDDEN, column, length, 3 * HIDDEN, WIDTH, IS_TAIL)
+            weights = tl.exp2(tl.dot(query, key.T) * (_LOG2_E * WIDTH**-0.5) - log_sum[:, None])
+            if IS_TAIL:
+                weights = tl.where((column < length)[None, :], weights, 0)
+            pulls = tl.dot(gradient, value.T)
+            if seed is not None:
+                kept = are_kept(seed, threshold, head, first + row[:, None], done, COLUMNS)
+                pulls = tl.where(kept, pulls, 0)
+            total = tl.dot((weights * (pulls - delta[:, None])).to(key.dtype), key, total)
     _store(out + wide, total * (kept_scale * WIDTH**-0.5), row, length, 3 * HIDDEN, WIDTH)
 
 
@@ -158,7 +176,7 @@ def _back_to_keys(
     log_sums: Pointer,
     projected: Pointer,
     starts: Pointer,
-    keys: Pointer,
+    seed: Pointer,
     threshold: Value,
     kept_scale: Value,
     tokens: Value,
@@ -177,34 +195,34 @@ def _back_to_keys(
     value = _load(projected + wide + 2 * HIDDEN, row, length, 3 * HIDDEN, WIDTH)
     log_sums += head * tokens + first
     deltas += head * tokens + first
-    if keys is not None:
-        keys += 2 * head * tokens + first
-        row_key = tl.load(keys + tokens + row, row < length)
     key_total = tl.zeros((ROWS, WIDTH), tl.float32)
     value_total = tl.zeros((ROWS, WIDTH), tl.float32)
-    for done in range(0, length, COLUMNS):
-        column = done + tl.arange(0, COLUMNS)
-        query = _load(projected + wide, column, length, 3 * HIDDEN, WIDTH)
-        gradient = _load(gradients + narrow, column, length, HIDDEN, WIDTH)
-        log_sum = tl.load(log_sums + column, column < length, other=float("inf"))
-        delta = tl.load(deltas + column, column < length, other=0)
-        weights = tl.exp2(tl.dot(key, query.T) * (_LOG2_E * WIDTH**-0.5) - log_sum[None, :])
-        kept = weights
-        if keys is not None:
-            column_key = tl.load(keys + column, column < length)
-            kept = tl.where(is_kept(row_key[:, None], column_key[None, :], threshold), weights, 0)
-        value_total = tl.dot(kept.to(value.dtype), gradient, value_total)
-        score_gradients = kept * tl.dot(value, gradient.T) - weights * delta[None, :]
-        key_total = tl.dot(score_gradients.to(key.dtype), query, key_total)
+    for IS_TAIL in tl.static_range(2):
+        begin, end = _stretch(length, COLUMNS, IS_TAIL)
+        for done in tl.range(begin, end, COLUMNS, num_stages=1 if IS_TAIL else None):
+            column = done + tl.arange(0, COLUMNS)
+            query = _load(projected + wide, column, length, 3 * HIDDEN, WIDTH, IS_TAIL)
+            gradient = _load(gradients + narrow, column, length, HIDDEN, WIDTH, IS_TAIL)
+            log_sum = tl.load(log_sums + column, column < length, other=float("inf"))
+            delta = tl.load(deltas + column, column < length, other=0)
+            weights = tl.exp2(tl.dot(key, query.T) * (_LOG2_E * WIDTH**-0.5) - log_sum[None, :])
+            kept = weights
+            if seed is not None:
+                queries, first_key = first + column[:, None], tl.program_id(0) * ROWS
+                is_kept = are_kept(seed, threshold, head, queries, first_key, ROWS)
+                kept = tl.where(is_kept.T, weights, 0)
+            value_total = tl.dot(kept.to(value.dtype), gradient, value_total)
+            score_gradients = kept * tl.dot(value, gradient.T) - weights * delta[None, :]
+            key_total = tl.dot(score_gradients.to(key.dtype), query, key_total)
     key_total *= kept_scale * WIDTH**-0.5
     _store(out + wide + HIDDEN, key_total, row, length, 3 * HIDDEN, WIDTH)
     _store(out + wide + 2 * HIDDEN, value_total * kept_scale, row, length, 3 * HIDDEN, WIDTH)
 
 
 def attend(
-    projected: torch.Tensor, sequences: Sequences, dropout: Dropout
+    projected: torch.Tensor, sequences: Sequences, dropout: Draw
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Contexts, and each softmax's logarithmic sum. Dropout needs two keys per head and token."""
+    """Contexts, and each softmax's logarithmic sum."""
     tokens, hidden = len(projected), projected.shape[1] // 3
     contexts = projected.new_empty(tokens, hidden)
     log_sums = projected.new_empty(sequences.heads, tokens, dtype=torch.float32)
@@ -222,7 +240,7 @@ def attend_backward(
     log_sums: torch.Tensor,
     projected: torch.Tensor,
     sequences: Sequences,
-    dropout: Dropout,
+    dropout: Draw,
 ) -> torch.Tensor:
     tokens, hidden = contexts.shape
     out, deltas = torch.empty_like(projected), torch.empty_like(log_sums)

@@ -1,34 +1,22 @@
-"""Dropout that is cheap to draw again in the backward pass, in any order of elements.
+"""Dropout masks inside a kernel, from Triton's own Philox generator.
 
-Each row and each column gets a random key from torch's generator. An element is kept by a hash
-of its two keys, which costs two instructions where Philox would cost dozens.
+`trainmark.kernels.dropout` defines the masks, and computes the same ones in PyTorch.
 """
 
-from typing import NamedTuple, Self
-
-import torch
 import triton
 import triton.language as tl
 
-from trainmark.kernels.fused.tiles import Value
+from trainmark.kernels.fused.tiles import Pointer, Value
 
 
 @triton.jit
-def is_kept(row_key: Value, column_key: Value, threshold: Value) -> Value:
-    # Knuth's multiplier, 2**32 over the golden ratio, as a signed number.
-    return tl.mul(row_key ^ column_key, -1640531535, sanitize_overflow=False) >= threshold
-
-
-class Dropout(NamedTuple):
-    """In the order in which the kernels take it."""
-
-    keys: torch.Tensor | None
-    threshold: int
-    scale: float
-
-    @classmethod
-    def draw(cls, rate: float, keys: int, device: torch.device) -> Self:
-        if not rate:
-            return cls(None, 0, 1.0)
-        drawn = torch.empty(keys, dtype=torch.int32, device=device).random_()
-        return cls(drawn, int(rate * 2**32) - 2**31, 1 / (1 - rate))
+def are_kept(
+    seed: Pointer, threshold: Value, stream: Value, row: Value, first: Value, COLUMNS: tl.constexpr
+) -> Value:
+    """Rows x `COLUMNS`, for a column vector `row`, from a column `first` that 8 divides."""
+    zeros = tl.zeros((row.shape[0], COLUMNS // 8), tl.int32)
+    eighth = zeros + first // 8 + tl.arange(0, COLUMNS // 8)[None, :]
+    a, b, c, d = tl.philox(tl.load(seed), eighth, zeros + row.to(tl.int32), zeros + stream, zeros)
+    words = tl.interleave(tl.interleave(a, c), tl.interleave(b, d))
+    low, high = (words & 0xFFFF).to(tl.int32), (words >> 16).to(tl.int32)
+    return tl.interleave(low >= threshold, high >= threshold)

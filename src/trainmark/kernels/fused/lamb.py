@@ -12,8 +12,12 @@ _COLUMNS = tl.constexpr(6)
 
 
 @triton.jit
-def _address(table: Pointer, column: tl.constexpr) -> Pointer:
-    return tl.load(table + tl.program_id(1) * _COLUMNS + column).to(tl.pointer_type(tl.float32))
+def _address(table: Pointer, column: tl.constexpr, ALIGNED: tl.constexpr = False) -> Pointer:
+    address = tl.load(table + tl.program_id(1) * _COLUMNS + column).to(tl.pointer_type(tl.float32))
+    if ALIGNED:
+        # Without this hint and the one on the size, each load takes 4 bytes instead of 16.
+        address = tl.multiple_of(address, 16)
+    return address
 
 
 @triton.jit
@@ -29,6 +33,7 @@ def _update(
     epsilon: Value,
     CHUNK: tl.constexpr,
     BLOCK: tl.constexpr,
+    ALIGNED: tl.constexpr,
 ) -> None:
     """Advances the moments and sums squares into `parts`; or, given the sums, takes the step."""
     size, first = tl.load(table + tl.program_id(1) * _COLUMNS + 5), tl.program_id(0) * CHUNK
@@ -37,8 +42,10 @@ def _update(
     if found_inf is not None:  # noqa: SIM102, since only the outer test is settled when compiling
         if tl.load(found_inf) != 0:
             return
-    weights, gradients = _address(table, 0), _address(table, 1)
-    means, mean_squares = _address(table, 2), _address(table, 3)
+    weights, gradients = _address(table, 0, ALIGNED), _address(table, 1)
+    means, mean_squares = _address(table, 2, ALIGNED), _address(table, 3, ALIGNED)
+    if ALIGNED:
+        size = tl.multiple_of(size, 4)
     step = tl.load(_address(table, 4))
     mean_factor = 1 / (1 - tl.exp(step * tl.log(beta_1)))
     square_factor = 1 / (1 - tl.exp(step * tl.log(beta_2)))
@@ -91,6 +98,12 @@ def lamb_step(
     table = upload(rows, target.device)
     chunks = blocks(max(weight.numel() for weight in weights), _CHUNK)
     parts = weights[0].new_zeros(len(weights), 2, chunks)
-    launch, numbers = _update[(chunks, len(weights))], [*map(float, settings)]
-    launch(table, parts, None, found_inf, *numbers, _CHUNK, _BLOCK, num_warps=8)
-    launch(table, None, parts.sum(dim=2), found_inf, *numbers, _CHUNK, _BLOCK, num_warps=8)
+    # Gradients are left out: under DistributedDataParallel they lie anywhere in its buckets.
+    is_aligned = all(
+        weight % 16 == mean % 16 == mean_square % 16 == size % 4 == 0
+        for weight, _, mean, mean_square, _, size in rows
+    )
+    launch = _update[(chunks, len(weights))]
+    rest = found_inf, *map(float, settings), _CHUNK, _BLOCK, is_aligned
+    launch(table, parts, None, *rest, num_warps=8)
+    launch(table, None, parts.sum(dim=2), *rest, num_warps=8)

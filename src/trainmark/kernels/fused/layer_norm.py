@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 from torch import nn
 
-from trainmark.kernels.fused.dropout import Dropout, is_kept
-from trainmark.kernels.fused.tiles import Pointer, Tile, Value, blocks, multiprocessors
+from trainmark.kernels.dropout import Draw
+from trainmark.kernels.fused.dropout import are_kept
+from trainmark.kernels.fused.tiles import Pointer, Tile, Value, blocks, resident_programs
 
 # Their columns are set to cover a whole token.
 _FORWARD = Tile(4, 0)
 _BACKWARD = Tile(2, 0)
-_PROGRAMS_PER_MULTIPROCESSOR = 4
 
 
 class Normalised(NamedTuple):
@@ -22,7 +22,7 @@ class Normalised(NamedTuple):
     #: Before the norm's weight and bias.
     values: torch.Tensor
     inverse_deviations: torch.Tensor
-    dropout: Dropout
+    dropout: Draw
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -35,7 +35,7 @@ def _add_norm(
     norm_weight: Pointer,
     norm_bias: Pointer,
     epsilon: Value,
-    keys: Pointer,
+    seed: Pointer,
     threshold: Value,
     kept_scale: Value,
     rows: Value,
@@ -48,9 +48,8 @@ def _add_norm(
     is_column = column < columns
     place, inside = row * columns + column, (row < rows) & is_column
     value = tl.load(values + place, inside, other=0) + tl.load(bias + column, is_column, other=0)
-    if keys is not None:
-        row_key = tl.load(keys + columns + row, row < rows)
-        kept = is_kept(row_key, tl.load(keys + column, is_column), threshold)
+    if seed is not None:
+        kept = are_kept(seed, threshold, 0, row, 0, COLUMNS)
         value = tl.where(kept, value * kept_scale, 0)
     value += tl.load(residual + place, inside, other=0)
     centred = tl.where(is_column, value - tl.sum(value, 1, keep_dims=True) / columns, 0)
@@ -72,7 +71,7 @@ def _add_norm_backward(
     norm_weight: Pointer,
     values: Pointer,
     inverses: Pointer,
-    keys: Pointer,
+    seed: Pointer,
     threshold: Value,
     kept_scale: Value,
     rows: Value,
@@ -83,8 +82,6 @@ def _add_norm_backward(
     column = tl.arange(0, COLUMNS)[None, :]
     is_column = column < columns
     weight = tl.load(norm_weight + column, is_column, other=0)
-    if keys is not None:
-        column_key = tl.load(keys + column, is_column)
     to_bias = tl.zeros((ROWS, COLUMNS), tl.float32)
     to_norm_weight = tl.zeros((ROWS, COLUMNS), tl.float32)
     to_norm_bias = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -103,8 +100,8 @@ def _add_norm_backward(
         slope = tl.sum(gradient * normalised, 1, keep_dims=True) / columns
         gradient = (gradient - offset - normalised * slope) * inverse
         tl.store(to_residual + place, gradient, inside)
-        if keys is not None:
-            kept = is_kept(tl.load(keys + columns + row, row < rows), column_key, threshold)
+        if seed is not None:
+            kept = are_kept(seed, threshold, 0, row, 0, COLUMNS)
             gradient = tl.where(kept, gradient * kept_scale, 0)
         tl.store(to_values + place, gradient, inside)
         to_bias += gradient
@@ -123,7 +120,7 @@ def add_norm(
 ) -> tuple[torch.Tensor, Normalised]:
     """`norm(dropout(values + bias) + residual)`. Overwrites `values`."""
     rows, columns = values.shape
-    dropout = Dropout.draw(dropout_rate, columns + rows, values.device)
+    dropout = Draw.of(dropout_rate, values.device)
     out, inverses = torch.empty_like(values), values.new_empty(rows, dtype=torch.float32)
     _add_norm[(blocks(rows, _FORWARD.rows),)](
         *(out, inverses, values, bias, residual, norm.weight, norm.bias, norm.eps, *dropout),
@@ -142,13 +139,14 @@ def add_norm_backward(
     """Gradients of the values, of the residual, and of (bias, norm's weight, norm's bias)."""
     rows, columns = gradients.shape
     to_values, to_residual = torch.empty_like(gradients), torch.empty_like(gradients)
-    programs = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(gradients.device)
-    parts = gradients.new_empty(programs, 3, columns, dtype=torch.float32)
-    _add_norm_backward[(programs,)](
-        *(to_values, to_residual, parts, gradients, more_gradients, norm.weight),
-        *(saved.values, saved.inverse_deviations, *saved.dropout, rows, columns),
-        **_covering(_BACKWARD, columns),
+    inputs = gradients, more_gradients, norm.weight, saved.values, saved.inverse_deviations
+    rest, tile = (*inputs, *saved.dropout, rows, columns), _covering(_BACKWARD, columns)
+    # Each program loops over rows, so any beyond those that fit at once would run as a thin wave.
+    programs = resident_programs(
+        _add_norm_backward, to_values, to_residual, torch.float32, *rest, **tile
     )
+    parts = gradients.new_empty(programs, 3, columns, dtype=torch.float32)
+    _add_norm_backward[(programs,)](to_values, to_residual, parts, *rest, **tile)
     return to_values, to_residual, parts.sum(dim=0)
 
 

@@ -4,11 +4,23 @@ import torch
 import triton
 import triton.language as tl
 
-from trainmark.kernels.fused.tiles import Pointer, Tile, Value, blocks, multiprocessors
+from trainmark.kernels.fused.tiles import (
+    Pointer,
+    Tile,
+    Value,
+    blocks,
+    fastest_tile,
+    multiprocessors,
+    variant_of,
+)
 
-_SHALLOW = Tile(64, 128, 64, warps=4, stages=2)
-_DEEP = Tile(128, 128, 64, warps=8)
+_SHALLOW = (Tile(64, 128, 64, warps=4, stages=2),)
+# With some epilogues, and on some GPUs, only one of the largest fits a multiprocessor. All have
+# one depth, so that they sum in the same order.
+_DEEP = (Tile(128, 128, 64, warps=8), Tile(128, 64, 64, warps=8), *_SHALLOW)
 _CROSS = Tile(128, 128, 64, warps=8)
+# Uncapped, it takes a few more, and only one program fits a multiprocessor.
+_CROSS_REGISTERS, _CROSS_PROGRAMS = 128, 2
 _SHALLOW_UP_TO = 128
 _SMALLEST_SIDE = 64
 
@@ -99,15 +111,19 @@ def multiply(
     All but `right` must be contiguous. The second factor of `plus_product` is square.
     """
     (rows, depth), columns = left.shape, right.shape[1]
-    tile = _SHALLOW if depth <= _SHALLOW_UP_TO else _DEEP
-    tile = tile._replace(columns=_fitted(tile.columns, columns))
     out = left.new_empty(rows, columns)
     square_left, square = plus_product or (None, None)
-    _multiply[(blocks(rows, tile.rows) * blocks(columns, tile.columns),)](
-        *(out, left, right, square_left, square, bias, residual, gate),
-        *(rows, columns, depth, *right.stride(), relu),
-        **tile.launch,
-    )
+    tensors = out, left, right, square_left, square, bias, residual, gate
+    sizes = columns, depth, *right.stride(), relu
+
+    def launch(tile: Tile) -> None:
+        tile = tile._replace(columns=_fitted(tile.columns, columns))
+        programs = blocks(rows, tile.rows) * blocks(columns, tile.columns)
+        _multiply[(programs,)](*tensors, rows, *sizes, **tile.launch)
+
+    tiles = _SHALLOW if depth <= _SHALLOW_UP_TO else _DEEP
+    # The key leaves out the rows, which change from step to step in Mask R-CNN.
+    launch(fastest_tile((variant_of(*tensors), sizes), tiles, launch, left.device))
     return out
 
 
@@ -158,11 +174,11 @@ def cross(left: torch.Tensor, right: torch.Tensor) -> tuple[torch.Tensor, torch.
     )
     tile = tile._replace(warps=min(tile.warps, tile.rows // 16))
     across, down = blocks(columns, tile.columns), blocks(rows, tile.rows)
-    splits = max(1, 2 * multiprocessors(left.device) // (across * down))
+    splits = max(1, _CROSS_PROGRAMS * multiprocessors(left.device) // (across * down))
     share = blocks(count, splits * tile.depth) * tile.depth
     parts = left.new_empty(blocks(count, share), rows * (columns + 1), dtype=torch.float32)
     _cross[(across, down, len(parts))](
-        parts, left, right, count, share, rows, columns, **tile.launch
+        parts, left, right, count, share, rows, columns, maxnreg=_CROSS_REGISTERS, **tile.launch
     )
     product, sums = parts.sum(dim=0).split([rows * columns, rows])
     return product.view(rows, columns), sums

@@ -1,14 +1,20 @@
 """How kernels divide their work."""
 
-from functools import cache
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import triton.language as tl
 
+from trainmark.kernels.timing import best_seconds
+
 #: For annotating a kernel's arguments. Triton would read `int` or `float` as an instruction.
 Pointer: TypeAlias = tl.tensor
 Value: TypeAlias = tl.tensor
+_WARP_THREADS = 32
+# Each thread's registers are granted in steps of 8, and the driver takes shared memory for itself.
+_REGISTER_STEP, _RESERVED_SHARED_BYTES = 8, 1024
 
 
 class Tile(NamedTuple):
@@ -28,6 +34,10 @@ class Tile(NamedTuple):
         return {**sizes, "num_warps": self.warps, "num_stages": self.stages}
 
 
+_fastest_tiles: dict[Hashable, Tile] = {}
+_resident_programs: dict[Hashable, int] = {}
+
+
 def blocks(size: int, block: int) -> int:
     return -(-size // block)
 
@@ -37,6 +47,48 @@ def multiprocessors(device: torch.device) -> int:
     if device.type != "cuda":
         return 1  # Triton's interpreter
     return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def variant_of(*arguments: Any) -> Hashable:
+    """What tells a kernel's binaries apart, but for its sizes: its tensors' types and absence."""
+    return tuple(getattr(argument, "dtype", argument is None) for argument in arguments)
+
+
+def fastest_tile(
+    key: Hashable, tiles: Sequence[Tile], launch: Callable[[Tile], object], device: torch.device
+) -> Tile:
+    """Time `launch` with each tile when `key` is first met, which is before the clock starts."""
+    if len(tiles) == 1 or device.type != "cuda":
+        return tiles[0]
+    if key not in _fastest_tiles:
+        seconds = best_seconds([partial(launch, tile) for tile in tiles], device)
+        _fastest_tiles[key] = tiles[seconds.index(min(seconds))]
+    return _fastest_tiles[key]
+
+
+def resident_programs(kernel: Any, *arguments: Any, **launch: int) -> int:
+    """How many programs the GPU runs at once, by the compiled kernel's registers and memory.
+
+    The first argument must be a tensor. Later ones may be given by their type alone.
+    """
+    device = arguments[0].device
+    if device.type != "cuda":
+        return 1  # Triton's interpreter
+    key = kernel.fn, variant_of(*arguments), *launch.values()
+    if key not in _resident_programs:
+        compiled = kernel.warmup(*arguments, grid=(1,), **launch)
+        compiled._init_handles()  # which reads the registers, as in Triton's softmax tutorial
+        gpu: Any = torch.cuda.get_device_properties(device)
+        threads = launch["num_warps"] * _WARP_THREADS
+        registers = max(1, blocks(compiled.n_regs, _REGISTER_STEP)) * _REGISTER_STEP
+        shared_bytes = compiled.metadata.shared + _RESERVED_SHARED_BYTES
+        fitting = min(
+            gpu.regs_per_multiprocessor // (registers * threads),
+            gpu.shared_memory_per_multiprocessor // shared_bytes,
+            gpu.max_threads_per_multi_processor // threads,
+        )
+        _resident_programs[key] = max(1, fitting) * gpu.multi_processor_count
+    return _resident_programs[key]
 
 
 def upload(numbers: list[Any], device: torch.device) -> torch.Tensor:

@@ -15,6 +15,7 @@ from trainmark.errors import RunError
 
 _MATRIX_SIDE = {"cuda": 8192, "cpu": 1536}
 _MESSAGE_FLOATS = {"cuda": 64 << 20, "cpu": 2 << 20}
+_COPIED_FLOATS = {"cuda": 256 << 20, "cpu": 32 << 20}
 _SEEDED_SIDE = {"cuda": 4096, "cpu": 256}
 _REPEATS, _SEEDED_STEPS = 7, 20
 
@@ -37,6 +38,13 @@ def matmul_flops(device: torch.device, precision: Precision) -> float:
     side = _MATRIX_SIDE[device.type]
     left, right, product = torch.randn(3, side, side, device=device).to(COMPUTE_TYPES[precision])
     return 2 * side**3 / median_seconds(lambda: torch.mm(left, right, out=product), device)
+
+
+def copy_bandwidth(device: torch.device) -> float:
+    """Bytes read and written in a second, by a copy within the device's memory."""
+    source = torch.ones(_COPIED_FLOATS[device.type], device=device)
+    copy = torch.empty_like(source)
+    return 2 * source.nbytes / median_seconds(lambda: copy.copy_(source), device)
 
 
 def multiplies_correctly(device: torch.device) -> bool:

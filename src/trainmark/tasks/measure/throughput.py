@@ -44,7 +44,9 @@ def time_variants(
                 plan = _with_batch(plan, largest_batch(Meter(plain, ranks, stop), plan, ranks))
             gc.collect()
             torch.cuda.empty_cache()
-            results.append(_measure(Meter(plan, ranks, stop), pace, command, len(variants) > 1))
+            results.append(
+                measure_throughput(Meter(plan, ranks, stop), pace, command, len(variants) > 1)
+            )
             if ranks.sum([stop.is_set])[0]:
                 break
     return results
@@ -56,7 +58,9 @@ def _with_batch(plan: Plan, size: int) -> Plan:
     )
 
 
-def _measure(meter: Meter, pace: Pace, command: list[str], is_sweep: bool) -> dict[str, Any]:
+def measure_throughput(
+    meter: Meter, pace: Pace, command: list[str], is_sweep: bool = False
+) -> dict[str, Any]:
     plan, ranks = meter.workload.plan, meter.workload.ranks
     # A sweep goes on past a batch that is too large, so all ranks must agree that it is.
     checks_fit = is_sweep and ranks.device.type == "cuda"

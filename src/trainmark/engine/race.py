@@ -1,0 +1,147 @@
+"""Races eager, fused and compiled code on the whole step, with and without CUDA graphs."""
+
+import copy
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from trainmark.engine.whole_step import Implementation, WholeStep
+from trainmark.engine.workload import Workload
+from trainmark.kernels.choice import Choice, Selection, in_words, objection
+from trainmark.kernels.evidence import OUT_OF_TIME, Evidence, Times, worst_of
+
+COMPILE, CUDA_GRAPHS = "compile", "cuda_graphs"
+# A later, more elaborate implementation must gain this much on the leader.
+_LEAST_GAIN = 1.02
+# An allowance, not a measurement: a replay cannot overlap with the all-reduce of the gradients.
+_GRAPHS_ON_MANY_RANKS = 1.25
+
+
+class Contender(NamedTuple):
+    name: str
+    #: Operators, and perhaps `COMPILE` and `CUDA_GRAPHS`.
+    selection: Selection
+
+    def with_graphs(self) -> "Contender":
+        return Contender(f"{self.name} in CUDA graphs", {**self.selection, CUDA_GRAPHS: ()})
+
+
+class Lap(NamedTuple):
+    contender: Contender
+    evidence: Evidence
+
+    @property
+    def step_s(self) -> float:
+        return self.evidence.total.tuned_s
+
+
+EAGER = Contender("eager", {})
+
+
+def contenders(faster: Selection, right: Selection, parts: tuple[str, ...]) -> Iterator[Contender]:
+    """List what is worth trying, the quickest to build first.
+
+    `faster` are the operators that won when timed alone, and `right` all that may be used. One
+    that lost alone may have waited for the host, which a whole step or a graph can hide. `parts`
+    can be compiled, and each takes the place of the operator of its name.
+    """
+    yield EAGER
+    if faster:
+        yield Contender("fused", faster)
+    if right != faster:
+        yield Contender("fused wherever it is right", right)
+    if parts:
+        outside = {name: shapes for name, shapes in faster.items() if name not in parts}
+        yield Contender("compiled", {**outside, COMPILE: ()})
+        for part in parts:
+            if part in right and len(parts) > 1:
+                selection = {**outside, part: right[part], COMPILE: ()}
+                yield Contender(f"compiled around the fused {part}", selection)
+
+
+class Race:
+    """All ranks run the same laps, and get the same evidence from each."""
+
+    def __init__(
+        self, workload: Workload[Any, Any], model: nn.Module, step: WholeStep, deadline: float
+    ) -> None:
+        """No lap starts after `deadline`, a reading of `time.monotonic`."""
+        self._workload, self._model, self._step = workload, model, step
+        self._ranks, self._deadline = workload.ranks, deadline
+        self.laps: list[Lap] = []
+
+    def build(self, selection: Selection) -> Implementation:
+        module = self._model
+        if COMPILE in selection:
+            # A shallow copy shares the weights, and leaves the model itself as it was.
+            module = copy.copy(self._model)
+            for part, compile_part in self._workload._compilable_parts(module).items():
+                if part not in selection:
+                    compile_part(module)
+        implementation = Implementation(module, selection)
+        if COMPILE in selection:
+            # Other shapes make torch compile again, and that code is what will train.
+            self._step.run(implementation)
+            self._step.meet_unusual_batches(implementation)
+        return self._step.graphed(implementation) if CUDA_GRAPHS in selection else implementation
+
+    def enter(self, contender: Contender) -> Lap:
+        evidence = self.examine(contender, partial(self.build, contender.selection))
+        self.laps.append(Lap(contender, evidence))
+        return self.laps[-1]
+
+    def enter_with_graphs(self, lap: Lap) -> None:
+        """Graphs cost memory, so they are tried only where the GPU has to wait for the host."""
+        contender = lap.contender.with_graphs()
+        is_host_bound = self._step.is_host_bound(self.build(lap.contender.selection))
+        if any(self._ranks.gather(is_host_bound)):
+            self.enter(contender)
+        else:
+            self.laps.append(Lap(contender, Evidence("the host keeps ahead of the GPU")))
+
+    def examine(self, contender: Contender, build: Callable[[], Implementation]) -> Evidence:
+        is_unchecked = bool({COMPILE, CUDA_GRAPHS} & contender.selection.keys())
+        obstacle = ""
+        if time.monotonic() > self._deadline:
+            obstacle = OUT_OF_TIME
+        elif is_unchecked and not self._step.has_reference:
+            obstacle = "no eager step ran to compare it with"
+        if obstacle := next(filter(None, self._ranks.gather(obstacle)), ""):
+            return Evidence(obstacle)
+        return worst_of(self._ranks.gather(self._step.examine(f"{contender.name} step", build)))
+
+    def winner(self) -> Lap | None:
+        """The fastest lap that is right."""
+        leader = None
+        for lap in self.laps:
+            is_ahead = leader is None or self._charged_s(lap) * _LEAST_GAIN < self._charged_s(
+                leader
+            )
+            if lap.evidence.is_right and is_ahead:
+                leader = lap
+        return leader
+
+    def choice_of(self, name: str, winner: Lap) -> Choice | None:
+        """What the race decided about one piece of tuned code, if any lap had it."""
+        having = [lap for lap in self.laps if name in lap.contender.selection]
+        if name in winner.contender.selection:
+            why = f"the fastest right step is {winner.contender.name}"
+            if rival := self._fastest([lap for lap in self.laps if lap not in having]):
+                why += f": {in_words(Times(rival.step_s, winner.step_s))} {rival.contender.name}"
+            return Choice(name, "tuned", why, shapes=winner.contender.selection[name])
+        if best := self._fastest(having):
+            times = f"{in_words(Times(winner.step_s, best.step_s))} {winner.contender.name}"
+            return Choice(name, "plain", f"right but not clearly faster in the whole step: {times}")
+        refusals = filter(None, (objection(name, lap.evidence) for lap in having))
+        return max(refusals, key=lambda choice: choice.is_fault, default=None)
+
+    def _fastest(self, laps: list[Lap]) -> Lap | None:
+        right = (lap for lap in laps if lap.evidence.is_right)
+        return min(right, key=self._charged_s, default=None)
+
+    def _charged_s(self, lap: Lap) -> float:
+        hinders_overlap = CUDA_GRAPHS in lap.contender.selection and self._ranks.world_size > 1
+        return lap.step_s * (_GRAPHS_ON_MANY_RANKS if hinders_overlap else 1)

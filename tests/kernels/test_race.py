@@ -1,0 +1,238 @@
+"""The race of whole steps, on a model whose forms each advance a made-up clock."""
+
+import itertools
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from support import TOY
+from trainmark import Workload
+from trainmark.cluster.ranks import Ranks
+from trainmark.config.launcher import Placement
+from trainmark.config.options import Options
+from trainmark.config.resolve import resolve
+from trainmark.engine import tuning, whole_step
+from trainmark.engine.trainer import Trainer
+from trainmark.engine.workload import Tunable
+from trainmark.kernels import needs, timing
+from trainmark.kernels.choice import stored_selection
+from trainmark.kernels.evidence import OUT_OF_TIME
+from trainmark.kernels.operator import Operator
+
+#: What the device and the host take for each form of the stem and of the blocks. A step lasts
+#: as long as the slower of the two, and a CUDA graph takes the host out of it.
+USUAL = {"plain": (10, 1), "compiled": (8, 1), "fused": (5, 1)}
+machine = SimpleNamespace()
+
+
+def spend(part, form, values):
+    if form in machine.crashing:
+        raise torch.OutOfMemoryError("out of memory")
+    device_s, host_s = machine.costs.get(f"{form} {part}", USUAL[form])
+    machine.now += device_s if machine.is_replaying else max(device_s, host_s)
+    machine.is_host_bound |= host_s > device_s
+    machine.ran.append(f"{form} {part}" + " replayed" * machine.is_replaying)
+    return values * (2 if form in machine.wrong else 1)
+
+
+def operator_for(part):
+    def plain(values):
+        return spend(part, "plain", values)
+
+    return Operator(part, plain, f"{__name__}:fused_{part}", lambda target: "")
+
+
+def fused_stem(target, values):
+    return spend("stem", "fused", values)
+
+
+def fused_blocks(target, values):
+    return spend("blocks", "fused", values)
+
+
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.dropout = nn.Linear(4, 4), nn.Dropout(machine.dropout)
+        self.stem, self.blocks = operator_for("stem"), operator_for("blocks")
+
+    def forward(self, values):
+        return self.dropout(self.blocks(self.stem(self.linear(values))))
+
+
+def compiling(part):
+    def compiled(values):
+        torch.rand(1)  # as compiled code has draws of its own
+        return spend(part, "compiled", values)
+
+    def compile_part(network):
+        machine.compilations += 1
+        setattr(network, part, compiled)
+
+    return compile_part
+
+
+class Replay(nn.Module):
+    def __init__(self, model, step, autocast):
+        super().__init__()
+        self.model = model
+
+    def forward(self, values):
+        machine.is_replaying = True
+        output, machine.is_replaying = self.model(values), False
+        return output
+
+
+class Raced(Workload):
+    _tunable = Tunable(operators=True, compile=True, cuda_graphs=True)
+    open_data = train_batches = evaluate = None
+
+    def build_model(self):
+        return Network()
+
+    def build_optimizer(self, model):
+        return torch.optim.SGD(model.parameters(), 0.1)
+
+    def synthetic_batch(self, batch_size, number):
+        return torch.randn(batch_size, 4, generator=torch.Generator().manual_seed(number))
+
+    def loss(self, model, batch):
+        return model(batch).square().mean()
+
+    def _compilable_parts(self, model):
+        return {part: compiling(part) for part in ("stem", "blocks")}
+
+
+def is_host_bound(step, device):
+    machine.is_host_bound = False
+    step()
+    return machine.is_host_bound
+
+
+@pytest.fixture
+def race(monkeypatch):
+    """Gives the trainer, and what then runs in a training step."""
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: machine.now))
+    monkeypatch.setattr(tuning, "_RACED_ON", ("cpu",))
+    monkeypatch.setattr(needs, "compiler", lambda target: "")
+    monkeypatch.setattr(torch.compiler, "reset", lambda: None)
+    monkeypatch.setattr(whole_step, "gc", SimpleNamespace(collect=lambda: None))
+    monkeypatch.setattr(whole_step, "graphed", Replay)
+    monkeypatch.setattr(whole_step, "is_host_bound", is_host_bound)
+
+    def run(costs=(), wrong=(), crashing=(), dropout=0.0, options=(), **trainer_options):
+        vars(machine).update(costs=dict(costs), wrong=wrong, crashing=crashing, dropout=dropout)
+        vars(machine).update(now=0, ran=[], compilations=0, is_replaying=False, is_host_bound=False)
+        plan = resolve(TOY, Options(platform="CPU", **dict(options)))
+        workload = Raced(plan, Ranks(Placement(), torch.device("cpu"), 1), seed=0)
+        trainer = Trainer(workload, **trainer_options)
+        machine.ran = []
+        trainer.accumulate(workload.synthetic_batch(4, 0), is_last=True)
+        return trainer, machine.ran
+
+    return run
+
+
+def tuned(trainer):
+    return [entry["name"] for entry in trainer.kernels.describe() if entry["chosen"] == "tuned"]
+
+
+SLOW_HOST = {"fused stem": (2, 12), "fused blocks": (2, 12)}
+CASES = {
+    "fused code beats compiled": ({}, ["fused stem", "fused blocks"], ["stem", "blocks"]),
+    "compiled code displaces fused code that only beats eager": (
+        {"compiled stem": (4, 1), "compiled blocks": (4, 1)},
+        ["compiled stem", "compiled blocks"],
+        ["compile"],
+    ),
+    "a winning stem does not block compiling the rest": (
+        {"fused blocks": (11, 1)},
+        ["fused stem", "compiled blocks"],
+        ["stem", "compile"],
+    ),
+    "fused blocks follow a compiled stem": (
+        {"compiled stem": (3, 1)},
+        ["compiled stem", "fused blocks"],
+        ["blocks", "compile"],
+    ),
+    "fused code that loses alone wins in CUDA graphs": (
+        SLOW_HOST,
+        ["fused stem replayed", "fused blocks replayed"],
+        ["stem", "blocks", "cuda_graphs"],
+    ),
+    "compiled code wins in CUDA graphs": (
+        {"compiled stem": (2, 12), "compiled blocks": (2, 12)},
+        ["compiled stem replayed", "compiled blocks replayed"],
+        ["compile", "cuda_graphs"],
+    ),
+    "eager code stays where nothing is clearly faster": (
+        {
+            f"{form} {part}": (9.9, 1)
+            for form in ("fused", "compiled")
+            for part in ("stem", "blocks")
+        },
+        ["plain stem", "plain blocks"],
+        [],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_fastest_step_trains_and_is_reported_and_resumed(race, case):
+    costs, running, names = CASES[case]
+    trainer, ran = race(costs)
+    assert (ran, tuned(trainer)) == (running, names)
+    assert not any(choice.is_fault for choice in trainer.kernels.choices.values())
+
+    earlier = stored_selection(trainer.kernels.describe())
+    resumed, ran = race({"plain stem": (1, 1), "plain blocks": (1, 1)}, earlier=earlier, budget_s=0)
+    assert (ran, tuned(resumed)) == (running, names)
+
+
+@pytest.mark.parametrize("trouble", ["wrong", "crashing"])
+@pytest.mark.parametrize("earlier", [None, {"compile": ()}])
+def test_compiled_code_that_is_wrong_or_fails_loses_however_fast(race, trouble, earlier):
+    costs = {"compiled stem": (1, 1), "compiled blocks": (1, 1)}
+    trainer, ran = race(costs, earlier=earlier, **{trouble: ["compiled"]})
+    assert ran == (["plain stem", "plain blocks"] if earlier else ["fused stem", "fused blocks"])
+    assert trainer.kernels.choices["compile"].is_fault
+    verdicts = {
+        entry["verdict"] for entry in trainer.kernels.describe_evidence()["implementations"]
+    }
+    assert {"wrong": "wrong", "crashing": "failed"}[trouble] in verdicts
+
+
+def test_a_wrong_operator_enters_no_lap(race):
+    trainer, ran = race(SLOW_HOST, wrong=["fused"])
+    assert ran == ["compiled stem", "compiled blocks"]
+    assert [name for name in trainer.kernels.step_evidence if "fused" in name] == []
+
+
+def test_other_draws_of_dropout_are_not_mistaken_for_wrong_values(race):
+    trainer, _ = race({"compiled stem": (1, 1), "compiled blocks": (1, 1)}, dropout=0.5)
+    assert tuned(trainer) == ["compile"]
+
+
+def test_nothing_is_tried_once_the_budget_is_spent(race, monkeypatch):
+    trainer, ran = race(budget_s=-1)
+    assert (ran, machine.compilations) == (["plain stem", "plain blocks"], 0)
+    assert {choice.why for choice in trainer.kernels.choices.values()} == {OUT_OF_TIME}
+
+    def monotonic():
+        has_run_fused_lap = ("fused stem", "fused blocks") in itertools.pairwise(machine.ran)
+        return 30 * 60 * has_run_fused_lap
+
+    monkeypatch.setattr(time, "monotonic", monotonic)
+    trainer, ran = race({"compiled stem": (1, 1), "compiled blocks": (1, 1)})
+    assert (ran, machine.compilations) == (["fused stem", "fused blocks"], 0)
+    assert trainer.kernels.choices["compile"].why == OUT_OF_TIME
+
+
+def test_no_compile_and_accumulation_rule_contenders_out(race):
+    options = {"compile": False, "batch_size": 6}
+    trainer, ran = race(SLOW_HOST, options=options)
+    assert (ran, machine.compilations) == (["plain stem", "plain blocks"], 0)
+    assert "accumulated gradients" in trainer.kernels.choices["cuda_graphs"].why
