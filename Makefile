@@ -27,7 +27,8 @@ test-long: setup
 	mv $@.partial $@
 
 test-gpu: setup
-	$(BIN)/python scripts/check_gpu.py
+	$(BIN)/trainmark selftest
+	TRITON_INTERPRET=0 $(BIN)/pytest -v tests/kernels/test_values.py tests/gpu
 
 perf: setup
 	$(BIN)/python perf/compare.py

@@ -1,8 +1,7 @@
 """Downloads into wheels/ what a GPU host that has torch, but no network, is likely to lack.
 
-The host is taken to have torch, torchvision, Triton, transformers, pytest, hypothesis, h5py,
-jinja2, matplotlib, nvidia-ml-py, pillow, prometheus-client, protobuf, rich and scipy.
-Name any that it lacks.
+The host is taken to have torch, torchvision, Triton, transformers, h5py, jinja2, matplotlib,
+nvidia-ml-py, pillow, prometheus-client, protobuf, rich and scipy. Name any that it lacks.
 """
 
 import argparse
@@ -13,7 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 USUALLY_LACKING = [
-    *("hotcoco", "junitparser", "mlperf-logging", "msgspec", "webencodings"),
+    *("filelock", "hotcoco", "junitparser", "mlperf-logging", "msgspec", "webencodings"),
     *("pydantic", "pydantic_core", "annotated-types", "typing-inspection", "typing_extensions"),
 ]
 # pip matches these tags exactly, so each that a package may carry is named.
@@ -39,7 +38,9 @@ def main() -> int:
     for wheel in partial.iterdir():
         wheel.rename(partial.parent / wheel.name)
     partial.rmdir()
-    print(f"Copy the checkout, with {partial.parent}, to the host. There: scripts/check_gpu.py")
+    print(f"Copy the checkout, with {partial.parent}, to the host, and run in it:")
+    print("  python3 -m pip install --no-index --no-deps --target wheels/site wheels/*.whl")
+    print("  PYTHONPATH=wheels/site:src python3 -m trainmark selftest")
     return 0
 
 

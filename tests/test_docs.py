@@ -43,7 +43,7 @@ def test_every_command_shown_is_one_that_the_parser_takes():
 
 
 def test_the_scripts_behind_the_figures_still_load():
-    loading = "import acceptance, baselines, compare, gpu_rates, ours, scale"
+    loading = "import acceptance, baselines, compare, ours, scale"
     ran = execute([sys.executable, "-c", loading], cwd=ROOT / "perf", PYTHONPATH=ROOT / "tests")
     assert ran.code == 0, ran.err
 

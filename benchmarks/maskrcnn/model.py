@@ -38,7 +38,10 @@ class Detector(nn.Module):
         return [*levels, levels[-1][:, :, ::2, ::2].contiguous(memory_format=torch.channels_last)]
 
     def compile_pyramid(self) -> None:
-        self.pyramid = torch.compile(self.pyramid, dynamic=True)  # type: ignore[method-assign]
+        # Otherwise Inductor fixes the strides of each backward convolution, and compiles anew for
+        # each size of image. The maps are channels-last already.
+        options: dict[str, Any] = {"force_layout_optimization": True}
+        self.pyramid = torch.compile(self.pyramid, dynamic=True, options=options)  # type: ignore[method-assign]
 
     def forward(self, batch: Batch) -> dict[str, torch.Tensor] | list[Detections]:
         """The five losses if the batch has targets, and otherwise each image's detections."""

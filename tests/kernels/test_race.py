@@ -231,6 +231,21 @@ def test_nothing_is_tried_once_the_budget_is_spent(race, monkeypatch):
     assert trainer.kernels.choices["compile"].why == OUT_OF_TIME
 
 
+def test_compiling_anew_for_each_shape_is_given_up_at_the_budget(race, monkeypatch):
+    met = []
+
+    def unusual_batches(self):
+        for size in range(1, 100):
+            met.append(size)
+            yield self.synthetic_batch(size, 0)
+
+    monkeypatch.setattr(Raced, "_unusual_batches", unusual_batches)
+    monkeypatch.setattr(time, "monotonic", lambda: 3 * 60 * len(met))
+    trainer, ran = race({"compiled stem": (1, 1), "compiled blocks": (1, 1)})
+    assert (ran, met) == (["fused stem", "fused blocks"], [1, 2, 3])
+    assert trainer.kernels.choices["compile"].why == OUT_OF_TIME
+
+
 def test_no_compile_and_accumulation_rule_contenders_out(race):
     options = {"compile": False, "batch_size": 6}
     trainer, ran = race(SLOW_HOST, options=options)

@@ -51,11 +51,20 @@ LIMITS = {
         },
     ),
 }
-#: A step's time on an H100 at NVIDIA's MLPerf 3.1 rates, in ms.
-GOALS = {"resnet50": 400 / 6.909, "bert:fp8": 96 / 0.970, "maskrcnn": 12 / 0.178}
+#: The TFLOP of a step on the H100, and the GB that it moves through memory. The mock's times
+#: are about a quarter too good, so no test looks at them.
+COUNTS = {
+    "resnet50": (10.45, 96.2),
+    "bert": (44.7, 162),
+    "bert:fp8": (48.5, 160),
+    "squad": (9.56, 54.0),
+    "maskrcnn": (13.9, 73.0),
+    "spark": (11.6, 182),
+    "spark::64": (11.6, 188),
+}
 
 
-def on_mock(options, command, tmp_path, **variables):
+def on_mock(options, command, tmp_path, code=0, **variables):
     path = f"{Path(sys.executable).parent}:/usr/bin:/bin"
     ran = execute(
         [HERE / "run", *options, "--", *command],
@@ -65,7 +74,7 @@ def on_mock(options, command, tmp_path, **variables):
         CUDA_VISIBLE_DEVICES=0,
         **variables,
     )
-    assert ran.code == 0, ran.err
+    assert ran.code == code, ran.err
     return ran
 
 
@@ -86,7 +95,7 @@ def test_a_step_stays_within_its_limits(sm, tmp_path):
         assert (step["launches"]["triton"] > 0) == (sm >= 80), name
         if sm == 90:
             assert step["compiled_late"] == [], name
-            assert step["best_case_ms"] < GOALS.get(name, 130), name
+            assert (step["tflop"], step["moved_gb"]) == pytest.approx(COUNTS[name], rel=0.02), name
 
 
 def count_llama(sm, memory_gb, cases, tmp_path):
@@ -100,11 +109,15 @@ def count_llama(sm, memory_gb, cases, tmp_path):
     return steps
 
 
-def test_llama_fits_h100s_and_its_estimate_does_not_fall(tmp_path):
+def test_llama_fits_h100s_and_does_no_more_work_than_it_must(tmp_path):
     cases = [{"platform": "DGXH100", "kernels": "tuned", "precision": "fp8"}]
     cases += [{"platform": "DGXH100", "kernels": "plain", "nodes": 64}]
-    # This guards against added work. It holds only at the assumed CAUSAL_ATTENTION_FLOPS.
-    assert count_llama(90, 80, cases, tmp_path)[0]["tokens_per_s"] > 10_801
+    step = count_llama(90, 80, cases, tmp_path)[0]
+    # 6 for each of the 7.5 billion weights in matmuls, and half of attention's square.
+    flops_per_token = 6 * 7.505e9 + 6 * 32 * 4096 * 8192
+    assert step["tflop"] * 1e12 == pytest.approx(flops_per_token * step["tokens"], rel=0.02)
+    assert step["moved_gb"] == pytest.approx(1404, rel=0.02)
+    assert step["launches"]["total"] <= 10_400
 
 
 def test_llama_fits_the_smallest_gpus_that_have_a_config(tmp_path):
@@ -135,6 +148,63 @@ def test_defaults_that_fail_give_way_with_a_note(tmp_path):
     assert why["cuda_graphs"].startswith("it failed with")
     assert "Training without the tuned cuda_graphs" in ran.err
     assert {"channels_first", "lamb"} < {own["name"] for own in ran.json["kernels"]}
+
+
+def raced(cases, tmp_path):
+    """For each case: each lap's verdict, what was chosen, and how many graphs torch compiled."""
+    command = [sys.executable, HERE / "race_steps.py", *map(json.dumps, cases)]
+    return [
+        (
+            {lap["name"]: lap["verdict"] for lap in found["implementations"]},
+            [entry["name"] for entry in found["kernels"] if entry["chosen"] == "tuned"],
+            found["graphs"],
+        )
+        for found in on_mock([], command, tmp_path).json
+    ]
+
+
+def test_berts_compiled_layers_race_the_fused_ones_around_the_winning_attention(tmp_path):
+    case = {"benchmark": "bert", "model": "bert-quick", "batch_size": 8}
+    ((laps, tuned, graphs),) = raced([case], tmp_path)
+    assert laps == dict.fromkeys(["eager", "fused", "compiled"], "right")
+    assert (sorted(tuned), graphs <= 3) == (["attention", "compile", "lamb"], True)
+
+
+@pytest.mark.long
+def test_resnet_and_mask_rcnn_race_at_full_size_and_compile_each_part_once(tmp_path):
+    cases = [{"benchmark": name, "platform": "DGXH100"} for name in ("resnet50", "maskrcnn")]
+    resnet, maskrcnn = raced(cases, tmp_path)
+    steps = ["eager", "fused", "compiled"]
+    steps += [f"compiled around the fused {part}" for part in ("stem", "bottleneck")]
+    assert [name for name, verdict in resnet[0].items() if verdict == "right"] == steps
+    assert [name for name in resnet[0] if name not in steps] == [
+        f"{name} in CUDA graphs" for name in steps
+    ]
+    assert (resnet[1], resnet[2]) == (["compile"], 2)
+    assert maskrcnn[0] == dict.fromkeys(steps[:3], "right")
+    assert ("compile" in maskrcnn[1], maskrcnn[2] <= 2) == (True, True)
+
+
+def selftest_on_mock(tmp_path, *options):
+    """No kernel computes anything here, so the check must call the fused ones wrong."""
+    command = [*TRAINMARK, "selftest", "--minutes=29", "--out=self.json", "--json", *options]
+    report = on_mock([], command, tmp_path, code=1).json
+    assert report["machine"]["device"]["compute_capability"] == "9.0"
+    assert {row["status"] for row in report["rows"]} == {"measured", "wrong"}
+    for row in report["rows"]:
+        assert row["variant"] == "compiled" or row["samples_per_s"] > 0
+        assert row["variant"] != "auto" or row["wrong"]
+    return [(row["benchmark"], row["variant"], row["precision"]) for row in report["rows"]]
+
+
+def test_selftest_runs_through_and_finds_that_the_mock_computes_nothing(tmp_path):
+    rows = selftest_on_mock(tmp_path, "--quick", "--benchmarks=bert", "--precision=bf16")
+    assert rows == [("bert", variant, "bf16") for variant in ("auto", "plain", "compiled")]
+
+
+@pytest.mark.long
+def test_the_whole_selftest_runs_through(tmp_path):
+    assert len(selftest_on_mock(tmp_path)) == 14
 
 
 def test_data_parallel_trains_through_its_wrapper(tmp_path):

@@ -1,6 +1,7 @@
 """Races eager, fused and compiled code on the whole step, with and without CUDA graphs."""
 
 import copy
+import math
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -73,7 +74,7 @@ class Race:
         self._ranks, self._deadline = workload.ranks, deadline
         self.laps: list[Lap] = []
 
-    def build(self, selection: Selection) -> Implementation:
+    def build(self, selection: Selection, deadline: float = math.inf) -> Implementation:
         module = self._model
         if COMPILE in selection:
             # A shallow copy shares the weights, and leaves the model itself as it was.
@@ -83,13 +84,11 @@ class Race:
                     compile_part(module)
         implementation = Implementation(module, selection)
         if COMPILE in selection:
-            # Other shapes make torch compile again, and that code is what will train.
-            self._step.run(implementation)
-            self._step.meet_unusual_batches(implementation)
+            self._step.meet_every_shape(implementation, deadline)
         return self._step.graphed(implementation) if CUDA_GRAPHS in selection else implementation
 
     def enter(self, contender: Contender) -> Lap:
-        evidence = self.examine(contender, partial(self.build, contender.selection))
+        evidence = self.examine(contender, partial(self.build, contender.selection, self._deadline))
         self.laps.append(Lap(contender, evidence))
         return self.laps[-1]
 

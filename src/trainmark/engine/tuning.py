@@ -70,7 +70,7 @@ class Tuner:
         for choice in self._kernels.choices.values():
             if choice.is_fault:
                 self._workload.note(f"Training without the tuned {choice.name}, as {choice.why}.")
-        if self._device.type == "cuda":
+        if is_checked and self._device.type == "cuda":
             self._workload.note(f"Chosen: {describe_kernels(self._kernels.describe())}.")
         return trained
 

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from trainmark.cluster.device import autocast
 from trainmark.engine.graphs import graphed, is_host_bound
 from trainmark.engine.workload import Workload
 from trainmark.kernels.choice import Selection, run_selected
-from trainmark.kernels.evidence import ANY_SHAPE, Evidence, Times
+from trainmark.kernels.evidence import ANY_SHAPE, OUT_OF_TIME, Evidence, Times
 from trainmark.kernels.operator import Target, dispatching
 from trainmark.kernels.timing import best_seconds
 
@@ -29,6 +30,10 @@ class Implementation(NamedTuple):
     #: It shares the model's weights.
     module: nn.Module
     selection: Selection
+
+
+class _OutOfTimeError(Exception):
+    pass
 
 
 class _Expected(NamedTuple):
@@ -69,6 +74,8 @@ class WholeStep:
         evidence = Evidence()
         try:
             self._examine(build(), evidence)
+        except _OutOfTimeError:
+            evidence.obstacle = OUT_OF_TIME
         except Exception as error:
             evidence.note_failure(name, error, self._target.device)
         self.release_memory()
@@ -79,8 +86,12 @@ class WholeStep:
         gc.collect()
         torch.cuda.empty_cache()
 
-    def meet_unusual_batches(self, implementation: Implementation) -> None:
+    def meet_every_shape(self, implementation: Implementation, deadline: float) -> None:
+        """Other shapes may make torch compile again, and that code is what will train."""
+        self.run(implementation)
         for batch in self._workload._unusual_batches():
+            if time.monotonic() > deadline:
+                raise _OutOfTimeError
             self.run(implementation, batch)
 
     def is_host_bound(self, implementation: Implementation) -> bool:

@@ -13,6 +13,8 @@ from trainmark.kernels.timing import best_seconds
 Pointer: TypeAlias = tl.tensor
 Value: TypeAlias = tl.tensor
 _WARP_THREADS = 32
+# More looping programs on a multiprocessor would only leave more partial sums to add up.
+_MOST_RESIDENT = 4
 # Each thread's registers are granted in steps of 8, and the driver takes shared memory for itself.
 _REGISTER_STEP, _RESERVED_SHARED_BYTES = 8, 1024
 
@@ -86,6 +88,7 @@ def resident_programs(kernel: Any, *arguments: Any, **launch: int) -> int:
             gpu.regs_per_multiprocessor // (registers * threads),
             gpu.shared_memory_per_multiprocessor // shared_bytes,
             gpu.max_threads_per_multi_processor // threads,
+            _MOST_RESIDENT,
         )
         _resident_programs[key] = max(1, fitting) * gpu.multi_processor_count
     return _resident_programs[key]

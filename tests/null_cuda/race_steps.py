@@ -1,0 +1,55 @@
+"""Under ./run: races each benchmark's implementations, and prints the laps as JSON.
+
+The mock's values are junk, so every form is taken as right, and each operator as twice as fast.
+"""
+
+import argparse
+import json
+
+import torch
+
+from trainmark.cluster.device import claim_device
+from trainmark.cluster.ranks import Ranks
+from trainmark.config.launcher import Placement
+from trainmark.config.options import Options
+from trainmark.config.resolve import resolve
+from trainmark.engine import whole_step
+from trainmark.engine.trainer import Trainer
+from trainmark.engine.workload import make_workload
+from trainmark.kernels import survey
+from trainmark.kernels.comparison import Comparison
+from trainmark.kernels.evidence import Times
+
+
+def race(case):
+    options = json.loads(case)
+    benchmark = options.pop("benchmark")
+    plan = resolve(benchmark, Options(devices=1, scaling="rescale", loader="torch", **options))
+    trainer = Trainer(make_workload(plan, Ranks(Placement(), *claim_device(plan, Placement())), 1))
+    trainer.warm_up()
+    return trainer.kernels.describe_evidence() | {"kernels": trainer.kernels.describe()}
+
+
+def judged(examine):
+    """Compiled code is made to win, so that the warm-up trains through it."""
+
+    def with_set_time(self, name, build):
+        evidence = examine(self, name, build)
+        evidence.error, evidence.times = 0, {"": Times(tuned_s=1 if "compiled" in name else 2)}
+        return evidence
+
+    return with_set_time
+
+
+survey.compare = lambda operator, target, arguments: Comparison(0, Times(2, 1))
+whole_step.WholeStep.examine = judged(whole_step.WholeStep.examine)
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("cases", nargs="+", metavar="OPTIONS", help='such as {"benchmark": "bert"}')
+results = []
+for case in parser.parse_args().cases:
+    before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    found = race(case)
+    results.append(
+        found | {"graphs": torch._dynamo.utils.counters["stats"]["unique_graphs"] - before}
+    )
+print(json.dumps(results))
