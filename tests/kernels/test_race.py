@@ -219,7 +219,8 @@ def test_other_draws_of_dropout_are_not_mistaken_for_wrong_values(race):
 def test_nothing_is_tried_once_the_budget_is_spent(race, monkeypatch):
     trainer, ran = race(budget_s=-1)
     assert (ran, machine.compilations) == (["plain stem", "plain blocks"], 0)
-    assert {choice.why for choice in trainer.kernels.choices.values()} == {OUT_OF_TIME}
+    choices = trainer.kernels.choices
+    assert {choices[name].why for name in ("stem", "blocks", "compile")} == {OUT_OF_TIME}
 
     def monotonic():
         has_run_fused_lap = ("fused stem", "fused blocks") in itertools.pairwise(machine.ran)

@@ -98,10 +98,19 @@ def test_a_hang_loses_one_row_and_shows_where_it_was(with_faults, monkeypatch):
 
 
 def test_with_no_time_for_any_row_it_does_not_pass(cli):
-    ran = cli("selftest", "--minutes=0.01", "--out=self.json")
+    ran = cli("selftest", "--quick", "--minutes=0.01", "--out=self.json")
     rows = json.loads(Path("self.json").read_text())["rows"]
     assert (ran.code, len(rows), {row["status"] for row in rows}) == (1, 12, {"not run"})
-    assert cli("selftest", "--minutes=0.01", "--out=self.json").code == 1
+    assert cli("selftest", "--quick", "--minutes=0.01", "--out=self.json").code == 1
+
+
+def test_a_machine_whose_gpu_is_not_seen_does_not_pass(cli, monkeypatch):
+    measured = {"status": "measured", "samples_per_s": 1, "sample_unit": "images", "kernels": []}
+    measured |= {"operators": [], "implementations": []}
+    monkeypatch.setattr(selftest, "_in_own_process", lambda *arguments: dict(measured))
+    assert cli("selftest", "--quick").code == 0
+    ran = cli("selftest")
+    assert (ran.code, "No GPU was found" in ran.err) == (1, True)
 
 
 @pytest.mark.parametrize("minutes", [0.2, 1, 4, 30, 600])

@@ -40,7 +40,7 @@ def _selftest(arguments: argparse.Namespace) -> Output:
         raise InputError("selftest checks one GPU. Start a single process, as with `srun -n 1`.")
     options = options_of(arguments)
     rows = plan_rows(arguments.benchmarks, options)
-    report = run_selftest(rows, arguments.minutes, deadline, options.out)
+    report = run_selftest(rows, arguments.minutes, deadline, options)
     complaint = _complaint(report, options.out)
     has_figures = any("samples_per_s" in row for row in report["rows"])
     exit_code = int(report["status"] == "failed" or not has_figures)
@@ -58,7 +58,9 @@ def _describe(report: dict[str, Any], out: Path) -> str:
             throughput, remark = row["status"], row["error"].splitlines()[-1]
         outcome = throughput, _describe_values(row), remark
         shown.append((name, row["variant"], row["precision"], row["batch_size"], *outcome))
-    return f"{table(shown)}\n\nAll figures and any traceback are in {out}."
+    device = report["machine"].get("device", {}).get("name", "unknown")
+    closing = f"The device is {device}. All figures and any traceback are in {out}."
+    return f"{table(shown)}\n\n{closing}"
 
 
 def _describe_values(row: dict[str, Any]) -> str:
@@ -88,6 +90,8 @@ def _complaint(report: dict[str, Any], out: Path) -> str:
         )
     if failed := listed("failed"):
         sentences.append(f"These failed, and {out} has their errors: {failed}.")
+    if report["machine"]["status"] == "failed":
+        sentences.append(report["machine"]["error"].splitlines()[-1])
     if missing := listed("timed out", "not run"):
         sentences.append(f"Time ran out for {missing}, so they are unchecked. Raise --minutes.")
     return " ".join(sentences)

@@ -69,7 +69,7 @@ class Race:
     def __init__(
         self, workload: Workload[Any, Any], model: nn.Module, step: WholeStep, deadline: float
     ) -> None:
-        """No lap starts after `deadline`, a reading of `time.monotonic`."""
+        """Nothing is compiled or captured after `deadline`, a reading of `time.monotonic`."""
         self._workload, self._model, self._step = workload, model, step
         self._ranks, self._deadline = workload.ranks, deadline
         self.laps: list[Lap] = []
@@ -102,12 +102,13 @@ class Race:
             self.laps.append(Lap(contender, Evidence("the host keeps ahead of the GPU")))
 
     def examine(self, contender: Contender, build: Callable[[], Implementation]) -> Evidence:
-        is_unchecked = bool({COMPILE, CUDA_GRAPHS} & contender.selection.keys())
         obstacle = ""
-        if time.monotonic() > self._deadline:
-            obstacle = OUT_OF_TIME
-        elif is_unchecked and not self._step.has_reference:
-            obstacle = "no eager step ran to compare it with"
+        # The other laps take seconds, and without them the operators' check would be wasted.
+        if {COMPILE, CUDA_GRAPHS} & contender.selection.keys():
+            if time.monotonic() > self._deadline:
+                obstacle = OUT_OF_TIME
+            elif not self._step.has_reference:
+                obstacle = "no eager step ran to compare it with"
         if obstacle := next(filter(None, self._ranks.gather(obstacle)), ""):
             return Evidence(obstacle)
         return worst_of(self._ranks.gather(self._step.examine(f"{contender.name} step", build)))

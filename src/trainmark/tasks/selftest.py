@@ -35,6 +35,10 @@ _SHORTEST_ROW_S = 8
 _CLOSING_S = 3
 _FREE_TEXT_KEYS = ("error", "traceback", "why", "profile_error")
 _SHORTEST_SECRET = 8
+_NO_GPU = (
+    "No GPU was found, so the rows are the CPU's. Check nvidia-smi and the container's access to "
+    "GPUs, or give --quick to test a CPU."
+)
 
 
 class Row(NamedTuple):
@@ -98,9 +102,9 @@ def _row(variant: Variant, plan: Plan) -> Row:
     return Row(variant, plan.replace(options=options, compile=is_compiled, may_compile=False))
 
 
-def run_selftest(rows: Sequence[Row], minutes: float, deadline: float, out: Path) -> Entry:
-    """Rewrite `out` after each row. `deadline` is a reading of `time.monotonic`."""
-    out = _claimed(out)
+def run_selftest(rows: Sequence[Row], minutes: float, deadline: float, options: Options) -> Entry:
+    """Rewrite `options.out` after each row. `deadline` is a reading of `time.monotonic`."""
+    out, may_use_cpu = _claimed(options.out), options.quick or options.platform
     waiting = {"status": "not run", "error": "The selftest was stopped before this was done."}
     report: Entry = {
         "format_version": 1,
@@ -117,6 +121,8 @@ def run_selftest(rows: Sequence[Row], minutes: float, deadline: float, out: Path
     save()
     plain = next(row.plan for row in rows if row.variant == "plain")
     report["machine"] = _in_own_process(DescribeMachine, plain, _limit_s(deadline, len(rows)))
+    if plain.platform.accelerator == "cpu" and not may_use_cpu:
+        report["machine"] |= {"status": "failed", "error": _NO_GPU}
     save()
     for number, row in enumerate(rows):
         limit_s = _limit_s(deadline, later_rows=len(rows) - number - 1)
