@@ -29,7 +29,7 @@ _PROBED_BYTES = 32 << 20
 
 
 class Bert(Workload[BertRecipe, Batch]):
-    _tunable = Tunable(operators=True, compile=True)
+    _tunable = Tunable(operators=True, compile=True, compiles_by_layer=True)
 
     def build_model(self) -> nn.Module:
         recipe, source = self.recipe, self._weights_source()

@@ -15,6 +15,7 @@ from trainmark.config.launcher import Placement
 from trainmark.config.options import Options
 from trainmark.config.resolve import resolve
 from trainmark.engine import tuning, whole_step
+from trainmark.engine.parallelism import Replicated
 from trainmark.engine.trainer import Trainer
 from trainmark.engine.workload import Tunable
 from trainmark.kernels import needs, timing
@@ -123,12 +124,13 @@ def race(monkeypatch):
     monkeypatch.setattr(whole_step, "graphed", Replay)
     monkeypatch.setattr(whole_step, "is_host_bound", is_host_bound)
 
-    def run(costs=(), wrong=(), crashing=(), dropout=0.0, options=(), **trainer_options):
+    def run(costs=(), wrong=(), crashing=(), dropout=0.0, options=(), ranks=1, **search):
         vars(machine).update(costs=dict(costs), wrong=wrong, crashing=crashing, dropout=dropout)
         vars(machine).update(now=0, ran=[], compilations=0, is_replaying=False, is_host_bound=False)
         plan = resolve(TOY, Options(platform="CPU", **dict(options)))
         workload = Raced(plan, Ranks(Placement(), torch.device("cpu"), 1), seed=0)
-        trainer = Trainer(workload, **trainer_options)
+        workload.ranks.world_size = ranks
+        trainer = Trainer(workload, tuning.Search(**search))
         machine.ran = []
         trainer.accumulate(workload.synthetic_batch(4, 0), is_last=True)
         return trainer, machine.ran
@@ -232,19 +234,42 @@ def test_nothing_is_tried_once_the_budget_is_spent(race, monkeypatch):
     assert trainer.kernels.choices["compile"].why == OUT_OF_TIME
 
 
-def test_compiling_anew_for_each_shape_is_given_up_at_the_budget(race, monkeypatch):
+@pytest.mark.parametrize(("dynamic", "winner"), [(False, "fused"), (True, "compiled")])
+def test_past_the_budget_code_that_must_compile_again_is_given_up(
+    race, monkeypatch, dynamic, winner
+):
     met = []
 
     def unusual_batches(self):
-        for size in range(1, 100):
+        for size in range(2, 9):
             met.append(size)
             yield self.synthetic_batch(size, 0)
 
+    def compile_model(network):
+        traced = torch.compile(lambda values: values + 0, backend="eager", dynamic=dynamic)
+        network.stem = network.blocks = lambda values: spend("blocks", "compiled", traced(values))
+
+    torch._dynamo.reset()
     monkeypatch.setattr(Raced, "_unusual_batches", unusual_batches)
+    monkeypatch.setattr(Raced, "_compilable_parts", lambda *_: {"model": compile_model})
     monkeypatch.setattr(time, "monotonic", lambda: 3 * 60 * len(met))
-    trainer, ran = race({"compiled stem": (1, 1), "compiled blocks": (1, 1)})
-    assert (ran, met) == (["fused stem", "fused blocks"], [1, 2, 3])
-    assert trainer.kernels.choices["compile"].why == OUT_OF_TIME
+    trainer, ran = race({"compiled blocks": (1, 1)})
+    assert ran[-1] == f"{winner} blocks"
+    assert (trainer.kernels.choices["compile"].why == OUT_OF_TIME) == (not dynamic)
+
+
+@pytest.mark.parametrize(("all_reduce_s", "winner"), [(1, "compiled"), (3, "fused")])
+def test_code_in_one_piece_pays_for_the_all_reduce_that_it_cannot_hide(
+    race, monkeypatch, all_reduce_s, winner
+):
+    def all_reduce(gradients):
+        machine.now += all_reduce_s
+
+    monkeypatch.setattr(torch.distributed, "all_reduce", all_reduce)
+    monkeypatch.setattr(Ranks, "gather", lambda self, value: [value, value])
+    monkeypatch.setattr(Replicated, "wrap", lambda self, module: module)
+    _, ran = race({"compiled stem": (4, 1), "compiled blocks": (4, 1)}, ranks=2)
+    assert ran == [f"{winner} stem", f"{winner} blocks"]
 
 
 def test_no_compile_and_accumulation_rule_contenders_out(race):

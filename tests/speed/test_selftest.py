@@ -13,6 +13,7 @@ from trainmark.config import hardware
 from trainmark.config.hardware import Gpu
 from trainmark.config.options import Options
 from trainmark.tasks import selftest
+from trainmark.tasks.job import execute as execute_here
 from trainmark.tasks.selftest import plan_rows, without_secrets
 
 SECRET = "hf_0123456789secret"
@@ -95,6 +96,38 @@ def test_a_hang_loses_one_row_and_shows_where_it_was(with_faults, monkeypatch):
     assert [row["status"] for row in rows.values()] == ["measured", "timed out", "measured"]
     assert "time.sleep(600)" in rows["plain"]["traceback"]
     assert (ran.code, ran.json["status"], "unchecked" in ran.err) == (0, "incomplete", True)
+
+
+@pytest.fixture
+def only_auto_in_this_process(monkeypatch):
+    def lack_for(plan):
+        return "" if (plan.kernels, plan.precision) == ("auto", "fp32") else "not wanted"
+
+    monkeypatch.setattr(selftest, "spawn", lambda task, plan, deadline: execute_here(task, plan))
+    monkeypatch.setattr(selftest, "_lack_for", lack_for)
+    # It would take pytest's own handler of crashes away.
+    monkeypatch.setattr("faulthandler.enable", lambda *arguments, **keywords: None)
+
+
+@pytest.mark.usefixtures("only_auto_in_this_process")
+def test_code_that_went_unchecked_for_lack_of_time_is_no_success(cli, monkeypatch):
+    monkeypatch.setattr("trainmark.tasks.measure.selftest_jobs._SHARE_FOR_THE_RACE", 0)
+    ran = cli("selftest", "--quick", "--benchmarks=bert", "--json")
+    assert (ran.json["status"], ran.json["rows"][0]["unchecked"]) == ("incomplete", ["linear"])
+    assert "went unchecked in bert auto" in ran.err
+
+
+@pytest.mark.usefixtures("only_auto_in_this_process")
+def test_a_wrong_operator_is_reported_although_its_row_is_lost_later(cli, monkeypatch):
+    def lost(*arguments):
+        raise RuntimeError("an illegal memory access was encountered")
+
+    monkeypatch.setattr("trainmark.kernels.comparison.error_of", lambda *arguments: 7.0)
+    monkeypatch.setattr("trainmark.engine.whole_step.WholeStep.release_memory", lost)
+    ran = cli("selftest", "--quick", "--benchmarks=bert", "--json")
+    row = ran.json["rows"][0]
+    assert (ran.code, row["status"], row["wrong"]) == (1, "wrong", ["linear"])
+    assert "illegal memory access" in row["error"]
 
 
 def test_with_no_time_for_any_row_it_does_not_pass(cli):

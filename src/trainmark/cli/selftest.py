@@ -66,9 +66,12 @@ def _describe(report: dict[str, Any], out: Path) -> str:
 def _describe_values(row: dict[str, Any]) -> str:
     if row.get("wrong"):
         return f"WRONG: {abridge(row['wrong'])}"
+    if row.get("unchecked"):
+        return f"not checked: {abridge(row['unchecked'])}"
     if row["status"] != "measured":
         return "not checked"
-    compared = [*row["operators"], *row["implementations"]]
+    # The first implementation is the reference, so it says nothing by being right.
+    compared = [*row["operators"], *row["implementations"][1:]]
     verdict = "right" if any(item["verdict"] == "right" for item in compared) else "finite"
     failed = [item["name"] for item in compared if item["verdict"] == "failed"]
     return verdict + f"; did not run: {abridge(failed)}" * bool(failed)
@@ -94,6 +97,10 @@ def _complaint(report: dict[str, Any], out: Path) -> str:
         sentences.append(report["machine"]["error"].splitlines()[-1])
     if missing := listed("timed out", "not run"):
         sentences.append(f"Time ran out for {missing}, so they are unchecked. Raise --minutes.")
+    if partly := listed("partly checked"):
+        lack = report["machine"].get("compiler_lacks")
+        fix = f"On this machine, {lack}." if lack else "Raise --minutes."
+        sentences.append(f"Some tuned code went unchecked in {partly}. {fix}")
     return " ".join(sentences)
 
 

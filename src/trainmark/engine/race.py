@@ -4,21 +4,22 @@ import copy
 import math
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import torch
+import torch.distributed as dist
 from torch import nn
 
 from trainmark.engine.whole_step import Implementation, WholeStep
 from trainmark.engine.workload import Workload
 from trainmark.kernels.choice import Choice, Selection, in_words, objection
 from trainmark.kernels.evidence import OUT_OF_TIME, Evidence, Times, worst_of
+from trainmark.kernels.timing import best_seconds
 
 COMPILE, CUDA_GRAPHS = "compile", "cuda_graphs"
 # A later, more elaborate implementation must gain this much on the leader.
 _LEAST_GAIN = 1.02
-# An allowance, not a measurement: a replay cannot overlap with the all-reduce of the gradients.
-_GRAPHS_ON_MANY_RANKS = 1.25
 
 
 class Contender(NamedTuple):
@@ -33,10 +34,12 @@ class Contender(NamedTuple):
 class Lap(NamedTuple):
     contender: Contender
     evidence: Evidence
+    #: The time of an all-reduce that the backward pass cannot hide.
+    exposed_s: float = 0
 
     @property
     def step_s(self) -> float:
-        return self.evidence.total.tuned_s
+        return self.evidence.total.tuned_s + self.exposed_s
 
 
 EAGER = Contender("eager", {})
@@ -67,11 +70,17 @@ class Race:
     """All ranks run the same laps, and get the same evidence from each."""
 
     def __init__(
-        self, workload: Workload[Any, Any], model: nn.Module, step: WholeStep, deadline: float
+        self,
+        workload: Workload[Any, Any],
+        model: nn.Module,
+        step: WholeStep,
+        deadline: float,
+        on_lap: Callable[[Lap], None],
     ) -> None:
         """Nothing is compiled or captured after `deadline`, a reading of `time.monotonic`."""
         self._workload, self._model, self._step = workload, model, step
         self._ranks, self._deadline = workload.ranks, deadline
+        self._on_lap = on_lap
         self.laps: list[Lap] = []
 
     def build(self, selection: Selection, deadline: float = math.inf) -> Implementation:
@@ -89,8 +98,7 @@ class Race:
 
     def enter(self, contender: Contender) -> Lap:
         evidence = self.examine(contender, partial(self.build, contender.selection, self._deadline))
-        self.laps.append(Lap(contender, evidence))
-        return self.laps[-1]
+        return self._record(Lap(contender, evidence, self._exposed_s(contender.selection)))
 
     def enter_with_graphs(self, lap: Lap) -> None:
         """Graphs cost memory, so they are tried only where the GPU has to wait for the host."""
@@ -99,7 +107,7 @@ class Race:
         if any(self._ranks.gather(is_host_bound)):
             self.enter(contender)
         else:
-            self.laps.append(Lap(contender, Evidence("the host keeps ahead of the GPU")))
+            self._record(Lap(contender, Evidence("the host keeps ahead of the GPU")))
 
     def examine(self, contender: Contender, build: Callable[[], Implementation]) -> Evidence:
         obstacle = ""
@@ -117,9 +125,7 @@ class Race:
         """The fastest lap that is right."""
         leader = None
         for lap in self.laps:
-            is_ahead = leader is None or self._charged_s(lap) * _LEAST_GAIN < self._charged_s(
-                leader
-            )
+            is_ahead = leader is None or lap.step_s * _LEAST_GAIN < leader.step_s
             if lap.evidence.is_right and is_ahead:
                 leader = lap
         return leader
@@ -140,8 +146,23 @@ class Race:
 
     def _fastest(self, laps: list[Lap]) -> Lap | None:
         right = (lap for lap in laps if lap.evidence.is_right)
-        return min(right, key=self._charged_s, default=None)
+        return min(right, key=lambda lap: lap.step_s, default=None)
 
-    def _charged_s(self, lap: Lap) -> float:
-        hinders_overlap = CUDA_GRAPHS in lap.contender.selection and self._ranks.world_size > 1
-        return lap.step_s * (_GRAPHS_ON_MANY_RANKS if hinders_overlap else 1)
+    def _record(self, lap: Lap) -> Lap:
+        self.laps.append(lap)
+        self._on_lap(lap)
+        return lap
+
+    def _exposed_s(self, selection: Selection) -> float:
+        """A graph, or a model compiled in one piece, gives all its gradients at the very end."""
+        is_one_piece = COMPILE in selection and not self._workload._tunable.compiles_by_layer
+        if self._ranks.world_size == 1 or not (is_one_piece or CUDA_GRAPHS in selection):
+            return 0
+        return self._all_reduce_s / self._workload.plan.accumulation
+
+    @cached_property
+    def _all_reduce_s(self) -> float:
+        size = sum(weight.numel() for weight in self._model.parameters() if weight.requires_grad)
+        gradients = torch.zeros(size, device=self._ranks.device)
+        (seconds,) = best_seconds([partial(dist.all_reduce, gradients)], gradients.device)
+        return max(self._ranks.gather(seconds))

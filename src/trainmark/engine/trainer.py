@@ -17,9 +17,9 @@ from trainmark.config.sharded_recipe import ShardedRecipe
 from trainmark.engine.parallelism import choose_parallelism
 from trainmark.engine.race import COMPILE
 from trainmark.engine.shards import keeping_weights
-from trainmark.engine.tuning import BUDGET_S, Tuner
+from trainmark.engine.tuning import Search, Tuner
 from trainmark.engine.workload import Evaluation, Workload
-from trainmark.kernels.choice import Choice, Kernels, Selection
+from trainmark.kernels.choice import Choice, Kernels
 from trainmark.kernels.operator import Target
 
 # DDP lays out its buckets after one step, and compilation and cuDNN settle by the third.
@@ -31,16 +31,7 @@ _SEED_SPACING = 0x9E3779B1
 
 
 class Trainer:
-    def __init__(
-        self,
-        workload: Workload[Any, Any],
-        earlier: Selection | None = None,
-        budget_s: float = BUDGET_S,
-    ) -> None:
-        """`earlier` says which kernels were tuned before a run was resumed.
-
-        `budget_s` limits the search for the fastest code.
-        """
+    def __init__(self, workload: Workload[Any, Any], search: Search | None = None) -> None:
         self.workload = workload
         self._plan, self._ranks, self._device = workload.plan, workload.ranks, workload.device
         torch.manual_seed(workload.seed)
@@ -52,7 +43,7 @@ class Trainer:
         target = Target(self._device, precision, COMPUTE_TYPES[precision])
         self.kernels = Kernels(target, self._plan.kernels)
         self.parallelism = choose_parallelism(self._plan, self._ranks)
-        tuned = self._tuned(earlier, budget_s)
+        tuned = self._tuned(search or Search())
         self.optimizer = self._new_optimizer()
         self.scaler = self._new_scaler()
         self._trained = self.parallelism.wrap(tuned)
@@ -154,7 +145,7 @@ class Trainer:
         total = self._ranks.sum([counter.get_total_flops()])[0]
         return total / (len(chosen) * batch_size * self._ranks.world_size)
 
-    def _tuned(self, earlier: Selection | None, budget_s: float) -> nn.Module:
+    def _tuned(self, search: Search) -> nn.Module:
         if self._plan.compile:
             # Code that was compiled for other shapes would make these dynamic.
             torch.compiler.reset()
@@ -162,7 +153,7 @@ class Trainer:
             self.kernels.record(Choice(COMPILE, "tuned", "it was asked for"))
         if self.kernels.mode == "plain" or not self.workload._tunable.operators:
             return self.model
-        return Tuner(self.workload, self.model, self.kernels, earlier, budget_s).tune()
+        return Tuner(self.workload, self.model, self.kernels, search).tune()
 
     def _compiling_stance(self) -> AbstractContextManager[Any]:
         """A shape that the warm-up did not meet runs eagerly: compiling it would be timed."""
@@ -174,7 +165,11 @@ class Trainer:
     def _in_evaluation_mode(self, work: Callable[[nn.Module], Any]) -> Any:
         """In plain forms, so that a score never rests on a tuned kernel."""
         self.model.eval()
-        with torch.no_grad(), autocast(self._device, self._plan.precision):
+        with (
+            torch.no_grad(),
+            self._compiling_stance(),
+            autocast(self._device, self._plan.precision),
+        ):
             outcome = work(self.model)
         self.model.train()
         return outcome

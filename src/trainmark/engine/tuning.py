@@ -3,13 +3,13 @@
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from trainmark.cluster import toolchain
-from trainmark.engine.race import COMPILE, CUDA_GRAPHS, EAGER, Contender, Race, contenders
+from trainmark.engine.race import COMPILE, CUDA_GRAPHS, EAGER, Contender, Lap, Race, contenders
 from trainmark.engine.shards import keeping_weights
 from trainmark.engine.whole_step import Implementation, WholeStep
 from trainmark.engine.workload import Workload
@@ -35,6 +35,16 @@ _CHANNELS_FIRST = "channels_first"
 _CANNOT_GIVE_UP = "a rank on which it failed would leave the others waiting"
 
 
+class Search(NamedTuple):
+    """How the search for the fastest code is to go."""
+
+    #: What a resumed run had chosen. It gets that again, whatever the time.
+    earlier: Selection | None = None
+    budget_s: float = BUDGET_S
+    #: Called whenever the kernels have gained evidence.
+    on_evidence: Callable[[Kernels], None] = lambda kernels: None
+
+
 class Tuner:
     """All ranks do the same work here, and come to the same choices."""
 
@@ -43,17 +53,16 @@ class Tuner:
         workload: Workload[Any, Any],
         model: nn.Module,
         kernels: Kernels,
-        earlier: Selection | None,
-        budget_s: float,
+        search: Search,
     ) -> None:
-        """`earlier` is what a resumed run had chosen. It gets that again, whatever the time."""
         self._workload, self._model, self._kernels = workload, model, kernels
         self._plan, self._ranks, self._device = workload.plan, workload.ranks, workload.device
-        self._tunable, self._earlier = workload._tunable, earlier
-        self._deadline = time.monotonic() + budget_s if earlier is None else math.inf
+        self._tunable, self._earlier = workload._tunable, search.earlier
+        self._on_evidence = search.on_evidence
+        self._deadline = time.monotonic() + search.budget_s if search.earlier is None else math.inf
         self._all_run_triton = all(self._ranks.gather(toolchain.runs_triton(self._device)))
         self._step = WholeStep(workload, model, kernels.target)
-        self._race = Race(workload, model, self._step, self._deadline)
+        self._race = Race(workload, model, self._step, self._deadline, self._record_lap)
 
     def tune(self) -> nn.Module:
         """The module to train through, which shares the model's weights and leaves them as is."""
@@ -109,6 +118,11 @@ class Tuner:
         self._kernels.operator_evidence |= found
         for choice in decide_all(found, self._earlier):
             self._kernels.record(choice)
+        self._on_evidence(self._kernels)
+
+    def _record_lap(self, lap: Lap) -> None:
+        self._kernels.step_evidence[lap.contender.name] = lap.evidence
+        self._on_evidence(self._kernels)
 
     def _choose_layout(self) -> None:
         """Tensor cores want channels last. Without them, channels first may be faster."""
@@ -127,7 +141,8 @@ class Tuner:
         first = self._race.examine(
             Contender("channels-first", {}), lambda: arranged(torch.contiguous_format)
         )
-        first.times = {ANY_SHAPE: Times(last.total.tuned_s, first.total.tuned_s)}
+        last_s = last.total.tuned_s if last.is_right else math.inf
+        first.times = {ANY_SHAPE: Times(last_s, first.total.tuned_s)}
         self._kernels.operator_evidence[_CHANNELS_FIRST] = first
         self._kernels.record(decide(_CHANNELS_FIRST, first, self._earlier))
         if _CHANNELS_FIRST not in self._kernels.selection:
@@ -143,7 +158,6 @@ class Tuner:
             winner = self._run_race(operators, faster, may_compile, may_graph)
         else:
             winner = self._repeat_earlier(faster, may_compile, may_graph)
-        kernels.step_evidence = {lap.contender.name: lap.evidence for lap in race.laps}
         return self._model if winner is None else race.build(winner.selection).module
 
     def _run_race(

@@ -1,7 +1,6 @@
 """Runs a model's forward and backward pass on one made-up batch, for its values and its time."""
 
 import gc
-import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -12,17 +11,13 @@ from torch import nn
 
 from trainmark.cluster.device import autocast
 from trainmark.engine.graphs import graphed, is_host_bound
+from trainmark.engine.step_reference import StepReference
 from trainmark.engine.workload import Workload
 from trainmark.kernels.choice import Selection, run_selected
 from trainmark.kernels.evidence import ANY_SHAPE, OUT_OF_TIME, Evidence, Times
 from trainmark.kernels.operator import Target, dispatching
 from trainmark.kernels.timing import best_seconds
 
-# An untrained, deep network magnifies rounding, so only its loss and gradient's norm are compared.
-_LOSS_TOLERANCES = {"fp32": 2e-3, "tf32": 2e-2, "fp16": 2e-2, "bf16": 6e-2, "fp8": 6e-2}
-_GRADIENT_TOLERANCE = 0.25
-# Each implementation draws its own dropout, so the range over this many seeds is allowed as well.
-_SEEDS, _TIMES_THE_RANGE = 5, 3
 _FIRST_LOSS_SCALE, _SCALE_ROOM = 2.0**16, 4
 
 
@@ -36,27 +31,21 @@ class _OutOfTimeError(Exception):
     pass
 
 
-class _Expected(NamedTuple):
-    value: float
-    allowed: float
-
-    def error_of(self, found: float) -> float:
-        share = abs(found - self.value) / max(self.allowed, 1e-30)
-        return math.inf if math.isnan(share) else share
-
-
 class WholeStep:
-    """The first implementation that runs sets the values that later ones must give."""
+    """The first implementation that runs is the reference for later ones.
+
+    Examining it changes the model's weights, which the caller must put back.
+    """
 
     def __init__(self, workload: Workload[Any, Any], model: nn.Module, target: Target) -> None:
         self._workload, self._model, self._target = workload, model, target
         self._batch = workload.synthetic_batch(workload.plan.batch_size, 0)
         self._loss_scale = _FIRST_LOSS_SCALE if target.precision == "fp16" else 1.0
-        self._expected: list[_Expected] = []
+        self._reference: StepReference | None = None
 
     @property
     def has_reference(self) -> bool:
-        return bool(self._expected)
+        return self._reference is not None
 
     def loss(self, module: nn.Module, batch: Any = None) -> torch.Tensor:
         with autocast(self._target.device, self._target.precision):
@@ -87,12 +76,20 @@ class WholeStep:
         torch.cuda.empty_cache()
 
     def meet_every_shape(self, implementation: Implementation, deadline: float) -> None:
-        """Other shapes may make torch compile again, and that code is what will train."""
+        """Other shapes may make torch compile again, and that code is what will train.
+
+        After `deadline`, only shapes that need no new code are met.
+        """
         self.run(implementation)
         for batch in self._workload._unusual_batches():
-            if time.monotonic() > deadline:
-                raise _OutOfTimeError
-            self.run(implementation, batch)
+            if time.monotonic() <= deadline:
+                self.run(implementation, batch)
+                continue
+            try:
+                with torch.compiler.set_stance("fail_on_recompile"):
+                    self.run(implementation, batch)
+            except RuntimeError:
+                raise _OutOfTimeError from None
 
     def is_host_bound(self, implementation: Implementation) -> bool:
         return is_host_bound(partial(self.run, implementation), self._target.device)
@@ -105,40 +102,23 @@ class WholeStep:
         return Implementation(replaying, selection)
 
     def _examine(self, implementation: Implementation, evidence: Evidence) -> None:
-        if self._expected:
-            found = zip(self._expected, self._values(implementation, seed=0), strict=True)
-            evidence.error = max(expected.error_of(value) for expected, value in found)
+        def step() -> float:
+            return self.run(implementation).item()
+
+        if self._reference:
+            torch.manual_seed(0)
+            evidence.error = self._reference.error_of(step())
         else:
-            self._set_reference(implementation)
+            self._lower_loss_scale(implementation)
+            self._reference = StepReference(self._model, step, self._target.precision)
         (seconds,) = best_seconds([partial(self.run, implementation)], self._target.device)
         evidence.times[ANY_SHAPE] = Times(tuned_s=seconds)
-
-    def _set_reference(self, implementation: Implementation) -> None:
-        self._lower_loss_scale(implementation)
-        losses, norms = zip(
-            *(self._values(implementation, seed) for seed in range(_SEEDS)), strict=True
-        )
-        self._expected = [
-            _expected(losses, _LOSS_TOLERANCES[self._target.precision]),
-            _expected(norms, _GRADIENT_TOLERANCE),
-        ]
 
     def _lower_loss_scale(self, implementation: Implementation) -> None:
         """Lower it until the gradients fit in fp16 with room to spare. Unscaled, many are zero."""
         while self._loss_scale > 1:
-            fits = math.isfinite(self._values(implementation, seed=0)[1])
+            self.run(implementation)
             self._loss_scale /= _SCALE_ROOM
-            if fits:
+            gradients = [each.grad for each in self._model.parameters() if each.grad is not None]
+            if nn.utils.get_total_norm(gradients).isfinite():
                 return
-
-    def _values(self, implementation: Implementation, seed: int) -> tuple[float, float]:
-        """The loss, and the norm of the gradient."""
-        torch.manual_seed(seed)
-        loss = self.run(implementation).item()
-        gradients = [weight.grad for weight in self._model.parameters() if weight.grad is not None]
-        return loss, nn.utils.get_total_norm(gradients).item()
-
-
-def _expected(values: tuple[float, ...], tolerance: float) -> _Expected:
-    mean = sum(values) / len(values)
-    return _Expected(mean, tolerance * abs(mean) + _TIMES_THE_RANGE * (max(values) - min(values)))

@@ -53,6 +53,8 @@ class Tunable:
     layout: bool = False
     #: The parts that `_compilable_parts` names.
     compile: bool = False
+    #: Whether those leave the layers apart, so that their gradients are all-reduced one by one.
+    compiles_by_layer: bool = False
     #: The whole model, which must take only tensors, of static shapes.
     cuda_graphs: bool = False
     #: Its layers talk between ranks, so no rank can give up a step on its own.

@@ -1,5 +1,6 @@
 """What the check found out about one piece of tuned code."""
 
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from traceback import format_exception
@@ -12,7 +13,7 @@ from trainmark.errors import RunError
 #: The shape of an operator that is chosen for all its shapes at once.
 ANY_SHAPE = ""
 OUT_OF_TIME = "the time for the check had run out"
-_TRACEBACK_CHARACTERS = 8000
+_TRACEBACK_LINES = 100
 
 
 class Times(NamedTuple):
@@ -54,8 +55,10 @@ class Evidence:
         After a fault such as an illegal address, a process cannot use its GPU again.
         """
         lines = str(error).strip().splitlines() or [""]
-        self.failure = f"{type(error).__name__}: {lines[0][:200]}"
-        self.traceback = "".join(format_exception(error))[-_TRACEBACK_CHARACTERS:]
+        # Cut between words and lines, since part of a secret could not be recognised and masked.
+        self.failure = f"{type(error).__name__}: {textwrap.shorten(lines[0], 200)}"
+        whole = "".join(format_exception(error)).splitlines(keepends=True)
+        self.traceback = "".join(whole[-_TRACEBACK_LINES:])
         try:
             torch.get_device_module(device).synchronize(device)
         except RuntimeError:

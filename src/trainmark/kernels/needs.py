@@ -33,8 +33,9 @@ def packed_cudnn_attention(target: Target) -> str:
     if lack := cudnn_attention(target):
         return lack
     generation, _ = torch.cuda.get_device_capability(target.device)
-    is_met = generation in (9, 10) and (torch.backends.cudnn.version() or 0) >= 91800
-    return "" if is_met else "it needs cuDNN 9.18, and a GPU of compute capability 9 or 10"
+    is_recent = torch.__version__ >= "2.14" and (torch.backends.cudnn.version() or 0) >= 91800
+    is_met = is_recent and generation in (9, 10)
+    return "" if is_met else "it needs torch 2.14, cuDNN 9.18 and compute capability 9 or 10"
 
 
 def cpu_in_fp32(target: Target) -> str:

@@ -170,22 +170,26 @@ def _in_own_process(job: Callable[[Path, float], SelftestJob], plan: Plan, limit
         task = job(Path(folder), started + limit_s)
         try:
             spawn(task, plan, task.deadline)
-            entry = {}
+            ending = {}
         except OutOfTimeError:
             error = f"It did not end within {limit_s:,.0f} s. Raise --minutes."
-            entry = {"status": "timed out", "error": error}
+            ending = {"status": "timed out", "error": error}
         except (InputError, RunError) as failure:
             if failure.exit_code not in (InputError.exit_code, RunError.exit_code):
                 raise  # a signal, which is meant for the whole selftest
-            entry = {"status": "failed", "error": str(failure)}
-        if entry and task.stack_file.exists() and (stack := task.stack_file.read_text()):
-            entry["traceback"] = stack
-        if task.entry_file.exists():
-            # Only the profile comes after this file is written.
-            late = {"profile_error": entry["error"]} if entry else {}
-            entry = read_json(task.entry_file) | late
+            ending = {"status": "failed", "error": str(failure)}
+        if ending and task.stack_file.exists() and (stack := task.stack_file.read_text()):
+            ending["traceback"] = stack
+        entry = _joined(read_json(task.entry_file) if task.entry_file.exists() else {}, ending)
     masked: Entry = without_secrets(entry | {"seconds": round(time.monotonic() - started, 1)})
     return masked
+
+
+def _joined(written: Entry, bad_ending: Entry) -> Entry:
+    """What a process found before it was lost still counts, and wrong values above all."""
+    if bad_ending and "samples_per_s" in written:
+        return written | {"profile_error": bad_ending["error"]}
+    return written | bad_ending | ({"status": "wrong"} if written.get("wrong") else {})
 
 
 def without_secrets(value: Any, is_free_text: bool = False) -> Any:
@@ -203,7 +207,7 @@ def without_secrets(value: Any, is_free_text: bool = False) -> Any:
 
 
 def _status(report: Entry) -> str:
-    """`incomplete` means that what was measured held, but time ran out before the rest."""
+    """`incomplete` means that what was measured held, but that the rest went unchecked."""
     statuses = {entry["status"] for entry in (report["machine"], *report["rows"])}
     if statuses & {"wrong", "failed"}:
         return "failed"

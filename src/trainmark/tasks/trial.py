@@ -25,6 +25,7 @@ from trainmark.engine.made_up import MadeUpData
 from trainmark.engine.memory import explain_out_of_memory, is_out_of_memory
 from trainmark.engine.state import RunState
 from trainmark.engine.trainer import COUNTED_BATCH, Trainer
+from trainmark.engine.tuning import Search
 from trainmark.engine.workload import DataSummary, Workload, make_workload
 from trainmark.errors import InputError, RunError, StoppedError, explain
 from trainmark.files import read_json, write_json
@@ -113,7 +114,7 @@ class Trial:
         for note in plan.notes:
             self._note(note)
         workload = self._make_workload()
-        self._trainer = trainer = Trainer(workload, self._earlier_kernels())
+        self._trainer = trainer = Trainer(workload, Search(self._earlier_kernels()))
         if peak := peak_flops_of(ranks.device, plan.precision):
             # Small batches, since the run's own may fit only in tuned forms.
             size = min(plan.batch_size, COUNTED_BATCH)

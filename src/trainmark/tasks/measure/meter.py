@@ -18,7 +18,7 @@ from trainmark.engine.loop import Ending, Loop
 from trainmark.engine.made_up import MadeUpData
 from trainmark.engine.state import RunState
 from trainmark.engine.trainer import COUNTED_BATCH, Trainer
-from trainmark.engine.tuning import BUDGET_S
+from trainmark.engine.tuning import Search
 from trainmark.engine.workload import make_workload
 from trainmark.observe.events import Observer, Stepped
 
@@ -32,7 +32,7 @@ class _FirstLoss(Observer):
 
 class Meter:
     def __init__(
-        self, plan: Plan, ranks: Ranks, stop: StopRequest, budget_s: float = BUDGET_S
+        self, plan: Plan, ranks: Ranks, stop: StopRequest, search: Search | None = None
     ) -> None:
         set_precision(plan.precision)
         self._plan, self._ranks, self._stop = plan, ranks, stop
@@ -40,7 +40,7 @@ class Meter:
         self.workload.purpose = "measure"
         if ranks.is_main:
             self.workload.note = lambda message: print(message, file=sys.stderr)
-        self.trainer = Trainer(self.workload, budget_s=budget_s)
+        self.trainer = Trainer(self.workload, search)
         self.first_loss = _FirstLoss()
         self.made_up = MadeUpData(self.workload, plan.recipe.train_samples)
         self._schedule = plan.schedule(plan.recipe.train_samples)

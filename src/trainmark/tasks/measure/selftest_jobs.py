@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from importlib import metadata
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +22,12 @@ from trainmark.cluster.ranks import Ranks
 from trainmark.cluster.signals import StopRequest
 from trainmark.cluster.system import describe_device, describe_node, versions
 from trainmark.config.plan import Plan
-from trainmark.engine.tuning import BUDGET_S
+from trainmark.engine.shards import keeping_weights
+from trainmark.engine.tuning import BUDGET_S, Search
 from trainmark.engine.whole_step import Implementation, WholeStep
 from trainmark.files import write_json
+from trainmark.kernels.choice import Kernels
+from trainmark.kernels.evidence import OUT_OF_TIME
 from trainmark.tasks.measure import probes
 from trainmark.tasks.measure.meter import Meter
 from trainmark.tasks.measure.sweep import Pace
@@ -66,8 +69,8 @@ def leaving_a_stack(file: Path, deadline: float) -> Iterator[None]:
 
 def describe_machine(plan: Plan, ranks: Ranks, out: Path) -> None:
     device, software = ranks.device, versions()
-    with suppress(metadata.PackageNotFoundError):
-        software["triton"] = metadata.version("triton")
+    with suppress(ImportError):
+        software["triton"] = import_module("triton").__version__
     card = describe_device(ranks, device)
     if device.type == "cuda" and not torch.version.hip:
         card |= GpuHealth(str(torch.cuda.get_device_properties(device).uuid)).readings()
@@ -90,36 +93,46 @@ def _without_private(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def measure_variant(plan: Plan, ranks: Ranks, out: Path, deadline: float) -> None:
-    """Write the row's figures, and then again with a profile, which a crash may lose."""
+    """Write the row again after each part, so that a crash or a time-out keeps the earlier ones."""
     started = time.monotonic()
     budget_s = min(BUDGET_S, (deadline - started) * _SHARE_FOR_THE_RACE)
-    meter = Meter(plan, ranks, StopRequest(), budget_s)
+    search = Search(None, budget_s, lambda kernels: write_json(out, _verdicts(kernels)))
+    meter = Meter(plan, ranks, StopRequest(), search)
     if plan.compile:
         _compare_with_eager(meter)
-    evidence = meter.trainer.kernels.describe_evidence()
-    found = [*evidence["operators"], *evidence["implementations"]]
-    wrong = [item["name"] for item in found if item["verdict"] == "wrong"]
-    entry: dict[str, Any] = {"status": "wrong" if wrong else "measured", "wrong": wrong, **evidence}
-    entry["set_up_s"] = round(time.monotonic() - started, 1)
-    if plan.compile and (compiled := found[-1])["verdict"] != "right":
+    entry = _verdicts(meter.trainer.kernels) | {"set_up_s": round(time.monotonic() - started, 1)}
+    if plan.compile and (last := entry["implementations"][-1])["verdict"] != "right":
         # There is nothing to give way to, and the speed of wrong code means nothing.
-        error = compiled.get("why") or "The compiled step gives other values than the eager one."
-        write_json(out, entry | {"status": "wrong" if wrong else "failed", "error": error})
+        error = last.get("why") or "The compiled step gives other values than the eager one."
+        write_json(out, entry | {"status": "wrong" if entry["wrong"] else "failed", "error": error})
         return
+    write_json(out, entry)
 
     pace = Pace(meter.made_up.pool_size + 2, 1, _REPEATS, _REPEAT_S[ranks.device.type])
     result = measure_throughput(meter, pace, [])
     if result["status"] != "success":
-        diverged = {"status": "wrong", "wrong": [*wrong, "the loss"], "error": result["message"]}
-        write_json(out, entry | diverged)
+        wrong = [*entry["wrong"], "the loss"]
+        write_json(out, entry | {"status": "wrong", "wrong": wrong, "error": result["message"]})
         return
     entry |= {key: result[key] for key in _KEPT_FIGURES}
     write_json(out, entry)
     write_json(out, entry | {"costliest_kernels": _costliest_kernels(meter)})
 
 
+def _verdicts(kernels: Kernels) -> dict[str, Any]:
+    """Code that this GPU could run, but for the time or a compiler, is `unchecked`."""
+    evidence = kernels.describe_evidence()
+    found = [*evidence["operators"], *evidence["implementations"]]
+    wrong = [item["name"] for item in found if item["verdict"] == "wrong"]
+    hindrances = OUT_OF_TIME, toolchain.missing()
+    unchecked = [item["name"] for item in found if item.get("why") in hindrances]
+    status = "wrong" if wrong else "partly checked" if unchecked else "measured"
+    return {"status": status, "wrong": wrong, "unchecked": unchecked, **evidence}
+
+
 def _compare_with_eager(meter: Meter) -> None:
     trainer = meter.trainer
+    put_weights_back = keeping_weights(trainer.model)
     step = WholeStep(meter.workload, trainer.model, trainer.kernels.target)
     implementation = Implementation(trainer.model, {})
     with torch.compiler.set_stance("force_eager"):
@@ -128,6 +141,7 @@ def _compare_with_eager(meter: Meter) -> None:
     if eager.is_right:
         compiled = step.examine("compiled step", lambda: implementation)
         trainer.kernels.step_evidence["compiled"] = compiled
+    put_weights_back()
 
 
 def _costliest_kernels(meter: Meter) -> list[dict[str, Any]]:
