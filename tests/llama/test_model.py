@@ -125,7 +125,7 @@ def test_a_recomputed_layer_takes_the_same_tuned_forms(monkeypatch):
     with kernels.active():
         mean = tuned(tokens_for(QUICK))
     mean.backward()
-    assert kernels.is_tuned("linear")
+    assert "linear" in kernels.selection
     torch.testing.assert_close(gradients(tuned), gradients(plain))
 
 

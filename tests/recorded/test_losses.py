@@ -43,8 +43,15 @@ def first_losses(benchmark, batch_size, learning_rate, settings):
     return losses
 
 
+def torchs_mask(like, rate):
+    return torch.empty_like(like).bernoulli_(1 - rate)
+
+
 @pytest.mark.parametrize("name", RECORDED)
-def test_the_first_losses_are_the_recorded_ones(name):
+def test_the_first_losses_are_the_recorded_ones(name, monkeypatch):
+    # They were recorded with torch's own dropout, so BERT gets its masks.
+    for module in ("trainmark.kernels.dropout", "trainmark.benchmarks.bert.attention"):
+        monkeypatch.setattr(f"{module}.cpu_mask", torchs_mask)
     recorded = RECORDED[name]
     losses = first_losses(name, **recorded["run"])
     assert losses[0] == pytest.approx(recorded["losses"][0], rel=2e-5)

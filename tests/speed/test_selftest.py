@@ -82,6 +82,7 @@ def test_a_crash_loses_one_row_and_leaves_its_traceback_without_secrets(with_fau
     assert [row["status"] for row in so_far["rows"]] == ["failed", "not run", "not run"]
 
 
+@pytest.mark.system
 def test_wrong_values_exit_with_1_and_get_no_throughput(with_faults):
     ran, rows = with_faults(plain="nan", compiled="wrong")
     assert (ran.code, "Values are wrong" in ran.err) == (1, True)

@@ -100,7 +100,8 @@ def measure_variant(plan: Plan, ranks: Ranks, out: Path, deadline: float) -> Non
     meter = Meter(plan, ranks, StopRequest(), search)
     if plan.compile:
         _compare_with_eager(meter)
-    entry = _verdicts(meter.trainer.kernels) | {"set_up_s": round(time.monotonic() - started, 1)}
+    entry = _verdicts(meter.trainer.kernels)
+    entry["set_up_s"] = round(time.monotonic() - started, 1)
     if plan.compile and (last := entry["implementations"][-1])["verdict"] != "right":
         # There is nothing to give way to, and the speed of wrong code means nothing.
         error = last.get("why") or "The compiled step gives other values than the eager one."
