@@ -147,6 +147,8 @@ class Tuner:
         self._kernels.record(decide(_CHANNELS_FIRST, first, self._earlier))
         if _CHANNELS_FIRST not in self._kernels.selection:
             arranged(torch.channels_last)
+        # The race's reference is eager code in the layout that was chosen.
+        self._step.forget_reference()
 
     def _choose_implementation(self, operators: dict[str, Evidence]) -> nn.Module:
         kernels, race = self._kernels, self._race

@@ -47,6 +47,9 @@ class WholeStep:
     def has_reference(self) -> bool:
         return self._reference is not None
 
+    def forget_reference(self) -> None:
+        self._reference = None
+
     def loss(self, module: nn.Module, batch: Any = None) -> torch.Tensor:
         with autocast(self._target.device, self._target.precision):
             return self._workload.loss(module, self._batch if batch is None else batch)
