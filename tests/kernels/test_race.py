@@ -1,7 +1,9 @@
 """The race of whole steps, on a model whose forms each advance a made-up clock."""
 
+import gc
 import itertools
 import time
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -205,6 +207,23 @@ def test_compiled_code_that_is_wrong_or_fails_loses_however_fast(race, trouble, 
         entry["verdict"] for entry in trainer.kernels.describe_evidence()["implementations"]
     }
     assert {"wrong": "wrong", "crashing": "failed"}[trouble] in verdicts
+
+
+def test_the_checks_batch_is_freed_without_a_garbage_collection(race, monkeypatch):
+    batches, make = [], Raced.synthetic_batch
+
+    def watched(*arguments):
+        batch = make(*arguments)
+        batches.append(weakref.ref(batch))
+        return batch
+
+    monkeypatch.setattr(Raced, "synthetic_batch", watched)
+    gc.disable()
+    try:
+        race(SLOW_HOST)
+        assert batches[0]() is None
+    finally:
+        gc.enable()
 
 
 def test_a_wrong_operator_enters_no_lap(race):

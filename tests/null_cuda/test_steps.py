@@ -55,9 +55,9 @@ LIMITS = {
 #: are about a quarter too good, so no test looks at them.
 COUNTS = {
     "resnet50": (10.45, 96.2),
-    "bert": (44.7, 162),
-    "bert:fp8": (48.5, 160),
-    "squad": (9.56, 54.0),
+    "bert": (44.7, 160),
+    "bert:fp8": (48.5, 159),
+    "squad": (9.56, 52.4),
     "maskrcnn": (13.9, 73.0),
     "spark": (11.6, 182),
     "spark::64": (11.6, 188),

@@ -27,7 +27,7 @@ from trainmark.kernels.evidence import ANY_SHAPE, Evidence, Times, worst_of
 from trainmark.kernels.survey import survey
 from trainmark.wording import describe_kernels
 
-#: Nothing more is tried after this long. The rules allow 30 minutes for the whole set-up.
+#: Nothing slow is begun after this long. The rules allow 30 minutes for the whole set-up.
 BUDGET_S = 8 * 60
 # A CPU has no host to wait for, so operators timed alone add up, and compiling gains it nothing.
 _RACED_ON = ("cuda",)
@@ -62,7 +62,13 @@ class Tuner:
         self._deadline = time.monotonic() + search.budget_s if search.earlier is None else math.inf
         self._all_run_triton = all(self._ranks.gather(toolchain.runs_triton(self._device)))
         self._step = WholeStep(workload, model, kernels.target)
-        self._race = Race(workload, model, self._step, self._deadline, self._record_lap)
+
+        # Not a method: that cycle would keep the check's tensors until a full garbage collection.
+        def record_lap(lap: Lap) -> None:
+            kernels.step_evidence[lap.contender.name] = lap.evidence
+            search.on_evidence(kernels)
+
+        self._race = Race(workload, model, self._step, self._deadline, record_lap)
 
     def tune(self) -> nn.Module:
         """The module to train through, which shares the model's weights and leaves them as is."""
@@ -75,6 +81,7 @@ class Tuner:
         )
         put_weights_back()
         self._kernels.target.memory.clear()
+        self._step.forget_reference()
         self._step.release_memory()
         for choice in self._kernels.choices.values():
             if choice.is_fault:
@@ -118,10 +125,6 @@ class Tuner:
         self._kernels.operator_evidence |= found
         for choice in decide_all(found, self._earlier):
             self._kernels.record(choice)
-        self._on_evidence(self._kernels)
-
-    def _record_lap(self, lap: Lap) -> None:
-        self._kernels.step_evidence[lap.contender.name] = lap.evidence
         self._on_evidence(self._kernels)
 
     def _choose_layout(self) -> None:
