@@ -10,14 +10,14 @@ import shutil
 import sys
 import tomllib
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import webencodings
 
-from trainmark.errors import InputError
+from trainmark.errors import InputError, abridge
 
 MEBIBYTE = 1 << 20
 # The TOML parser is quadratic in the length of a dotted key.
@@ -146,6 +146,15 @@ def make_folder(path: Path) -> None:
         raise InputError(f"Cannot create {path}: {error.strerror}. Choose another --out.") from None
     if not os.access(path, os.W_OK):
         raise InputError(f"Cannot write to {path}. Choose another --out.")
+
+
+def refuse_to_replace(paths: Iterable[Path]) -> None:
+    """Refuse if any of these exists. Callers leave out what trainmark itself wrote."""
+    if taken := [path for path in paths if os.path.lexists(path)]:
+        raise InputError(
+            f"This would replace {abridge(taken)}, which trainmark did not write. "
+            "Choose another --out, or move what is in the way."
+        )
 
 
 def cache_folder() -> Path:
