@@ -1,6 +1,5 @@
-"""Reads Parquet and Arrow files, with the optional pyarrow."""
+"""Reads Parquet and Arrow files."""
 
-import importlib.util
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,6 @@ _BUFFER_BYTES = 1 << 20
 
 def table_batches(path: Path) -> Iterator[Any]:
     """A few rows at a time, as pyarrow's record batches."""
-    if not importlib.util.find_spec("pyarrow"):
-        raise InputError(
-            f"Reading {path} needs pyarrow. In the checkout, run: pip install '.[parquet]'"
-        )
     refuse_lfs_pointer(path)
     import pyarrow
     import pyarrow.parquet
