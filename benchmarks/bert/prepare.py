@@ -18,8 +18,9 @@ from trainmark.benchmarks.bert.shards import open_shard, write_shard
 from trainmark.benchmarks.bert.vocabulary import find_vocabulary
 from trainmark.config.hardware import usable_cores
 from trainmark.config.plan import Plan
-from trainmark.data.text.documents import Document, read_documents, text_files
+from trainmark.data.text.documents import Document, read_documents
 from trainmark.data.text.packaged import TEXT
+from trainmark.data.text.sources import TextFiles, find_texts
 from trainmark.data.text.vocabulary import Vocabulary
 from trainmark.errors import InputError
 from trainmark.files import MEBIBYTE, read_json, write_json
@@ -45,9 +46,10 @@ def prepare_data(plan: Plan, out: Path) -> dict[str, Any]:
     if plan.data is None and weights and not plan.options.quick:
         return convert_checkpoint(Path(weights).absolute(), out)
     vocabulary = find_vocabulary(recipe, weights)
-    files = [file for file in text_files(plan.data or TEXT) if out not in file.parents]
+    files = find_texts(plan.data or TEXT)
     seed = _REFERENCE_SEED if plan.options.seed is None else plan.options.seed
-    sizes = [(file.name, file.stat().st_size) for file in files]
+    sizes = [(file.name, file.stat().st_size) for file in files.train]
+    sizes += [(f"validation/{file.name}", file.stat().st_size) for file in files.validation]
     manifest = {
         "format_version": FORMAT_VERSION,
         "official": False,
@@ -57,7 +59,7 @@ def prepare_data(plan: Plan, out: Path) -> dict[str, Any]:
         **{key: getattr(recipe, key) for key in ("max_length", "max_predictions", "duplicates")},
     }
     if done := _begin(out, manifest):
-        return done
+        return {"inputs": files.listing(), **done}
 
     stride = max(_LEAST_STRIDE, sum(size for _, size in sizes) // _EVAL_BYTES)
     jobs = _jobs(files, stride, out, recipe.duplicates)
@@ -69,9 +71,7 @@ def prepare_data(plan: Plan, out: Path) -> dict[str, Any]:
         (out / MANIFEST).unlink()
         for folder in ("train", "eval", ".held_out"):
             shutil.rmtree(out / folder)
-        raise InputError(
-            f"{plan.data} has fewer than two documents. Separate documents by a blank line."
-        )
+        raise files.too_few_documents()
     counts = {
         "train_shards": len(train_shards),
         "train_samples": sum(len(open_shard(path)) for path in train_shards),
@@ -80,7 +80,7 @@ def prepare_data(plan: Plan, out: Path) -> dict[str, Any]:
     vocabulary.save(out)
     write_json(out / MANIFEST, {**manifest, "complete": counts})
     shutil.rmtree(out / ".held_out")
-    return counts
+    return {"inputs": files.listing(), **counts}
 
 
 def _begin(out: Path, manifest: dict[str, Any]) -> dict[str, Any] | None:
@@ -102,8 +102,17 @@ def _begin(out: Path, manifest: dict[str, Any]) -> dict[str, Any] | None:
     return None
 
 
-def _jobs(files: list[Path], stride: int, out: Path, duplicates: int) -> Iterator[_Job]:
-    """Every `stride`-th document is held out, whole."""
+def _documents(files: TextFiles, stride: int) -> Iterator[tuple[str, Document]]:
+    """Each with its folder. Without validation files, every `stride`-th is held out, whole."""
+    for file in files.validation:
+        yield from ((".held_out", document) for document in read_documents(file))
+    documents = (document for file in files.train for document in read_documents(file))
+    for index, document in enumerate(documents):
+        is_held_out = not files.validation and index % stride == 0
+        yield ".held_out" if is_held_out else "train", document
+
+
+def _jobs(files: TextFiles, stride: int, out: Path, duplicates: int) -> Iterator[_Job]:
     pending: dict[str, list[Document]] = {"train": [], ".held_out": []}
     sizes, numbers = dict.fromkeys(pending, 0), dict.fromkeys(pending, 0)
 
@@ -113,8 +122,7 @@ def _jobs(files: list[Path], stride: int, out: Path, duplicates: int) -> Iterato
         numbers[split] += 1
         return _Job(path, documents, duplicates if split == "train" else 1)
 
-    for index, document in enumerate(doc for file in files for doc in read_documents(file)):
-        split = "train" if index % stride else ".held_out"
+    for split, document in _documents(files, stride):
         pending[split].append(document)
         sizes[split] += sum(map(len, document))
         if sizes[split] >= _SHARD_CHARACTERS:

@@ -11,15 +11,21 @@ from trainmark.benchmarks.llama31_8b.recipe import LlamaRecipe
 from trainmark.config.plan import Plan
 from trainmark.data.text.megatron import open_indexed
 from trainmark.data.text.packaged import packaged_chapters
+from trainmark.data.text.splits import split_by_name
+from trainmark.data.text.token_files import TokenFiles
 from trainmark.data.text.windows import Documents
 from trainmark.errors import InputError, abridge
 from trainmark.files import visible_entries
 
 _OFFICIAL_TRAIN = "c4-train.en_6_text_document.idx"
 _OFFICIAL_VALIDATION = "c4-validation-91205-samples.en_text_document.idx"
-_VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|eval|dev)(?![a-z])", re.IGNORECASE)
+_UUID, _HASH = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", r"[0-9a-f]{8,}"
+_NUMBER_BUT_NO_VERSION = r"(?<!\d)(?<![\W_]v)\d+"
+#: What differs between the names of one set's shards.
+_SHARD_MARK = re.compile(f"{_UUID}|{_HASH}|{_NUMBER_BUT_NO_VERSION}")
+_NOT_C4 = "the data is not MLPerf's part of C4"
 _MAX_DEPTH = 3
-_HELD_OUT_SHARE, _FINGERPRINTED = 0.1, 4096
+_HELD_OUT_SHARE, _FINGERPRINTED, _FINGERPRINTED_IN_SHARD = 0.1, 4096, 64
 
 
 class Corpus(NamedTuple):
@@ -33,6 +39,11 @@ class Corpus(NamedTuple):
             digest.update(f"{len(own.lengths)} {own.token_count}".encode())
             digest.update(own.lengths[:_FINGERPRINTED].tobytes())
             digest.update(own.tokens[:_FINGERPRINTED].astype("<i8").tobytes())
+            if isinstance(own.tokens, TokenFiles) and len(own.tokens.paths) > 1:
+                # So that a later shard cannot be swapped or moved unnoticed.
+                for start in own.tokens.bounds:
+                    first_tokens = own.tokens[start : start + _FINGERPRINTED_IN_SHARD]
+                    digest.update(f"{start} {first_tokens.tolist()}".encode())
         return digest.hexdigest()[:16]
 
 
@@ -42,15 +53,18 @@ def open_corpus(plan: Plan) -> Corpus:
     if plan.data is None:
         train, held_out = map(_as_bytes, packaged_chapters())
         return Corpus(train, held_out, "the data is the packaged text, not MLPerf's part of C4")
-    train_file, validation_file = _find_indexes(plan.data, recipe)
-    train = open_indexed(train_file)
-    if validation_file is None:
+    train_files, validation_files = _find_indexes(plan.data, recipe)
+    train = open_indexed(*train_files)
+    if not validation_files:
         kept = int(len(train.lengths) * (1 - _HELD_OUT_SHARE))
         reason = "there is no validation set, so the last tenth of the documents is held out"
         return Corpus(train.part(slice(kept)), train.part(slice(kept, None)), reason)
-    if train_file.resolve() == validation_file.resolve():
-        raise InputError(f"{train_file} is named for training and validation. Name two sets.")
-    validation = open_indexed(validation_file)
+    if shared := {*map(Path.resolve, train_files)} & {*map(Path.resolve, validation_files)}:
+        raise InputError(f"{min(shared)} is named for training and validation. Name two sets.")
+    validation = open_indexed(*validation_files)
+    if len(train_files) > 1 or len(validation_files) > 1:
+        return Corpus(train, validation, _NOT_C4)
+    (train_file,), (validation_file,) = train_files, validation_files
     # The index says which tokenizer made it. `data check` verifies the whole of every file.
     published = {own.name: own for own in plan.benchmark.manifest.downloads}
     with validation_file.open("rb") as file:
@@ -61,7 +75,7 @@ def open_corpus(plan: Plan) -> Corpus:
         file.stat().st_size == published[name].bytes
         for file, name in zip(files, names, strict=True)
     )
-    return Corpus(train, validation, "" if is_official else "the data is not MLPerf's part of C4")
+    return Corpus(train, validation, "" if is_official else _NOT_C4)
 
 
 def _as_bytes(chapters: list[list[str]]) -> Documents:
@@ -71,22 +85,24 @@ def _as_bytes(chapters: list[list[str]]) -> Documents:
     return Documents("The packaged text", np.frombuffer(b"".join(texts), np.uint8), lengths, starts)
 
 
-def _find_indexes(root: Path, recipe: LlamaRecipe) -> tuple[Path, Path | None]:
-    found = sorted(_indexes_in(root, 0))
-    validation = [path for path in found if _VALIDATION.search(_name_within(root, path))]
-    train = [path for path in found if path not in validation]
-    train_file = _one_of(train, recipe.train_data, _OFFICIAL_TRAIN, "train_data")
-    if train_file is None:
+def _find_indexes(root: Path, recipe: LlamaRecipe) -> tuple[list[Path], list[Path]]:
+    """Return the `.idx` files of the training set, and those of the validation set."""
+    found = split_by_name(root, sorted(_indexes_in(root, 0)))
+    if recipe.validation_data:
+        validation = _named_set(Path(recipe.validation_data), is_for_training=False)
+    else:
+        validation = _one_set(found.validation, _OFFICIAL_VALIDATION, "validation_data")
+    if recipe.train_data:
+        return _named_set(Path(recipe.train_data), is_for_training=True), validation
+    # The validation set may be one of the training set's shards.
+    others = [index for index in found.train if index not in validation]
+    train = _one_set(others or found.train, _OFFICIAL_TRAIN, "train_data")
+    if not train:
         raise InputError(
             f"{root} holds no training set in Megatron's .bin and .idx files. Get MLPerf's with "
             "`trainmark data fetch llama31_8b`, or make one from text with `data prepare`."
         )
-    named = recipe.validation_data
-    return train_file, _one_of(validation, named, _OFFICIAL_VALIDATION, "validation_data")
-
-
-def _name_within(root: Path, path: Path) -> str:
-    return str(path.relative_to(root)) if root.is_dir() else ""
+    return train, validation
 
 
 def _indexes_in(path: Path, depth: int) -> set[Path]:
@@ -102,13 +118,28 @@ def _indexes_in(path: Path, depth: int) -> set[Path]:
     return {index for entry in entries for index in _indexes_in(Path(entry), depth + 1)}
 
 
-def _one_of(found: list[Path], named: str | None, official: str, key: str) -> Path | None:
-    if named:
-        return Path(named.removesuffix(".idx").removesuffix(".bin") + ".idx")
+def _named_set(path: Path, is_for_training: bool) -> list[Path]:
+    """A pair by either file or their prefix, or a folder's pairs for that use, whatever names."""
+    index = Path(str(path).removesuffix(".idx").removesuffix(".bin") + ".idx")
+    if index.exists() or not path.is_dir():
+        return [index]
+    found = split_by_name(path, sorted(_indexes_in(path, 0)))
+    indexes = found.train if is_for_training else found.validation or found.train
+    if not indexes:
+        raise InputError(f"{path} holds no such set in Megatron's .bin and .idx files. Check it.")
+    return indexes
+
+
+def _one_set(found: list[Path], official: str, key: str) -> list[Path]:
+    """Pairs of unlike names may be copies, or of other tokenizers, so only shards are joined."""
     # The reference reads one part of C4, even where all eight are at hand.
-    found = [path for path in found if path.name == official] or found
-    if len(found) > 1:
+    if officials := [path for path in found if path.name == official]:
+        found, sets = officials, officials
+    else:
+        sets = sorted({_SHARD_MARK.sub("#", str(path)): path for path in reversed(found)}.values())
+    if len(sets) > 1:
         raise InputError(
-            f"There are several sets: {abridge(found)}. Choose one with --set {key}=FILE."
+            f"There are several sets: {abridge(sets)}. Choose one with --set {key}=FILE, or "
+            f"read all the pairs of a folder as one set with --set {key}=FOLDER."
         )
-    return next(iter(found), None)
+    return found

@@ -141,7 +141,7 @@ def prepared(cli, data, tokenizer, source="tokenizer.json"):
     texts = []
     for name in ("train", "validation"):
         own = open_indexed(data.with_name("set") / f"{name}_text_document.idx")
-        ids = np.split(own.tokens, np.cumsum(own.lengths)[:-1])
+        ids = np.split(own.tokens[:], np.cumsum(own.lengths)[:-1])
         texts.append([tokenizer.decode(each.tolist()) for each in ids])
     return texts
 
@@ -176,4 +176,4 @@ def test_a_tokenizer_from_the_hub(cli, tmp_path):
     (tmp_path / "book.txt").write_text("Held out.\n\nHello world")
     options = ["--data=book.txt", "--out=set", "--tokenizer=openai-community/gpt2"]
     assert cli("data", "prepare", "llama31_8b", *options).code == 0
-    assert open_indexed(tmp_path / "set/train_text_document.idx").tokens.tolist() == [15496, 995]
+    assert open_indexed(tmp_path / "set/train_text_document.idx").tokens[:].tolist() == [15496, 995]

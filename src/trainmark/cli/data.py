@@ -24,6 +24,7 @@ _ACTIONS = (
     "fetch downloads the official data; prepare builds data from raw files; check verifies it; "
     "stage copies it to this node's own disk"
 )
+_NAMES_SHOWN = 10
 
 
 def _configure(parser: Parser) -> None:
@@ -110,8 +111,9 @@ def _output(benchmark: str, report: dict[str, Any]) -> Output:
     rows = [
         (key, ", ".join(map(str, value)) if isinstance(value, list) else value)
         for key, value in report.items()
-        if key not in ("problems", "warnings") and value not in ("", [])
+        if key not in ("problems", "warnings", "inputs") and value not in ("", [])
     ]
+    rows = [*map(_describe_inputs, report.get("inputs", [])), *rows]
     complaint = f"The check found {counted(len(problems), 'problem')}. Mend what is listed."
     return Output(
         {"format_version": 1, "benchmark": benchmark, "status": status, **report},
@@ -119,6 +121,13 @@ def _output(benchmark: str, report: dict[str, Any]) -> Output:
         exit_code=1 if problems else 0,
         complaint=complaint if problems else "",
     )
+
+
+def _describe_inputs(group: dict[str, Any]) -> tuple[str, str]:
+    names = ", ".join(group["names"][:_NAMES_SHOWN])
+    if group["count"] > _NAMES_SHOWN:
+        names += f" and {group['count'] - _NAMES_SHOWN:,} more"
+    return group["use"], f"{names} ({group['reason']})" if group["reason"] else names
 
 
 COMMANDS = (Command("data", "Fetch, prepare, check or stage a data set", _configure, _perform),)

@@ -15,6 +15,8 @@ _MOUNTS = Path("/proc/self/mounts")
 #: The launch scripts set this when they have just dropped the caches from outside a container.
 _DROPPED_VARIABLE = "_TRAINMARK_CACHES_DROPPED"
 _THREADS = 64
+#: Either file of one of Megatron's pairs stands for both.
+_PAIR_SUFFIXES = (".idx", ".bin")
 # A third of what the rules allow for all set-up.
 _EVICTION_LIMIT_S = 600
 
@@ -54,6 +56,8 @@ def _is_read_only(path: Path) -> bool:
 def evict_files(root: Path) -> tuple[int, int]:
     """Returns how many were evicted, of how many. It gives up before the set-up time is spent."""
     paths = [root] if root.is_file() else [root / name for name in walk_files(root)]
+    if root.is_file() and root.suffix in _PAIR_SUFFIXES:
+        paths = [root.with_suffix(suffix) for suffix in _PAIR_SUFFIXES]
     deadline = time.monotonic() + _EVICTION_LIMIT_S
 
     def evict_share(first: int) -> int:

@@ -1,6 +1,7 @@
 """Resolves benchmark, platform and options, in that order of rising precedence."""
 
 import importlib.util
+import os
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -142,11 +143,19 @@ def _normalised(options: Options, benchmark: Benchmark) -> Options:
                 changes[key] = str(path if path.is_file() else value)
             elif key == "weights":
                 changes[key] = str(path if path.exists() else value)
+            elif key == "data":
+                changes[key] = _existing_data(path)
             else:
                 changes[key] = path
     if options.ruleset:
         changes["ruleset"] = benchmark.manifest.ruleset
     return options.replace("--set", settings=settings, **changes)
+
+
+def _existing_data(data: Path) -> Path:
+    """Megatron and NeMo name a pair of `.idx` and `.bin` files by the prefix that they share."""
+    candidates = (data, Path(f"{data}.idx"), Path(f"{data}.bin"))
+    return next(filter(os.path.exists, candidates), data)
 
 
 def _platform_and_config(benchmark: Benchmark, options: Options) -> tuple[Platform, PlatformConfig]:

@@ -1,6 +1,7 @@
-"""Reads documents from WikiExtractor output (tags or JSON lines) or from plain text."""
+"""Reads documents from JSON lines, tables, WikiExtractor's output or plain text."""
 
 import bz2
+import functools
 import gzip
 import html
 import io
@@ -8,51 +9,65 @@ import itertools
 import json
 import lzma
 import re
+import sys
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from trainmark.errors import InputError
-from trainmark.files import MEBIBYTE, decoded, visible_entries
+from trainmark.data.tables import TABLE_SUFFIXES, table_batches
+from trainmark.errors import InputError, abridge
+from trainmark.files import MEBIBYTE, decoded, refuse_lfs_pointer
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 #: Its sentences.
 Document = list[str]
-_OPENERS: dict[str, Any] = {".bz2": bz2.open, ".gz": gzip.open, ".xz": lzma.open}
+# Large sets are compressed with `zstd --long=31`, whose window is refused unless it is allowed.
+_open_zstd = functools.partial(zstd.open, options={zstd.DecompressionParameter.window_log_max: 31})
+_OPENERS: dict[str, Any] = {
+    ".bz2": bz2.open,
+    ".gz": gzip.open,
+    ".xz": lzma.open,
+    ".zst": _open_zstd,
+    ".zstd": _open_zstd,
+}
+COMPRESSED_SUFFIXES, JSON_SUFFIXES = tuple(_OPENERS), (".json", ".jsonl")
+_ARCHIVE = re.compile(r".*\.(zip|7z|rar|lz4|br|tgz|tar(\.\w+)?)", re.IGNORECASE)
 _SENTENCE_END = re.compile(r"""(?:(?<=[a-z0-9)]{2}[.!?])|(?<=[.!?]["')]))\s+(?=["'(]?[A-Z0-9])""")
-_NOTES = re.compile(r"(readme|licen[cs]e|source|notice)(\..*)?", re.IGNORECASE)
 _JSON_START = re.compile(r"\{|\[\s*(\{|$)")
 _MARKUP_START = re.compile(r"<(\?xml|mediawiki|page>|siteinfo>|!doctype|html)", re.IGNORECASE)
 _LINE_LIMIT = 16 * MEBIBYTE
 # Longer documents are cut, so that a file without blank lines is still read in bounded memory.
 _DOCUMENT_LIMIT = MEBIBYTE // 4
-_MAX_DEPTH = 8
-
-
-def text_files(root: Path, depth: int = 0) -> list[Path]:
-    if not root.is_dir():
-        return [root]
-    if depth > _MAX_DEPTH:
-        raise InputError(
-            f"{root} lies over {_MAX_DEPTH} folders deep. Is a link going in a circle?"
-        )
-    entries = (entry for entry in visible_entries(root) if not _NOTES.fullmatch(entry.name))
-    return [file for entry in entries for file in text_files(Path(entry), depth + 1)]
 
 
 def read_texts(path: Path) -> Iterator[str]:
-    """Each document in one piece. That of a JSON line is left exactly as it is."""
-    is_json, pieces = _contents(path)
-    return pieces if is_json else map("\n".join, _joined(pieces))
+    """Each document in one piece. That of a JSON line or a table's row is left exactly as it is."""
+    are_whole, pieces = _contents(path)
+    return pieces if are_whole else map("\n".join, _joined(pieces))
 
 
 def read_documents(path: Path) -> Iterator[Document]:
-    is_json, pieces = _contents(path)
-    for paragraphs in _joined(_paragraphs_of(pieces) if is_json else pieces):
+    are_whole, pieces = _contents(path)
+    for paragraphs in _joined(_paragraphs_of(pieces) if are_whole else pieces):
         yield [sentence for own in paragraphs for sentence in _SENTENCE_END.split(own)]
 
 
 def _contents(path: Path) -> tuple[bool, Iterator[str]]:
-    """Whole texts from JSON lines; or else paragraphs, with an empty one between documents."""
+    """Whole texts from records; or else paragraphs, with an empty one between documents."""
+    if path.is_file():  # a look into a pipe would take the start of its text away
+        refuse_lfs_pointer(path)
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        return True, _text_column(path)
+    if _ARCHIVE.fullmatch(path.name):
+        raise InputError(
+            f"{path} is packed in a form that is not read. Unpack it. Single files may be "
+            f"compressed as {', '.join(COMPRESSED_SUFFIXES)}."
+        )
     lines: Iterator[str] = itertools.dropwhile(lambda line: not line, _lines(path))
     first = next(lines, "")
     lines = itertools.chain([first], lines)
@@ -63,7 +78,7 @@ def _contents(path: Path) -> tuple[bool, Iterator[str]]:
         )
     if first.startswith("<doc "):
         return False, _tagged(lines)
-    if _JSON_START.match(first) or {".json", ".jsonl"} & {*map(str.lower, path.suffixes)}:
+    if _JSON_START.match(first) or {*JSON_SUFFIXES} & {*map(str.lower, path.suffixes)}:
         return True, _json_lines(lines, path)
     return False, lines
 
@@ -108,7 +123,7 @@ def _split_lines(path: Path) -> Iterator[str]:
                     break
         if unfinished:
             yield unfinished
-    except (OSError, EOFError, lzma.LZMAError) as error:
+    except (OSError, EOFError, lzma.LZMAError, zlib.error, zstd.ZstdError) as error:
         raise InputError(f"Cannot read {path}: {error}. Copy it again.") from None
 
 
@@ -133,3 +148,22 @@ def _json_lines(lines: Iterable[str], path: Path) -> Iterator[str]:
                 "Save one such object on each line, and nothing else."
             ) from None
         yield text
+
+
+def _text_column(path: Path) -> Iterator[str]:
+    for batch in table_batches(path):
+        if batch.schema.names.count("text") != 1:
+            raise InputError(
+                f'{path} needs one column named "text", and has {abridge(batch.schema.names, 20)}. '
+                "Rename the one that holds the documents."
+            )
+        column = batch.column("text")
+        try:
+            texts = column.drop_null().to_pylist()
+        except UnicodeDecodeError:
+            raise InputError(f"{path} holds text that is not UTF-8. Copy it again.") from None
+        if not all(isinstance(text, str) for text in texts):
+            raise InputError(
+                f'The column "text" of {path} holds {column.type}. Save it as strings.'
+            )
+        yield from texts

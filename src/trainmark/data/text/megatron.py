@@ -1,17 +1,20 @@
 """Megatron's indexed data sets: a `.bin` of token ids, and an `.idx` of where documents lie."""
 
 import mmap
+import os
 import struct
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from trainmark.data.text.token_files import TokenFiles
 from trainmark.data.text.windows import Documents
-from trainmark.errors import InputError
+from trainmark.errors import InputError, explain
 from trainmark.files import refuse_lfs_pointer, replacing
 
 #: The mark, the version, the type's code, the count of entries, and that of document bounds.
@@ -23,9 +26,55 @@ _MOST_DOCUMENTS, _CHECKED_AT_ONCE = 2**31 - 1, 1 << 20
 _FIX = "Copy or make both files again."
 
 
-def open_indexed(index: Path) -> Documents:
+class _Pair(NamedTuple):
+    data: Path
+    dtype: np.dtype[Any]
+    token_count: int
+    lengths: NDArray[np.int32]
+    offsets: NDArray[np.int64]
+
+
+def open_indexed(index: Path, *more: Path) -> Documents:
+    """Open a pair by its `.idx`, or several pairs as one set in the order given."""
+    pair = _open_pair(index) if not more else None
+    if pair and pair.token_count:
+        # Its index stays mapped, so that the ranks of a node share it.
+        tokens = TokenFiles({pair.data: pair.token_count}, pair.dtype)
+        return Documents(pair.data, tokens, pair.lengths, pair.offsets)
+    return _joined([index, *more])
+
+
+def _joined(indexes: list[Path]) -> Documents:
+    """Empty pairs, as a worker without input leaves them, are passed over."""
+    name = f"The set of {indexes[0]} to {indexes[-1].name}" if indexes[1:] else str(indexes[0])
+    token_counts: dict[Path, int] = {}
+    file_of_type: dict[np.dtype[Any], Path] = {}
+    joined = array("i")
+    for pair in map(_open_pair, indexes):
+        if pair.token_count:
+            token_counts[pair.data] = pair.token_count
+            file_of_type.setdefault(pair.dtype, pair.data)
+            joined.frombytes(pair.lengths.tobytes())
+        if len(joined) > _MOST_DOCUMENTS:
+            raise InputError(f"{name} has over {_MOST_DOCUMENTS:,} documents. Use fewer pairs.")
+    if not token_counts:
+        raise InputError(f"{name} holds no tokens. {_FIX}")
+    if len(file_of_type) > 1:
+        kinds = " and ".join(f"{file} holds {dtype}" for dtype, file in file_of_type.items())
+        raise InputError(f"{kinds}, so they are not of one set. Keep one tokenizer's files.")
+    (dtype,) = file_of_type
+    lengths = np.frombuffer(joined, np.int32)
+    offsets = np.cumsum(lengths, dtype=np.int64)
+    offsets -= lengths
+    offsets *= dtype.itemsize
+    return Documents(name, TokenFiles(token_counts, dtype), lengths, offsets)
+
+
+def _open_pair(index: Path) -> _Pair:
     data = index.with_suffix(".bin")
-    indexed, stored = _mapped(index), _mapped(data)
+    indexed = _mapped(index)
+    with _opened(data) as file:
+        stored_bytes = os.fstat(file.fileno()).st_size
     if len(indexed) < _HEADER.size or indexed[: len(_MARK)] != _MARK:
         raise InputError(f"{index} is not an index of Megatron's. {_FIX}")
     _, version, code, count, bounds = _HEADER.unpack_from(indexed)
@@ -34,7 +83,7 @@ def open_indexed(index: Path) -> Documents:
             f"{index} has version {version} and type {code}. "
             "Only whole numbers in version 1 are read."
         )
-    if not 0 < count <= _MOST_DOCUMENTS:
+    if count > _MOST_DOCUMENTS:
         raise InputError(
             f"{index} lists {count:,} documents. It must have 1 to {_MOST_DOCUMENTS:,}."
         )
@@ -46,25 +95,33 @@ def open_indexed(index: Path) -> Documents:
     dtype = np.dtype(_TYPES[code])
     lengths = np.frombuffer(indexed, "<i4", count, _HEADER.size)
     offsets = np.frombuffer(indexed, "<i8", count, _HEADER.size + 4 * count)
-    if (needed := _bytes_indexed(index, lengths, offsets, dtype.itemsize)) != len(stored):
+    needed = _bytes_indexed(index, lengths, offsets, dtype.itemsize)
+    if needed and not stored_bytes:
+        raise InputError(f"{data} is empty. {_FIX}")
+    if needed != stored_bytes:
         raise InputError(
-            f"{data} has {len(stored):,} bytes, but {index.name} describes {needed:,}. One is cut "
+            f"{data} has {stored_bytes:,} bytes, but {index.name} describes {needed:,}. One is cut "
             f"short, or they are not a pair. {_FIX}"
         )
-    # Documents are read in a shuffled order, so reading ahead would only fetch unwanted ones.
-    stored.madvise(mmap.MADV_RANDOM)
-    return Documents(data, np.frombuffer(stored, dtype), lengths, offsets)
+    return _Pair(data, dtype, needed // dtype.itemsize, lengths, offsets)
 
 
-def _mapped(path: Path) -> mmap.mmap:
+def _opened(path: Path) -> IO[bytes]:
     refuse_lfs_pointer(path)
     try:
-        with path.open("rb") as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return path.open("rb")
     except OSError as error:
         raise InputError(
             f"Cannot read {path}: {error.strerror}. A set needs both its .bin and its .idx."
         ) from None
+
+
+def _mapped(path: Path) -> mmap.mmap:
+    try:
+        with _opened(path) as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise InputError(f"Cannot read {explain(error, path)}") from None
     except ValueError:
         raise InputError(f"{path} is empty. {_FIX}") from None
 

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainmark.data.extent import Extent
+from trainmark.data.text.token_files import TokenFiles
 from trainmark.errors import InputError
 
 _CHECKED_AT_ONCE, _MOST_EXTENTS = 1 << 24, 8192
@@ -18,7 +19,7 @@ _CHECKED_AT_ONCE, _MOST_EXTENTS = 1 << 24, 8192
 class Documents:
     #: A file of tokens, or what to call them.
     source: Path | str
-    tokens: NDArray[Any]
+    tokens: NDArray[Any] | TokenFiles
     lengths: NDArray[np.int32]
     #: Where each document begins in `tokens`, in bytes.
     offsets: NDArray[np.int64]
@@ -68,10 +69,21 @@ class Windows:
         return self._latest[1]
 
     def read(self, place: int) -> NDArray[np.int64]:
-        tokens = self._documents.tokens
-        window = np.concatenate([tokens[own] for own in self._pieces(place)], dtype=np.int64)
-        self._check(window)
+        tokens, pieces = self._documents.tokens, self._pieces(place)
+        window = np.concatenate([tokens[piece] for piece in pieces], dtype=np.int64)
+        if window.min() < 0 or window.max() >= self._vocab_size:
+            # Piece by piece, to name the file.
+            for piece in pieces:
+                if piece.start < piece.stop:
+                    self._check(tokens[piece], self._source_of(piece))
         return window
+
+    def _source_of(self, piece: slice) -> Path | str:
+        tokens = self._documents.tokens
+        if not isinstance(tokens, TokenFiles):
+            return self._documents.source
+        number, _ = next(tokens.locate(piece))
+        return tokens.paths[number]
 
     def _pieces(self, place: int) -> list[slice]:
         documents, order = self._documents, self.order(place // len(self))
@@ -87,33 +99,34 @@ class Windows:
         return pieces
 
     def extents(self, first: int, count: int) -> list[Extent]:
-        path, size = self._documents.source, self._documents.tokens.itemsize
+        files = self._documents.tokens
         extents: list[Extent] = []
         for place in range(first, first + count):
-            if not isinstance(path, Path) or len(extents) > _MOST_EXTENTS:
+            if not isinstance(files, TokenFiles) or len(extents) > _MOST_EXTENTS:
                 break
             for piece in self._pieces(place % len(self)):
-                length = piece.stop - piece.start
-                extents.append(
-                    Extent(path, piece.start * size, length * size, length / self._length)
-                )
+                for number, stretch in files.locate(piece):
+                    length, size = stretch.stop - stretch.start, files.itemsize
+                    path, samples = files.paths[number], length / self._length
+                    extents.append(Extent(path, stretch.start * size, length * size, samples))
         return extents
 
     def check_every_token(self) -> None:
-        source, dtype = self._documents.source, self._documents.tokens.dtype
-        if not isinstance(source, Path):
-            self._check(self._documents.tokens)
+        files = self._documents.tokens
+        if not isinstance(files, TokenFiles):
+            self._check(files, self._documents.source)
             return
-        # Not through the map, which is set up for reading at random.
-        with source.open("rb") as file:
-            while len(tokens := np.fromfile(file, dtype, _CHECKED_AT_ONCE)):
-                self._check(tokens)
+        # Not through the maps, which are set up for reading at random.
+        for path in files.paths:
+            with path.open("rb") as file:
+                while len(tokens := np.fromfile(file, files.dtype, _CHECKED_AT_ONCE)):
+                    self._check(tokens, path)
 
-    def _check(self, tokens: NDArray[Any]) -> None:
+    def _check(self, tokens: NDArray[Any], source: Path | str) -> None:
         least, greatest = int(tokens.min()), int(tokens.max())
         if least < 0 or greatest >= self._vocab_size:
             raise InputError(
-                f"{self._documents.source} holds the id {least if least < 0 else greatest:,}, but "
+                f"{source} holds the id {least if least < 0 else greatest:,}, but "
                 f"the model has {self._vocab_size:,} tokens. Give its tokenizer's size with --set "
                 "vocab_size=N, or copy the file again if it is damaged."
             )
