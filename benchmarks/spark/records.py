@@ -15,6 +15,7 @@ from trainmark.benchmarks.spark.masking import Mask
 from trainmark.benchmarks.spark.model import hidden_targets
 from trainmark.data.images.transform import DEVIATION, MEAN
 from trainmark.files import replacing, write_json
+from trainmark.masking import masked
 
 # From the one run that SparK's author published: 800 epochs at batch 4,096 on ImageNet.
 _PUBLISHED_LOSSES = (0.954, 0.801, 0.685, 0.615)
@@ -66,7 +67,7 @@ class PretrainLog:
     def _write(self, closing: list[dict[str, Any]]) -> None:
         header = {
             "name": self._path.parent.name,
-            "cmd": shlex.join(sys.argv[1:]),
+            "cmd": shlex.join(map(masked, sys.argv[1:])),
             "git_commit_id": "",
             "git_commit_msg": "",
             "model": "resnet50",

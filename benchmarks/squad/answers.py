@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from trainmark.benchmarks.squad.features import Windows
 from trainmark.benchmarks.squad.recipe import SquadRecipe
-from trainmark.files import write_json
+from trainmark.files import write_json_verbatim
 
 
 class Answer(NamedTuple):
@@ -60,12 +60,14 @@ def _spans(
 
 
 def write_answers(answers: Mapping[str, Answer], folder: Path) -> None:
-    write_json(folder / "predictions.json", {key: answer.text for key, answer in answers.items()})
+    write_json_verbatim(
+        folder / "predictions.json", {key: answer.text for key, answer in answers.items()}
+    )
     n_best = {
         key: [{"text": text, "logit": logit} for text, logit in answer.n_best]
         for key, answer in answers.items()
     }
-    write_json(folder / "nbest_predictions.json", n_best)
+    write_json_verbatim(folder / "nbest_predictions.json", n_best)
     odds = {key: answer.null_odds for key, answer in answers.items()}
     if None not in odds.values():
-        write_json(folder / "null_odds.json", odds)
+        write_json_verbatim(folder / "null_odds.json", odds)

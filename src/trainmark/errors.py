@@ -5,11 +5,16 @@ import errno
 from collections.abc import Iterable
 from typing import Any
 
+from trainmark.masking import masked
+
 
 class InputError(Exception):
     """Bad input. The message gives the cause and the fix."""
 
     exit_code = 2
+
+    def __str__(self) -> str:
+        return masked(super().__str__())
 
 
 class RunError(Exception):
@@ -18,6 +23,9 @@ class RunError(Exception):
     exit_code = 1
     #: The contents of `result.json`, if the failure ended a run.
     result: dict[str, Any] | None = None
+
+    def __str__(self) -> str:
+        return masked(super().__str__())
 
 
 class StoppedError(RunError):

@@ -18,6 +18,7 @@ from typing import IO, Any
 import webencodings
 
 from trainmark.errors import InputError, abridge
+from trainmark.masking import masked, masked_values
 
 MEBIBYTE = 1 << 20
 # The TOML parser is quadratic in the length of a dotted key.
@@ -100,9 +101,18 @@ def read_json(path: Path, limit_bytes: int = 16 * MEBIBYTE) -> Any:
         raise InputError(f"{path} is nested too deeply. Is it the right file?") from None
 
 
+def read_json_masked(path: Path, limit_bytes: int = 16 * MEBIBYTE) -> Any:
+    """For results, which earlier releases stored with the passwords in their addresses."""
+    try:
+        return masked_values(read_json(path, limit_bytes))
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply. Is it the right file?") from None
+
+
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: NaN and infinity become null."""
-    return json.dumps(_finite(value), indent=indent, allow_nan=False, default=str)
+    """Strict JSON, in which NaN and infinity become null, and addresses are masked."""
+    values = masked_values(_finite(value))
+    return json.dumps(values, indent=indent, allow_nan=False, default=lambda v: masked(str(v)))
 
 
 def _finite(value: Any) -> Any:
@@ -131,6 +141,12 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_json(path: Path, value: Any) -> None:
     with replacing(path) as partial:
         partial.write_text(to_json(value, indent=2) + "\n", encoding="utf-8")
+
+
+def write_json_verbatim(path: Path, value: Any) -> None:
+    """For data, such as a model's answers or files' names, which masking would falsify."""
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(_finite(value), indent=2) + "\n", encoding="utf-8")
 
 
 def write_numbered(folder: Path, name: str, value: Any) -> None:

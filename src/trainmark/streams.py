@@ -1,4 +1,4 @@
-"""Progress that nobody reads any more must not end the work."""
+"""Standard error, which shows no password, and whose loss does not end the work."""
 
 import os
 import sys
@@ -7,6 +7,8 @@ from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 from typing import Any, TextIO, cast
 
+from trainmark.masking import masked
+
 
 class _Forgiving:
     def __init__(self, stream: TextIO) -> None:
@@ -14,7 +16,7 @@ class _Forgiving:
 
     def write(self, text: str) -> int:
         with self._discarding_on_failure():
-            self._stream.write(text)
+            self._stream.write(masked(text))
         return len(text)
 
     def flush(self) -> None:

@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any, NoReturn
@@ -15,6 +16,7 @@ from trainmark.cluster.signals import exit_code_for, exit_rank
 from trainmark.config.launcher import Placement, launched_placement
 from trainmark.errors import InputError, RunError, explain
 from trainmark.files import to_json
+from trainmark.masking import masked, masked_values
 from trainmark.processes import make_full_collections_rare
 from trainmark.streams import discard, forgiving_errors
 
@@ -37,7 +39,7 @@ def _invoke(argv: Arguments, closing_line: ClosingLine | None) -> int:
     try:
         words = list(argv())
         arguments = build_parser().parse_args(words)
-        arguments.words = words
+        arguments.words = masked_values(words)
         as_json = bool(getattr(arguments, "json", False))
         with _stdout_reserved():
             output = arguments.perform(arguments)
@@ -51,13 +53,13 @@ def _invoke(argv: Arguments, closing_line: ClosingLine | None) -> int:
         return getattr(error, "exit_code", RunError.exit_code)
     exit_code: int = output.exit_code
     if place.rank == 0:
-        was_shown = _show(to_json(output.values, indent=2) if as_json else output.text)
+        was_shown = _show(to_json(output.values, indent=2) if as_json else masked(output.text))
         if output.complaint:
             print(f"trainmark: {output.complaint}", file=sys.stderr)
         if closing_line and as_json:
             print(closing_line(output.values), file=sys.stderr)
         elif closing_line:
-            _show(closing_line(output.values))
+            _show(masked(closing_line(output.values)))
         if not (was_shown or exit_code):
             return exit_code_for(signal.SIGPIPE)
     return exit_code
@@ -83,6 +85,7 @@ def main(
     arguments: Arguments = lambda: sys.argv[1:], closing_line: ClosingLine | None = None
 ) -> NoReturn:
     make_full_collections_rare()
+    sys.excepthook = _show_crash
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     is_one_of_several = _placement().world_size > 1
@@ -97,6 +100,10 @@ def main(
         exit_rank(code)
     gc.freeze()  # or Python spends over a second collecting torch's objects on its way out
     sys.exit(code)
+
+
+def _show_crash(kind: object, error: BaseException, frames: object) -> None:
+    print(masked("".join(traceback.format_exception(error))), end="", file=sys.stderr)
 
 
 def _placement() -> Placement:

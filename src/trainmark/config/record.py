@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from trainmark.errors import InputError, suggest
+from trainmark.masking import masked
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "fp8"]
 KernelMode = Literal["auto", "tuned", "plain"]
@@ -37,7 +38,9 @@ class Record(BaseModel):
         message = problem["msg"].removeprefix("Value error, ").rstrip(".")
         if not message.endswith("?"):
             message += "."
-        return f"{key} cannot be {problem['input']!r:.80}. {message}" if key else message
+        # Masked first, since an address that is cut short may no longer look like one.
+        shown = masked(repr(problem["input"]))
+        return f"{key} cannot be {shown:.80}. {message}" if key else message
 
     def replace(self, origin: object = "The configuration", /, **changes: Any) -> Self:
         values = {key: getattr(self, key) for key in type(self).model_fields}

@@ -13,6 +13,7 @@ from trainmark.config.prospects import convergence_warnings
 from trainmark.config.resolve import resolve
 from trainmark.errors import InputError
 from trainmark.files import read_json
+from trainmark.masking import is_masked, masked_values
 
 _KEPT = ("batch_size", "accumulation", "scaling", "precision", "loader", "source", "reference")
 
@@ -38,6 +39,7 @@ def resolve_resumed(
         raise InputError(f"{run_folder} is a run of {stored.benchmark.name}. Name that benchmark.")
     if options.runs != 1:
         raise InputError("--resume continues one run. Leave out --runs.")
+    stored = _with_addresses_restored(stored, options)
     given = {key: getattr(options, key) for key in options.model_fields_set}
     given["settings"] = {**stored.options.settings, **options.settings}
     if placement is None:
@@ -76,6 +78,22 @@ def resolve_resumed(
     misplaced = convergence_warnings(plan)
     notes = [note for note in plan.notes if note not in misplaced]
     return resumed.replace(notes=(*notes, *convergence_warnings(resumed)))
+
+
+def _with_addresses_restored(stored: Plan, options: Options) -> Plan:
+    """A stored address is masked. It is taken again from `--set`, or from the benchmark."""
+    known = {**dict(stored.benchmark.recipe(stored.options.quick)), **options.settings}
+    restored = {key: known[key] for key, value in stored.recipe if is_masked(value)}
+    for key, value in restored.items():
+        if masked_values(value) != getattr(stored.recipe, key):
+            raise InputError(
+                f"The run's {key} is stored without its password or query. "
+                f"Give the same address again, with --set {key}=ADDRESS."
+            )
+    settings = {key: restored.get(key, value) for key, value in stored.options.settings.items()}
+    return stored.replace(
+        recipe=stored.recipe.replace(**restored), options=stored.options.replace(settings=settings)
+    )
 
 
 def _resolved_at_stored_batch(name: str | Path, stored: Plan) -> Plan:

@@ -9,6 +9,8 @@ from rich.console import Console
 from rich.markup import escape
 from rich.progress import Progress
 
+from trainmark.masking import masked
+
 _LINE_EVERY_S = 15
 #: Takes how much is done, and of how much. The total is 0 while it is unknown.
 Report = Callable[[float, float], None]
@@ -18,7 +20,7 @@ Report = Callable[[float, float], None]
 def showing_progress(title: str) -> Iterator[Report]:
     if sys.stderr.isatty():
         with Progress(console=Console(stderr=True)) as bar:
-            task = bar.add_task(escape(title), total=None)
+            task = bar.add_task(escape(masked(title)), total=None)
             yield lambda done, total: bar.update(task, completed=done, total=total or None)
     else:
         print(title, file=sys.stderr, flush=True)

@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field
 
 from trainmark.config.record import Record
 from trainmark.errors import InputError
-from trainmark.files import read_json
+from trainmark.files import read_json_masked
 
 FORMAT_VERSION = 1
 Status = Literal["success", "failed", "not_converged", "diverged", "interrupted"]
@@ -78,7 +78,7 @@ def read_result(path: str | Path) -> Result:
     file = Path(path) / "result.json" if Path(path).is_dir() else Path(path)
     if not file.exists():
         raise InputError(f"{file} does not exist. Name the folder of a run that has ended.")
-    values = read_json(file)
+    values = read_json_masked(file)
     version = values.get("format_version") if isinstance(values, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(f"{file} was written by a newer trainmark. Upgrade to read it.")

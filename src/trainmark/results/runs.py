@@ -10,7 +10,7 @@ from trainmark.config.benchmarks import builtin_folders, find_benchmark
 from trainmark.config.departures import RESUMED
 from trainmark.config.rulesets import DEFAULT_RULESET, find_ruleset, known_rulesets
 from trainmark.errors import InputError, abridge
-from trainmark.files import read_json, visible_entries
+from trainmark.files import read_json_masked, visible_entries
 from trainmark.results import official
 from trainmark.results.folder import RunFolder
 from trainmark.results.likeness import Traits, logged_traits, own_traits
@@ -189,7 +189,7 @@ def _read_run_folder(folder: RunFolder, ruleset: str | None) -> Run:
 def _read_table(path: Path) -> dict[str, Any] | None:
     if not path.exists():
         return None
-    values = read_json(path)
+    values = read_json_masked(path)
     if not isinstance(values, dict) or values.get("format_version") != 1:
         raise InputError(f"{path} is damaged, or from a newer trainmark. Restore it, or upgrade.")
     return values

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import Field, PositiveFloat
 
 from trainmark.config.launcher import compress_hosts
-from trainmark.files import MEBIBYTE, read_json, visible_entries
+from trainmark.files import MEBIBYTE, read_json_masked, visible_entries
 from trainmark.results.result import Result
 
 _LIMIT_BYTES = 256 * MEBIBYTE
@@ -50,7 +50,7 @@ def find_throughputs(path: Path) -> list[Timed]:
     """Those that succeeded, in the file or anywhere in the folder."""
     found = []
     for file in _files(path, 0):
-        values = read_json(file, _LIMIT_BYTES)
+        values = read_json_masked(file, _LIMIT_BYTES)
         results = values.get("runs", [values]) if isinstance(values, dict) else []
         for own in results if isinstance(results, list) else []:
             is_timed = isinstance(own, dict) and "repeat_samples_per_s" in own

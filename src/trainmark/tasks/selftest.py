@@ -4,7 +4,6 @@ Imports no torch, so that nothing that a row does to the GPU can reach this proc
 """
 
 import os
-import re
 import sys
 import tempfile
 import time
@@ -18,6 +17,7 @@ from trainmark.config.plan import Plan
 from trainmark.config.platforms import find_platform
 from trainmark.errors import InputError, RunError
 from trainmark.files import make_folder, read_json, write_json
+from trainmark.masking import masked
 from trainmark.tasks.definitions import DescribeMachine, MeasureVariant, SelftestJob
 from trainmark.tasks.measure.accept.plans import plan_for
 from trainmark.tasks.spawn import OutOfTimeError, spawn
@@ -181,8 +181,8 @@ def _in_own_process(job: Callable[[Path, float], SelftestJob], plan: Plan, limit
         if ending and task.stack_file.exists() and (stack := task.stack_file.read_text()):
             ending["traceback"] = stack
         entry = _joined(read_json(task.entry_file) if task.entry_file.exists() else {}, ending)
-    masked: Entry = without_secrets(entry | {"seconds": round(time.monotonic() - started, 1)})
-    return masked
+    shown: Entry = without_secrets(entry | {"seconds": round(time.monotonic() - started, 1)})
+    return shown
 
 
 def _joined(written: Entry, bad_ending: Entry) -> Entry:
@@ -193,7 +193,7 @@ def _joined(written: Entry, bad_ending: Entry) -> Entry:
 
 
 def without_secrets(value: Any, is_free_text: bool = False) -> Any:
-    """In errors, put each environment variable's name for its value, and mask passwords in URLs."""
+    """In errors, put each environment variable's name for its value, and mask addresses."""
     if isinstance(value, dict):
         return {key: without_secrets(item, key in _FREE_TEXT_KEYS) for key, item in value.items()}
     if isinstance(value, list):
@@ -203,7 +203,7 @@ def without_secrets(value: Any, is_free_text: bool = False) -> Any:
     for name, secret in sorted(os.environ.items(), key=lambda pair: -len(pair[1])):
         if len(secret) >= _SHORTEST_SECRET:
             value = value.replace(secret, f"${name}")
-    return re.sub(r"://[^/\s]*@", "://***@", value)
+    return masked(value)
 
 
 def _status(report: Entry) -> str:

@@ -16,6 +16,7 @@ from trainmark.cli.command import Command, Output
 from trainmark.cli.native import COMMANDS as NATIVE_COMMANDS
 from trainmark.cli.native import parser_for
 from trainmark.files import make_folder
+from trainmark.masking import masked, masked_values
 from trainmark.wording import format_rate
 
 
@@ -42,7 +43,7 @@ def _perform(arguments: argparse.Namespace) -> Output:
     print(shown, file=sys.stderr, flush=True)
 
     parsed = parser_for(NATIVE_COMMANDS).parse_args(words)
-    parsed.words = words
+    parsed.words = masked_values(words)
     output = _classify(parsed, Path(picture)) if picture else parsed.perform(parsed)
     lines, steps = output.text.splitlines(), _steps(output) if is_run else []
     if is_run and flags["no_benchmark"]:
@@ -63,7 +64,7 @@ def _perform(arguments: argparse.Namespace) -> Output:
     make_folder(Path("log"))
     with Path("log", native.log_name).open("a", encoding="utf-8", errors="replace") as log:
         heading = f"{shown}\nData: {label}" if label else shown
-        print(heading, *progress, *lines, "", sep="\n", file=log)
+        print(masked("\n".join([heading, *progress, *lines, ""])), file=log)
     return replace(output, values=output.values | values, text="\n".join(lines))
 
 
