@@ -16,7 +16,7 @@ from trainmark.benchmarks.bert.shards import (
 )
 from trainmark.data.text.vocabulary import Vocabulary
 from trainmark.errors import InputError, abridge
-from trainmark.files import read_json, visible_entries
+from trainmark.files import read_json, refuse_lfs_pointer, visible_entries
 from trainmark.wording import counted
 
 MANIFEST = "prepared.json"
@@ -105,6 +105,8 @@ def find_corpus(root: Path, with_train: bool = True) -> Corpus:
     if not with_train:
         held_out, train = held_out or train, []
     if not held_out or (with_train and not train):
+        for file in _shard_files(root, 0):
+            refuse_lfs_pointer(file)  # it was taken for raw text
         raise InputError(
             f"{root} holds no {'training' if held_out else 'evaluation'} shards. It needs HDF5 or "
             "TFRecord files, those for evaluation with `eval` in their path. "

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from trainmark.data.tfrecord import FOOTER_BYTES, index_records, read_example
 from trainmark.errors import InputError, abridge
-from trainmark.files import MEBIBYTE, replacing
+from trainmark.files import MEBIBYTE, refuse_lfs_pointer, replacing
 
 Ints = NDArray[Any]
 HDF5_SUFFIXES = (".hdf5", ".hdf", ".h5")
@@ -106,6 +106,7 @@ class Hdf5Shard(Shard):
             file = h5py.File(path, "r", locking=False, rdcc_nbytes=_CHUNK_CACHE_BYTES)
             names = set(file)
         except (OSError, RuntimeError) as error:
+            refuse_lfs_pointer(path)
             raise self._damaged(error) from None
         if "packed_input_len" in names:
             raise InputError(
@@ -158,6 +159,7 @@ class RecordShard(Shard):
     def __init__(self, path: Path, offset: int = 0, limit: int | None = None) -> None:
         """All of the file's records, or up to `limit` from the one at `offset`."""
         self.name, self._path = str(path), path
+        refuse_lfs_pointer(path)
         self._records = index_records(path, offset, limit)
         #: The offset of the next record.
         self.end = int(self._records[-1].sum()) + FOOTER_BYTES if len(self) else offset

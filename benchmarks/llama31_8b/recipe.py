@@ -60,9 +60,9 @@ class LlamaRecipe(ShardedRecipe):
     eval_every_samples: PositiveInt
     #: The validation sequences that each evaluation scores.
     eval_samples: PositiveInt
-    #: The training set's `.idx` file, where `--data` holds several.
+    #: The training set's `.idx` file or folder of pairs, where `--data` holds several sets.
     train_data: str | None = None
-    #: The validation set's `.idx` file, likewise.
+    #: The validation set's `.idx` file or folder of pairs, likewise.
     validation_data: str | None = None
     #: What `data prepare` tokenizes with, which `--tokenizer` also sets.
     tokenizer: str | None = None

@@ -140,3 +140,16 @@ def test_the_next_windows_shards_are_measured_one_at_a_time(samples):
             assert shard.costs[row] == len(shard.read([row])[0].tokens)
         measured.append(sum("costs" in vars(shard) for shard in shards))
     assert np.diff(measured[8:]).max() == 1
+
+
+@pytest.mark.parametrize("form", ["varlength", "tfrecord"])
+@pytest.mark.parametrize("pointer", [0, 1])
+def test_a_git_lfs_pointer_among_the_shards_is_called_one(
+    cli, tmp_path, samples, write, form, pointer
+):
+    train = [write(tmp_path / f"set/train/{number}", samples(4, number), form) for number in (0, 1)]
+    write(tmp_path / "set/eval/0", samples(4, 2), form)
+    train[pointer].write_text("version https://git-lfs.github.com/spec/v1\n")
+    ran = cli("data", "check", "bert", "--quick", "--data=set", "--workers=0")
+    assert ran.code != 0
+    assert f"{train[pointer]} is a Git LFS pointer" in ran.out + ran.err

@@ -3,6 +3,8 @@ import gzip
 import json
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 from support import QUICK_VOCABULARY, settings, shared_data
@@ -44,6 +46,14 @@ def test_every_form_of_text_gives_the_same_documents(tmp_path, name, contents):
     assert list(read_documents(tmp_path / name)) == DOCUMENTS
 
 
+def test_a_table_and_zstd_give_the_same_documents(tmp_path):
+    texts = [PARAGRAPHS, "Six."]
+    pyarrow.parquet.write_table(pyarrow.table({"text": texts}), tmp_path / "a.parquet")
+    (tmp_path / "a.zst").write_bytes(pyarrow.compress("\n\n".join(texts).encode(), "zstd"))
+    assert list(read_documents(tmp_path / "a.parquet")) == DOCUMENTS
+    assert list(read_documents(tmp_path / "a.zst")) == DOCUMENTS
+
+
 def test_instances_follow_the_papers_proportions():
     samples = InstanceMaker(VOCABULARY, 128, 20).make(packaged_chapters()[1], 5, "seed")
     shown = np.concatenate([sample.tokens[sample.masked_positions] for sample in samples])
@@ -65,20 +75,35 @@ def test_the_quick_target_is_far_above_guessing_the_commonest_token(cli):
     assert target > 3 * np.bincount(labels).max() / len(labels)
 
 
+def tokens_in(path):
+    shard = open_shard(path)
+    ids = np.concatenate([unmasked(sample) for sample in shard.read(range(len(shard)))])
+    return {VOCABULARY.tokens[token] for token in ids}
+
+
+def test_preparing_keeps_the_users_split_and_never_reads_its_own_output(cli, tmp_path):
+    words = [token for token in VOCABULARY.tokens[300:] if token.isalpha()][:9]
+    (tmp_path / "raw").mkdir()
+    for name, part in (("source", words[:3]), ("validation", words[3:6]), ("test", words[6:])):
+        lines = (json.dumps({"text": f"{word} {word}.\n" * 40}) for word in part)
+        (tmp_path / f"raw/{name}.jsonl").write_text("\n".join(lines))
+    command = ["data", "prepare", "bert", "--quick", "--data=raw", "--out=raw", "--workers=1"]
+    for _ in range(2):
+        groups = cli(*command, "--json").json["inputs"]
+        used = [(group["use"], group["names"]) for group in groups if not group["reason"]]
+        assert used == [("training", ["source.jsonl"]), ("validation", ["validation.jsonl"])]
+        assert tokens_in(tmp_path / "raw/train/part_00000.hdf5") & set(words) == set(words[:3])
+        assert tokens_in(tmp_path / "raw/eval/part_eval.hdf5") & set(words) == set(words[3:6])
+
+
 def test_preparing_holds_out_whole_articles_and_can_be_restarted(cli, tmp_path):
     words = [token for token in VOCABULARY.tokens[300:] if token.isalpha()][:30]
     (tmp_path / "raw.txt").write_text("\n\n".join(f"{word} {word}.\n" * 40 for word in words))
     command = ["data", "prepare", "bert", "--quick", "--data=raw.txt", "--out=set", "--json"]
     counts = cli(*command).json
     train, held_out = (next((tmp_path / "set" / split).iterdir()) for split in ("train", "eval"))
-
-    def words_in(path):
-        shard = open_shard(path)
-        ids = np.concatenate([unmasked(sample) for sample in shard.read(range(len(shard)))])
-        return {VOCABULARY.tokens[token] for token in ids} & set(words)
-
-    assert words_in(held_out) == set(words[::10])
-    assert words_in(train) == set(words) - set(words[::10])
+    assert tokens_in(held_out) & set(words) == set(words[::10])
+    assert tokens_in(train) & set(words) == set(words) - set(words[::10])
 
     manifest, written = tmp_path / "set" / "prepared.json", train.stat().st_mtime_ns
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "complete": None}))

@@ -2,16 +2,21 @@
 
 import gzip
 import json
+import resource
 import shutil
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import given
+from hypothesis import settings as search_settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from support import settings, shared_data
 from trainmark import InputError
+from trainmark.cluster.caches import evict_files
 from trainmark.data.text.megatron import open_indexed, writing_indexed
 from trainmark.data.text.windows import Documents, Windows
 
@@ -122,6 +127,111 @@ def test_sets_are_found_by_name_and_never_guessed(cli, index, tmp_path):
     check(cli, index.parent).refused("own.idx", "both")
     shutil.rmtree(index.parent)
     check(cli, tmp_path).refused("no training set", "data fetch")
+
+
+@search_settings(max_examples=25)
+@given(st.lists(st.lists(st.integers(0, 9), max_size=4), max_size=5), st.integers(1, 12))
+def test_shards_give_the_windows_of_their_merged_pair(shard_lengths, length):
+    ids = iter(range(999))
+    # A shard without tokens is passed over, with any empty documents that it lists.
+    shard_lengths = [lengths if any(lengths) else [] for lengths in [*shard_lengths, [13]]]
+    shards = [[[next(ids) for _ in range(n)] for n in lengths] for lengths in shard_lengths]
+    with tempfile.TemporaryDirectory() as folder:
+        parts = [write(Path(folder, f"{n}.idx"), shard) for n, shard in enumerate(shards)]
+        merged = write(Path(folder, "all.idx"), (ids for shard in shards for ids in shard))
+        joined, whole = (Windows(open_indexed(*set_), length, 999, 1) for set_ in (parts, [merged]))
+        assert len(joined) == len(whole)
+        for place in range(len(whole)):
+            on_disk = [
+                np.fromfile(path, "<i4", size // 4, offset=offset)
+                for path, offset, size, _ in joined.extents(place, 1)
+            ]
+            window = whole.read(place).tolist()
+            assert joined.read(place).tolist() == np.concatenate(on_disk).tolist() == window
+
+
+def counts(cli, data, *options):
+    found = check(cli, data, "--json", *options).json
+    return found["train_tokens"], found["eval_tokens"]
+
+
+def test_a_three_way_split_leaves_out_the_test_set_and_a_prefix_names_a_pair(cli, tmp_path):
+    for split, length in (("train", 200), ("val", 300), ("test", 400)):
+        write(tmp_path / f"set/mine.en_{split}_text_document.idx", [range(length)] * 10)
+    assert counts(cli, "set") == (2000, 3000)
+    assert counts(cli, "set/mine.en_train_text_document") == (1800, 200)
+    assert counts(cli, "set/mine.en_test_text_document") == (3600, 400)
+    check(cli, "set/mine").refused("does not exist")
+    assert evict_files(tmp_path / "set/mine.en_val_text_document.idx") == (2, 2)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["00000_tokens", "00001_tokens", "00002_tokens"],
+        ["part9/data", "part10/data", "part11/data"],
+        ["3fa85f6457b1", "b7e23ec29af2", "000000000012"],
+    ],
+)
+def test_numbered_pairs_are_one_set_and_an_empty_one_does_no_harm(cli, tmp_path, names):
+    (tmp_path / "set").mkdir()
+    first, _, last = (
+        write(tmp_path / f"set/{name}.idx", [range(200)] * count)
+        for name, count in zip(names, (4, 0, 6), strict=True)
+    )
+    assert counts(cli, "set") == (1800, 200)
+    assert counts(cli, "set", f"--set=validation_data={first}") == (1200, 800)
+    write(last, [[128_256] * 200] * 6)
+    assert f"{names[-1]}.bin holds the id 128,256" in check(cli, "set").out
+    write(last, [range(200)], vocab_size=999)
+    check(cli, "set").refused("int32", "uint16", "not of one set")
+
+
+@pytest.mark.parametrize("names", [["c4_v1", "c4_v2"], ["books", "code"]])
+def test_pairs_of_unlike_names_are_joined_only_on_request(cli, tmp_path, names):
+    for name in [*names, "val_0", "val_1", "test"]:
+        write(tmp_path / f"set/{name}.idx", [range(200)])
+    check(cli, "set").refused("several sets", "train_data=FOLDER")
+    assert counts(cli, "set", "--set=train_data=set") == (400, 400)
+
+
+def test_of_all_of_c4_only_the_references_two_pairs_are_read(cli, tmp_path):
+    for part in range(8):
+        write(tmp_path / f"c4/c4-train.en_{part}_text_document.idx", [range(200 + part)])
+    write(tmp_path / "c4/c4-validation.en_text_document.idx", [range(900)])
+    write(tmp_path / "c4/c4-validation-91205-samples.en_text_document.idx", [range(300)])
+    assert counts(cli, "c4") == (206, 300)
+
+
+def test_more_pairs_than_may_be_open_are_read(tmp_path):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    first = write(tmp_path / "0.idx", [[7]])
+    indexes = [tmp_path / f"{number}.idx" for number in range(1, 401)]
+    for index in indexes:
+        for suffix in (".idx", ".bin"):
+            shutil.copy(first.with_suffix(suffix), index.with_suffix(suffix))
+    in_use = len(list(Path("/proc/self/fd").iterdir()))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (in_use + 200, limits[1]))
+    try:
+        window = Windows(open_indexed(*indexes), 399, 8, seed=0).read(0)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert window.tolist() == [7] * 400
+
+
+def test_a_run_on_shards_resumes_unless_they_were_changed(cli, tmp_path):
+    def write_shards(order):
+        for number, token in enumerate(order):
+            write(tmp_path / f"set/train_{number}.idx", [[token] * 5000])
+
+    write_shards([1, 2, 3])
+    write(tmp_path / "set/val.idx", [range(40)])
+    run = ["run", "llama31_8b", "--quick", "--data=set", "--workers=0", *settings(max_length=16)]
+    folder = cli(*run, "--max-steps=1", "--json").json["run_folder"]
+    write_shards([1, 3, 2])
+    cli(*run, f"--resume={folder}", "--max-steps=2").refused("data")
+    write_shards([1, 2, 3])
+    assert cli(*run, f"--resume={folder}", "--max-steps=2", "--json").json["steps"] == 2
 
 
 @pytest.fixture
