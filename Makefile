@@ -1,7 +1,7 @@
 BIN := .venv/bin
 SHELL_SCRIPTS = .ci/run $(wildcard tests/null_cuda/run scripts/*.sh slurm/*.sh slurm/*.sub containers/*.sh tests/*/*.sh benchmarks/*/*.sh)
 
-.PHONY: run setup test test-system test-long test-image test-gpu perf lint format launch-files docs
+.PHONY: run setup test test-system test-long test-image test-gpu perf lint format launch-files docs file-list
 
 run: setup
 	@$(BIN)/trainmark run resnet50 --quick
@@ -48,6 +48,10 @@ lint: setup
 format: setup
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+	$(BIN)/python scripts/write_file_list.py
+
+file-list: setup
+	$(BIN)/python scripts/write_file_list.py
 
 launch-files: setup
 	$(BIN)/python scripts/write_launch_files.py

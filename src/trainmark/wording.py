@@ -1,12 +1,50 @@
-"""How counts, rates and times are put into words."""
+"""How counts, rates, times and settings are put into words."""
 
+import ast
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+
+_LONGEST_STORED_VALUE = 10_000
 
 
 def counted(count: int, noun: str) -> str:
     """For nouns whose plural adds an s."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def format_value(value: object) -> str:
+    """Format a setting for readers, such as `true`, `60 and 80` or `box_ap 0.3 and mask_ap 0.2`."""
+    if value is None:
+        return "none"
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, Mapping):
+        return _listed([f"{key} {_format_part(part)}" for key, part in value.items()])
+    if isinstance(value, list | tuple):
+        return _listed([_format_part(part) for part in value])
+    return str(value)
+
+
+def _format_part(value: object) -> str:
+    is_nested = isinstance(value, Mapping | list | tuple) and bool(value)
+    return f"({format_value(value)})" if is_nested else format_value(value)
+
+
+def _listed(parts: Sequence[str]) -> str:
+    if len(parts) < 2:
+        return parts[0] if parts else "none"
+    return f"{', '.join(parts[:-1])} and {parts[-1]}"
+
+
+def format_stored_value(text: str) -> str:
+    """Format a setting that an earlier release stored in Python's notation. Other text stays."""
+    is_python = text in ("True", "False", "None") or text.startswith(("{", "[", "("))
+    if not is_python or len(text) > _LONGEST_STORED_VALUE:
+        return text
+    try:
+        return format_value(ast.literal_eval(text))
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return text
 
 
 def format_rate(rate: float) -> str:

@@ -57,7 +57,9 @@ def test_large_checkpoints_keep_their_tensors_and_fingerprint(release, name):
 
 def test_runs_are_scored_and_reported(release, cli):
     (score,) = cli("score", "set", "--json").json["scores"]
-    assert (score["minutes"], score["valid"]) == (pytest.approx(release["minutes"]), True)
+    assert score["minutes"] == pytest.approx(release["minutes"])
+    # The set was recorded with a target of 0, and has no other flaw.
+    assert score["problems"] == ["the target is easier than the recipe's top1 0.75"]
     assert cli("report", "set", "runs", "--out", "report.md").code == 0
     report = Path("report.md").read_text()
     assert [name for name in ("resnet", "bert", "squad", "maskrcnn") if name not in report] == []

@@ -10,16 +10,14 @@ from support import shared_data
 @pytest.fixture(scope="session")
 def _five_runs(tmp_path_factory):
     root = tmp_path_factory.mktemp("five")
-    # Two classes with one picture: any model scores exactly 0.5.
+    # Nearly all are of one class, so a model that has learnt only that scores 15 of 16.
     for split in ("train", "val"):
-        for name in "01":
-            (root / split / name).mkdir(parents=True)
-            for number in range(8):
-                Image.new("RGB", (32, 32), (9 * number,) * 3).save(
-                    root / split / name / f"{number}.jpg"
-                )
+        for number in range(16):
+            path = root / split / str(number // 15) / f"{number}.jpg"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.new("RGB", (32, 32), (9 * (number % 8),) * 3).save(path)
     options = {"quick": True, "platform": "CPU", "model": "squeezenet1_1", "global_batch_size": 4}
-    changes = {"targets.top1": 0.5, "num_classes": 2}
+    changes = {"targets.top1": 0.9, "num_classes": 2}
     trainmark.run("resnet50", data=root, out=root / "runs", runs=5, settings=changes, **options)
     return root / "runs"
 

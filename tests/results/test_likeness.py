@@ -1,5 +1,6 @@
 """Only like is averaged with like, and only the same work is compared by its time."""
 
+import csv
 import json
 import re
 import shutil
@@ -87,6 +88,47 @@ def test_trained_weights_are_other_work_and_no_valid_score(cli, runs, tmp_path):
     assert scores(cli, runs)[0]["problems"] == ["the runs start from trained weights"]
 
 
+def test_a_lowered_target_is_not_valid_anywhere(cli, runs, tmp_path):
+    for run in runs.iterdir():
+        edit(run / "config.json", lambda config: config["recipe"].update(targets={"top1": 1e-6}))
+        log = run / "mllog.txt"
+        # As earlier releases logged it.
+        log.write_text(log.read_text().replace('"top1 0.9"', "\"{'top1': 1e-06}\""))
+    problem = "the target is easier than the recipe's top1 0.75"
+    for paths in ([runs], bare_logs(runs)):
+        assert [(one["valid"], one["problems"]) for one in scores(cli, *paths)] == [
+            (False, [problem])
+        ]
+    assert re.search(f"not valid +{problem}", cli("score", runs).out)
+    cli("report", runs, "--out=report.csv")
+    with (tmp_path / "report.csv").open(newline="") as file:
+        rows = {(row["valid"], row["not_valid_because"]) for row in csv.DictReader(file)}
+    assert rows == {("False", problem)}
+    cli("report", runs, "--out=report.md")
+    assert "Reached a lowered target in" in (tmp_path / "report.md").read_text()
+    cli("package", runs, "--org=A", "--out=made", "--division=open").refused(problem)
+
+
+@pytest.mark.parametrize(
+    ("benchmark", "targets", "is_lowered"),
+    [
+        ("llama31_8b", {"loss": 3.4}, True),
+        ("llama31_8b", {"loss": 3.2}, False),
+        ("maskrcnn", {"box_ap": 0.5}, True),
+        ("maskrcnn", {"box_ap": 0.5, "mask_ap": 0.338}, True),
+        ("maskrcnn", {"box_ap": 0.377, "mask_ap": 0.339}, False),
+    ],
+)
+def test_each_metric_is_held_to_its_target_in_its_direction(
+    cli, tmp_path, benchmark, targets, is_lowered
+):
+    traits = {"work": {"targets": targets}, "settings": {}, "system": {}}
+    events = {"submission_benchmark": benchmark, "trainmark_traits": traits}
+    lines = ({"time_ms": 1, "key": key, "value": events[key], "metadata": {}} for key in events)
+    (tmp_path / "a.log").write_text("".join(f":::MLLOG {json.dumps(line)}\n" for line in lines))
+    assert ("target is easier" in cli("score", "a.log").out) == is_lowered
+
+
 def test_a_log_says_what_its_result_says(cli, tmp_path):
     command = ["run", "bert", "--quick", "--json", "--org=x :::MLLOG y global_batch_size"]
     command += settings(duplicates=1)
@@ -160,12 +202,15 @@ def test_names_in_any_script_survive(name, kept):
 
 
 def test_a_package_takes_any_name_a_published_description_and_relative_folders(cli, runs, tmp_path):
-    (tmp_path / "system.json").write_text('{"other_software_stack": {"cuda": "12.2", "nccl": 2}}')
+    extras = {"framework_name": "PyTorch", "power_supplies": [{"kw": 3}], "system_type": ""}
+    given = {"other_software_stack": {"cuda": "12.2", "nccl": 2}, "cooling": None}
+    (tmp_path / "system.json").write_text(json.dumps(given | extras), encoding="utf-16")
     options = ["--org=北京大学", "--out=made", "--division=open", "--system=system.json"]
     assert cli("package", runs, *options).code == 0
     (described,) = tmp_path.glob("made/北京大学/systems/*.json")
     assert json.loads(described.read_text())["other_software_stack"] == "cuda 12.2, nccl 2"
-    assert "targets is" in json.loads(described.read_text())["sw_notes"]
+    assert "targets is top1 0.9, not top1 0.75" in json.loads(described.read_text())["sw_notes"]
+    assert json.loads(described.read_text()).items() >= (extras | {"cooling": ""}).items()
     (script,) = tmp_path.glob("made/*/benchmarks/*/implementations/*/init_datasets.sh")
     python = script.with_name(".venv") / "bin/python"
     python.parent.mkdir(parents=True)

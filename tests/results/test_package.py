@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from support import execute
+from trainmark.results.description import logged_status
 
 SECRET = "hf_0123456789secret"
 
@@ -19,7 +20,7 @@ def edit(path, **changes):
 
 
 def test_names_cannot_lead_out_and_the_users_answers_are_merged(package, tmp_path):
-    answers = 'system_name = "../../My Box"\ncooling = "air"\nstatus = "cloud"\n'
+    answers = 'system_name = "../../My Box"\ncooling = "air"\nstatus = "\uff23loud."\nrack = 7\n'
     (tmp_path / "mine.toml").write_text(answers, encoding="utf-8-sig", newline="\r\n")
     made = package("--division=open", "--system=mine.toml", "--org=../Ac me*").json
     assert (made["tree"], made["system"]) == ("out/Ac_me", "My_Box")
@@ -30,6 +31,7 @@ def test_names_cannot_lead_out_and_the_users_answers_are_merged(package, tmp_pat
         "cloud",
     )
     assert system["host_processor_model_name"]
+    assert (system["rack"], made["extra_fields"]) == (7, ["rack"])
     assert "the quick recipe" in system["sw_notes"]
     assert execute(["sha256sum", "--check", "SHA256SUMS"], cwd=tmp_path / "out/Ac_me").code == 0
     assert execute(["sha256sum", "--check", "Ac_me.tar.gz.sha256"], cwd=tmp_path / "out").code == 0
@@ -43,6 +45,51 @@ def test_a_closed_package_carries_the_official_scaled_score(package, runs, nvidi
         edit(folder / "result.json", not_submittable_because=[])
     assert round(package().json["minutes"]["resnet"], 4) == 13.5791
     assert (tmp_path / "out/Acme/results/CPU/resnet/scaling.json").exists()
+
+
+def test_a_package_among_its_runs_is_not_scored_again(cli, runs, tmp_path):
+    (runs / "system.toml").symlink_to(tmp_path / "not mounted")
+    assert cli("package", runs, "--out", runs, "--org=Acme", "--division=open").code == 0
+    assert not (tmp_path / "not mounted").exists()
+    shutil.copytree(runs / "Acme/results", runs / "final/results")
+    for paths in ([runs], [runs / "Acme", runs / "final"]):
+        (score,) = cli("score", *paths, "--json").json["scores"]
+        assert (len(score["runs"]), score["valid"]) == (5, True)
+    cli("package", runs, "--out", runs, "--org=Acme", "--division=open").refused("already exists")
+
+
+@pytest.mark.parametrize("name", ["Acme", "Acme.tar.gz", "Acme.tar.gz.sha256"])
+def test_a_file_or_link_in_the_way_is_refused(package, tmp_path, name):
+    path = tmp_path / "out" / name
+    path.parent.mkdir()
+    path.symlink_to("not mounted")
+    package("--division=open").refused(name, "did not write")
+    path.unlink()
+    path.write_text("mine")
+    package("--division=open").refused(name, "did not write")
+    assert [file.read_text() for file in path.parent.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('coolng = "air"', "Did you mean cooling?"),
+        ('Status = "cloud"', "Did you mean status?"),
+        ('status = "sold out"', "status must be"),
+        ("number_of_nodes = 2", "but this package has 1"),
+        ("deep = " + "[" * 20 + "]" * 20, "nested over 8 levels"),
+    ],
+)
+def test_a_slip_in_the_answers_is_refused(package, tmp_path, text, words):
+    (tmp_path / "mine.toml").write_text(text)
+    package("--division=open", "--system=mine.toml").refused(words)
+
+
+@pytest.mark.parametrize(
+    "typed", ["OnPrem", "onprem.", " available On-Premise", "\uff4f\uff4eprem"]
+)
+def test_a_status_is_read_however_it_was_typed(typed):
+    assert logged_status(typed) == "onprem"
 
 
 def other_system(run):
@@ -115,7 +162,7 @@ def test_five_runs_packaged_from_a_wheel_pass_the_official_checker(installed_whe
         json.loads((runs / "run_0/config.json").read_text())["options"]["data"],
     )
     options = ["--quick", "--model=squeezenet1_1", "--data", data, "--global-batch-size=4"]
-    options += ["--set=targets.top1=0.5", "--set=num_classes=2", "--platform=CPU", "--runs=5"]
+    options += ["--set=targets.top1=0.9", "--set=num_classes=2", "--platform=CPU", "--runs=5"]
     assert (
         execute([trainmark, "run", "resnet50", *options], cwd=tmp_path, HF_TOKEN=SECRET).code == 0
     )

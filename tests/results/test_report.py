@@ -84,6 +84,27 @@ def test_bare_logs_and_failed_runs_are_reported(cli, runs, tmp_path):
     assert (tmp_path / "report.md").read_text() == "the user's own notes"
 
 
+@pytest.mark.parametrize("name", ["index.html", "notes.md", "inventory.csv"])
+def test_only_an_earlier_report_is_replaced(cli, runs, tmp_path, name):
+    path, report = tmp_path / name, ["report", runs / "run_0", "--out", name]
+    mine = "# trainmark report\n\nbenchmark,system,run,note\n<footer>Made by trainmark fans"
+    path.write_text(mine)
+    cli(*report).refused(name, "did not write")
+    assert path.read_text() == mine
+    path.unlink()
+    path.symlink_to("not mounted")
+    cli(*report).refused(name, "did not write")
+    path.unlink()
+    # A run without figures, which spares the charts.
+    for file in ("result.json", "metrics.jsonl"):
+        (runs / "run_0" / file).unlink()
+    (runs / "run_0/mllog.txt").write_text("")
+    assert cli(*report).code == 0
+    first = path.read_text()
+    path.write_text(first.replace("run_0", "run_9"))
+    assert (cli(*report).code, path.read_text()) == (0, first)
+
+
 @pytest.mark.system
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_the_page_shows_every_chart_in_chromium_with_no_network(comparison):

@@ -10,6 +10,9 @@ from typing import Any
 from trainmark.cli.arguments import Parser
 from trainmark.config.launcher import Placement, launched_placement
 from trainmark.files import make_folder, write_numbered
+from trainmark.wording import format_value
+
+_CONTROL_CODE = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,6 @@ def save_on_main(folder: Path, name: str, values: dict[str, Any]) -> None:
 
 def table(rows: Iterable[Iterable[object]]) -> str:
     # A name from a log must not be able to steer the terminal.
-    cells = [[re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", str(cell)) for cell in row] for row in rows]
+    cells = [[_CONTROL_CODE.sub(" ", format_value(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

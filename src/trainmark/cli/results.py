@@ -58,15 +58,19 @@ def _describe_score(score: dict[str, Any]) -> str:
         rows.append((shortest_path, outcome))
         rows += [("", objection) for objection in run["objections"]]
     minutes, spread, convergence = score["minutes"], score["spread"], score["convergence"]
-    summary = [("score" if score["valid"] else "mean", f"{minutes:.4f} min" if minutes else "none")]
+    unofficial = "mean" if score["models"] is None else "time for all"
+    label = "score" if score["valid"] else unofficial
+    summary = [(label, f"{minutes:.4f} min" if minutes else "none")]
     if convergence:
         verdict = f"{'passed' if convergence['passed'] else 'failed'}: {convergence['message']}"
-        scaling = f"{score['unscaled_minutes']:.4f} min x {score['scaling']:.7f}"
-        summary += [("convergence", verdict), ("scaling", scaling)]
+        summary.append(("convergence", verdict))
+    if convergence or score["scaling"] != 1:
+        summary.append(("scaling", f"{score['unscaled_minutes']:.4f} min x {score['scaling']:.7f}"))
     if spread["stdev_minutes"] is not None:
         span = f"{spread['min_minutes']:.4f} to {spread['max_minutes']:.4f} min"
         summary.append(("spread", f"{span}, standard deviation {spread['stdev_minutes']:.4f}"))
     summary += [("differs in", f"{key}: {value}") for key, value in score["differs"].items()]
+    summary += [("remark", remark) for remark in score["remarks"]]
     summary += [("open because", reason) for reason in score["departures"]]
     summary += [("not valid", problem) for problem in score["problems"]] or [("valid", "yes")]
     title = f"{score['benchmark']} on {score['system']}, {score['division']} division"
@@ -85,24 +89,28 @@ def _configure_package(parser: Parser) -> None:
 
 
 def _package(arguments: argparse.Namespace) -> Output:
-    from trainmark.results.package import package
+    from trainmark.results.package import Submitter, package
     from trainmark.results.runs import find_runs
 
     if not arguments.org.strip():
         raise InputError("--org is empty. Name the submitting organisation.")
     runs = find_runs(arguments.paths, arguments.ruleset)
-    packages = package(
-        runs, arguments.out, arguments.org, arguments.division, arguments.system, arguments.pool
-    )
+    submitter = Submitter(arguments.org, arguments.division, arguments.system)
+    packages, left_out = package(runs, arguments.out, submitter, arguments.pool)
     answers = arguments.system or arguments.out / "system.toml"
-    text = "\n\n".join(_describe_package(made, answers) for made in packages)
+    parts = [_describe_package(made, answers) for made in packages]
+    if left_out:
+        parts.append(table(("left out", f"{path} ({why})") for path, why in left_out.items()))
     values = {"format_version": 1, "status": "success", **packages[0], "packages": packages}
-    return Output(values, text)
+    values["left_out"] = [{"path": str(path), "reason": why} for path, why in left_out.items()]
+    return Output(values, "\n\n".join(parts))
 
 
 def _describe_package(made: dict[str, Any], answers: Path) -> str:
     rows = [(key, made[key]) for key in ("tree", "archive", "division", "ruleset")]
     rows += [(benchmark, f"{minutes:.4f} min") for benchmark, minutes in made["minutes"].items()]
+    if extras := made["extra_fields"]:
+        rows.append(("extra keys", f"{abridge(extras)}, carried into the system description"))
     if empty := made["empty_fields"]:
         rows.append(("still empty", f"{abridge(empty)}; fill in {answers} for --system"))
     return table(rows)
@@ -122,9 +130,16 @@ def _configure_report(parser: Parser) -> None:
 def _report(arguments: argparse.Namespace) -> Output:
     from trainmark.results.report import write_report
 
-    written = write_report(arguments.paths, arguments.out, arguments.pool, arguments.ruleset)
+    written, kept = write_report(arguments.paths, arguments.out, arguments.pool, arguments.ruleset)
     files = [str(path) for path in written]
-    return Output({"format_version": 1, "status": "success", "files": files}, "\n".join(files))
+    return Output(
+        {"format_version": 1, "status": "success", "files": files},
+        "\n".join(files),
+        complaint=" ".join(
+            f"trainmark did not write {path}, so it stays, and that summary is left out."
+            for path in kept
+        ),
+    )
 
 
 def _configure_compare(parser: Parser) -> None:

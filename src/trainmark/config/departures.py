@@ -1,12 +1,16 @@
 """What keeps a plan out of the closed division."""
 
+import re
+
 from trainmark.config.benchmarks import Benchmark
 from trainmark.config.convergence import epochs_to_converge
 from trainmark.config.options import Options
 from trainmark.config.recipe import Recipe
 from trainmark.config.record import Record
+from trainmark.wording import format_stored_value, format_value
 
 #: Stored results and logs are searched for these words, so they must stay as they are.
+QUICK = "the quick recipe is not the MLPerf recipe"
 RESUMED = "the run was resumed from a checkpoint"
 TRAINED_WEIGHTS = "the run starts from trained weights"
 CHOSEN_SEED = "the seed was chosen (--seed), and the rules want it from entropy"
@@ -31,9 +35,9 @@ def departures(
         has_own_target = any(key.startswith("targets") for key in options.settings)
         reasons = [f"{benchmark.name} is not an MLPerf benchmark"]
         if has_own_target and recipe.targets != usual.targets:
-            reasons.append(f"targets is {recipe.targets}, not {usual.targets}")
+            reasons.append(_change("targets", recipe.targets, usual.targets))
     else:
-        reasons = ["the quick recipe is not the MLPerf recipe"] if options.quick else []
+        reasons = [QUICK] if options.quick else []
         reasons += _changes(recipe, usual, {"engine", *recipe.tunable, *ALWAYS_TUNABLE})
         reasons += [
             f"engine.{own}" for own in _changes(recipe.engine, usual.engine, ENGINE_TUNABLE)
@@ -68,7 +72,25 @@ def _ways_of_running(options: Options) -> list[str]:
 
 def _changes(chosen: Record, usual: Record, free: set[str]) -> list[str]:
     return [
-        f"{key} is {value}, not {getattr(usual, key)}"
+        _change(key, value, getattr(usual, key))
         for key, value in chosen
         if key not in free and value != getattr(usual, key)
     ]
+
+
+def _change(key: str, value: object, usual: object) -> str:
+    if isinstance(usual, tuple) and any(isinstance(part, Record) for part in usual):
+        return f"{key} is changed"
+    return f"{key} is {format_value(value)}, not {format_value(usual)}"
+
+
+def reworded(reason: str) -> str:
+    """Return a stored reason as it is worded today. Earlier releases used Python's notation."""
+    key, _, values = reason.partition(" is ")
+    value, is_change, usual = values.rpartition(", not ")
+    if not (is_change and re.fullmatch(r"[\w.]+", key)):
+        return reason
+    is_tuple_of_records = re.match(r"\(\w+\(", usual)
+    if is_tuple_of_records:
+        return f"{key} is changed"
+    return f"{key} is {format_stored_value(value)}, not {format_stored_value(usual)}"

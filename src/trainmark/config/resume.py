@@ -14,6 +14,7 @@ from trainmark.config.resolve import resolve
 from trainmark.errors import InputError
 from trainmark.files import read_json
 from trainmark.masking import is_masked, masked_values
+from trainmark.wording import format_value
 
 _KEPT = ("batch_size", "accumulation", "scaling", "precision", "loader", "source", "reference")
 
@@ -62,7 +63,10 @@ def resolve_resumed(
     # Files may have moved. The data's fingerprint shows whether they are the same.
     free = stored.recipe._changeable | stored.recipe._paths
     if refused := [key for key in changed if key not in free]:
-        changes = "; ".join(f"{key} was {before[key]}, now {now[key]}" for key in refused)
+        changes = "; ".join(
+            f"{key} was {format_value(before[key])}, now {format_value(now[key])}"
+            for key in refused
+        )
         raise InputError(
             f"Cannot resume {run_folder} with another recipe: {changes}. "
             "Leave out the options that differ, or start a new run."

@@ -1,4 +1,4 @@
-"""The rounds of the MLPerf Training rules that mlperf-logging can check."""
+"""The rounds of the MLPerf Training and HPC rules that mlperf-logging can check."""
 
 import re
 from functools import cache
@@ -10,35 +10,59 @@ from trainmark.errors import InputError
 
 #: Also that of every run folder that names none.
 DEFAULT_RULESET = "3.1.0"
+_HPC = "hpc_"
+
+
+def known_rulesets() -> tuple[str, ...]:
+    """Those of MLPerf Training, from the oldest to the newest."""
+    return _versions("training")
+
+
+def scored_rulesets() -> tuple[str, ...]:
+    """Also those of MLPerf HPC, such as `hpc_3.0.0`, whose logs are read but not written."""
+    return (*known_rulesets(), *(_HPC + version for version in _versions("hpc")))
 
 
 @cache
-def known_rulesets() -> tuple[str, ...]:
-    """From the oldest to the newest."""
+def _versions(usage: str) -> tuple[str, ...]:
     folders = (resources.files("mlperf_logging") / "compliance_checker").iterdir()
-    matches = (re.fullmatch(r"training_([\d.]+)", folder.name) for folder in folders)
-    return tuple(sorted((own[1] for own in matches if own), key=round_of))
+    matches = (re.fullmatch(rf"{usage}_([\d.]+)", folder.name) for folder in folders)
+    return tuple(sorted((match[1] for match in matches if match), key=round_of))
+
+
+def is_hpc(ruleset: str) -> bool:
+    return ruleset.startswith(_HPC)
+
+
+def usage_and_version(ruleset: str) -> tuple[str, str]:
+    """The two arguments by which mlperf-logging knows a ruleset."""
+    return "hpc" if is_hpc(ruleset) else "training", ruleset.removeprefix(_HPC)
+
+
+def benchmarks_of(ruleset: str) -> list[str]:
+    return list(get_allowed_benchmarks(*usage_and_version(ruleset)))
 
 
 def round_of(ruleset: str) -> tuple[int, ...]:
-    return tuple(map(int, ruleset.split(".")[:2]))
+    return tuple(map(int, ruleset.removeprefix(_HPC).split(".")[:2]))
 
 
 def find_ruleset(name: str) -> str:
     """Also by the round's own name, such as v5.1."""
-    number = name.strip().lower().removeprefix("v")
+    number = name.strip().lower().removeprefix("training_").removeprefix("v")
+    number = re.sub(r"^hpc[_ -]?v?", _HPC, number)
     for ruleset in (number, f"{number}.0"):
-        if ruleset in known_rulesets():
+        if ruleset in scored_rulesets():
             return ruleset
     raise InputError(
         f"--ruleset {name} is unknown to mlperf-logging. "
-        f"Choose from: {', '.join(known_rulesets())}."
+        f"Choose from: {', '.join(scored_rulesets())}."
     )
 
 
 def rulesets_with(benchmark: object) -> list[str]:
     """The benchmark has MLPerf's name."""
-    return [own for own in known_rulesets() if benchmark in get_allowed_benchmarks("training", own)]
+    return [ruleset for ruleset in scored_rulesets() if benchmark in benchmarks_of(ruleset)]
 
 
 def usual_ruleset(benchmark: object) -> str:
@@ -48,4 +72,4 @@ def usual_ruleset(benchmark: object) -> str:
 
 
 def describe_ruleset(ruleset: str) -> str:
-    return f"the MLPerf {ruleset.removesuffix('.0')} rules"
+    return f"the MLPerf {ruleset.replace(_HPC, 'HPC ').removesuffix('.0')} rules"

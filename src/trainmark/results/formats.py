@@ -11,6 +11,7 @@ import jinja2
 
 from trainmark import __version__
 from trainmark.files import replacing
+from trainmark.wording import format_value
 
 
 class Table(NamedTuple):
@@ -50,6 +51,8 @@ def csv_text(columns: Sequence[str], rows: Iterable[dict[str, object]]) -> str:
 
 def _inert(value: object) -> object:
     """A spreadsheet would run text that begins like a formula."""
+    if isinstance(value, dict | list | tuple):
+        value = format_value(value) if value else ""
     if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value):
         return f"'{value}"
     return value

@@ -13,19 +13,46 @@ _LONGEST_PAUSE_MS = 14 * 86_400_000
 
 
 def group_runs(runs: Sequence[Run], pool: bool = False) -> list[list[Run]]:
-    """With `pool`, hosts and dates may differ. A run that died early joins its neighbours."""
+    """With `pool`, hosts and dates may differ. A run that died early joins its neighbours.
+
+    The logs in one folder of a submission are one set, as they are to the official summarizer.
+    """
+    filed: dict[object, list[Run]] = {}
     alike: dict[object, list[Run]] = {}
-    for run in filter(_is_described, runs):
-        key = run.benchmark, frozenset(_compared(run, pool).items())
-        alike.setdefault(key, []).append(run)
+    undescribed = []
+    for run in sorted(runs, key=_natural):
+        if run.set_folder and run.benchmark != "unknown":
+            filed.setdefault((run.set_folder, run.benchmark), []).append(run)
+        elif _is_described(run):
+            key = run.benchmark, frozenset(_compared(run, pool).items())
+            alike.setdefault(key, []).append(run)
+        else:
+            undescribed.append(run)
     groups = [part for own in alike.values() for part in ([own] if pool else _by_date(own))]
+    groups += filed.values()
     groups.sort(key=lambda group: min(_natural(run) for run in group))
-    for run in sorted((own for own in runs if not _is_described(own)), key=_natural):
-        if beside := next((group for group in groups if _may_join(run, group[0])), None):
-            beside.append(run)
+    for run in undescribed:
+        joinable = [group for group in groups if _may_join(run, group[0])]
+        beside = [group for group in joinable if group[0].path.parent == run.path.parent]
+        if joinable:
+            (beside or joinable)[0].append(run)
         else:
             groups.append([run])
-    return [sorted(own, key=lambda run: (not run.log.events, _natural(run))) for own in groups]
+    return [sorted(group, key=_sound_logs_first) for group in groups]
+
+
+def _sound_logs_first(run: Run) -> tuple[bool, bool, list[str]]:
+    """The first run speaks for its set."""
+    return not run.log.events, not run.log.all("submission_benchmark"), _natural(run)
+
+
+def disagreements(runs: Sequence[Run]) -> dict[str, list[str]]:
+    """Return the values of each trait that the runs state differently."""
+    stated: dict[str, dict[str, None]] = {}
+    for run in runs:
+        for key, value in run.traits.merged.items():
+            stated.setdefault(key, {})[value] = None
+    return {key: list(values) for key, values in stated.items() if len(values) > 1}
 
 
 def what_differs(groups: Sequence[list[Run]], pool: bool = False) -> list[dict[str, str]]:
@@ -53,7 +80,8 @@ def _compared(run: Run, pool: bool) -> dict[str, str]:
 def _is_described(run: Run) -> bool:
     if run.is_own:
         return bool(run.config and run.result and run.result.data)
-    return bool(run.log.all("run_stop") and run.log.value("submission_benchmark"))
+    is_whole = run.log.all("run_stop") and not run.log.unreadable_lines
+    return bool(is_whole and run.log.value("submission_benchmark"))
 
 
 def _by_date(runs: list[Run]) -> list[list[Run]]:
@@ -74,12 +102,17 @@ def _by_date(runs: list[Run]) -> list[list[Run]]:
 def _may_join(run: Run, other: Run) -> bool:
     """It agrees in all that it got to say."""
     is_beside = run.path.parent == other.path.parent
+    if run.set_folder or (other.set_folder and not is_beside):
+        return run.set_folder == other.set_folder and run.benchmark in (other.benchmark, "unknown")
+    # A damaged log of a finished run names its system, so its set may lie in other folders.
+    is_damaged = bool(run.minutes and run.log.unreadable_lines)
+    is_near = is_beside or (is_damaged and run.system_name == other.system_name)
     known, theirs = _compared(run, pool=True), other.traits.merged
     if not run.config:
         known.pop("system", None)
         known.pop("ruleset", None)
     agrees = all(theirs.get(key, value) == value for key, value in known.items() if key != "model")
-    return is_beside and agrees and run.benchmark in (other.benchmark, "unknown")
+    return is_near and agrees and run.benchmark in (other.benchmark, "unknown")
 
 
 def _natural(run: Run) -> list[str]:

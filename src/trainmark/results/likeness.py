@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from trainmark.config.benchmarks import builtin_folders, find_benchmark
 from trainmark.config.departures import ALWAYS_TUNABLE, ENGINE_TUNABLE
 from trainmark.results.logs import TRAITS_KEY, Log
+from trainmark.wording import format_stored_value, format_value
 
 HOSTS = "hosts"
 _PLAN_KEYS = ("nodes", "devices", "batch_size", "accumulation", "precision", "loader", "compile")
@@ -67,12 +68,12 @@ def _distinct(values: Iterable[object]) -> str | None:
 
 
 def _as_text(values: Mapping[str, Any]) -> dict[str, str]:
-    """Tuples and tables read the same whether they come from a plan or from its JSON."""
+    """Tuples and tables read the same whether they come from a plan, its JSON or a log."""
 
     def text(value: Any) -> str:
-        if isinstance(value, dict):
-            return str(dict(sorted(value.items())))
-        return str(list(value) if isinstance(value, tuple) else value)
+        if isinstance(value, str):
+            return format_stored_value(value)
+        return format_value(dict(sorted(value.items())) if isinstance(value, dict) else value)
 
     return {key: text(value) for key, value in values.items() if value is not None}
 

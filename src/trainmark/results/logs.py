@@ -12,7 +12,13 @@ from typing import Any, NamedTuple
 
 from mlperf_logging.compliance_checker.mlp_parser.ruleset_310 import TOKEN, string_to_logline
 
-from trainmark.config.rulesets import DEFAULT_RULESET, known_rulesets, usual_ruleset
+from trainmark.config.rulesets import (
+    DEFAULT_RULESET,
+    known_rulesets,
+    scored_rulesets,
+    usage_and_version,
+    usual_ruleset,
+)
 from trainmark.errors import InputError
 from trainmark.files import MEBIBYTE, decoded
 
@@ -63,7 +69,8 @@ class Log:
 
 @cache
 def _known_keys(ruleset: str) -> frozenset[str]:
-    rules = resources.files("mlperf_logging") / "compliance_checker" / f"training_{ruleset}"
+    folder = "_".join(usage_and_version(ruleset))
+    rules = resources.files("mlperf_logging") / "compliance_checker" / folder
     texts = (file.read_text() for file in rules.iterdir() if file.name.endswith(".yaml"))
     return frozenset(
         {
@@ -85,7 +92,7 @@ def line_for(event: str) -> str:
 def read_log(path: Path, ruleset: str | None = None) -> Log:
     """Without a ruleset, it is the one that the log names, or else its benchmark's usual one."""
     log, kept = Log(path), 0
-    keys = frozenset().union(*map(_known_keys, [ruleset] if ruleset else known_rulesets()))
+    keys = frozenset().union(*map(_known_keys, [ruleset] if ruleset else scored_rulesets()))
     for number, line in _lines(path):
         current = line if TOKEN in line else _from_earlier_round(line, path)
         for part in current.split(TOKEN)[1:]:

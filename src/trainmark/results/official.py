@@ -10,14 +10,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from mlperf_logging.benchmark_meta import get_allowed_benchmarks, get_result_file_counts
+from mlperf_logging.benchmark_meta import get_result_file_counts
 from mlperf_logging.compliance_checker import mlp_compliance
 from mlperf_logging.compliance_checker.mlp_parser.ruleset_310 import string_to_logline
 
-from trainmark.config.rulesets import round_of
+from trainmark.config.rulesets import benchmarks_of, round_of, usage_and_version
 from trainmark.results.logs import Log
 
-USAGE = "training"
 # The checker builds a file name from each of these values, and executes that file's rules.
 _NAMES_A_RULE_FILE = ("submission_benchmark", "submission_division", "opt_name")
 
@@ -30,8 +29,9 @@ class Convergence(NamedTuple):
 
 def required_runs(benchmark: str, ruleset: str) -> int | None:
     """`None` for a benchmark that the ruleset does not have."""
-    is_known = benchmark in get_allowed_benchmarks(USAGE, ruleset)
-    return int(get_result_file_counts(USAGE)[benchmark]) if is_known else None
+    usage, _ = usage_and_version(ruleset)
+    is_known = benchmark in benchmarks_of(ruleset)
+    return int(get_result_file_counts(usage)[benchmark]) if is_known else None
 
 
 def compliance_objections(log: Log) -> list[str]:
@@ -39,16 +39,15 @@ def compliance_objections(log: Log) -> list[str]:
         for event in log.all(key):
             if not (isinstance(event.value, str) and re.fullmatch(r"\w+", event.value)):
                 return [f"line {event.line}: {key} is not a plain name"]
-    checker = mlp_compliance.make_checker(
-        usage=USAGE, ruleset=log.ruleset, quiet=True, werror=False
-    )
+    usage, version = usage_and_version(log.ruleset)
+    checker = mlp_compliance.make_checker(usage=usage, ruleset=version, quiet=True, werror=False)
     lines = [string_to_logline(event.line, event.text) for event in log.events]
     if round_of(log.ruleset) == (0, 6):
         for line in lines:
             line.timestamp /= 1000  # its rules count in seconds
     try:
         with _silenced():
-            checker.check_loglines(lines, f"{USAGE}_{log.ruleset}/common.yaml")
+            checker.check_loglines(lines, f"{usage}_{version}/common.yaml")
     except (OSError, TypeError, KeyError) as error:
         checker.put_message(f"The checker could not finish: {error}")
     finally:
@@ -77,16 +76,23 @@ def check_convergence(logs: Sequence[Log]) -> Convergence:
 
     with tempfile.TemporaryDirectory() as folder, _silenced():
         for number, log in enumerate(logs):
-            Path(folder, f"result_{number}.txt").write_text(log.text())
+            Path(folder, f"result_{number}.txt").write_text(_lost_lines(log, logs) + log.text())
         try:
             passed, message, scaling = rcp_checker.check_directory(
-                folder, USAGE, logs[0].ruleset, False, False, rcp_pass="pruned_rcps"
+                folder, *usage_and_version(logs[0].ruleset), False, False, rcp_pass="pruned_rcps"
             )
         except (LookupError, TypeError, ValueError, NameError, OSError) as error:
-            return Convergence(False, f"the checker could not read the logs: {error!r}", 1.0)
+            return Convergence(False, f"the checker could not read the logs: {error}", 1.0)
     if not passed and message in ("RCP found", "RCP Interpolation"):
         message = f"converged faster than the reference allows ({message})"
     return Convergence(bool(passed), message, float(scaling) if passed else 1.0)
+
+
+def _lost_lines(log: Log, logs: Sequence[Log]) -> str:
+    """The checker gives up on a whole set if one damaged log lacks these, so it borrows them."""
+    lost = [key for key in ("submission_benchmark", "global_batch_size") if not log.all(key)]
+    borrowed = {key: event for key in lost for other in logs for event in other.all(key)}
+    return "".join(f"{event.text}\n" for event in borrowed.values())
 
 
 def run_tool(tool: str, *arguments: str, cwd: Path) -> tuple[int, str]:

@@ -1,83 +1,108 @@
 """Builds a submission, and writes it only once every official checker has accepted a copy."""
 
-import hashlib
+import os
 import re
 import shutil
 import tarfile
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainmark import __version__
+from trainmark.config.departures import reworded
+from trainmark.config.rulesets import usage_and_version
 from trainmark.errors import InputError, RunError, abridge
-from trainmark.files import make_folder, read_json, safe_name
+from trainmark.files import make_folder, read_json, refuse_to_replace, safe_name
 from trainmark.results import official
+from trainmark.results.code import Code, choose_code
 from trainmark.results.description import answers_template, describe_system
 from trainmark.results.likeness import HOSTS, differences
 from trainmark.results.result import Result
 from trainmark.results.runs import Run
 from trainmark.results.scores import Score, score_runs
 from trainmark.results.tree import write_tree
-from trainmark.source import source_digest
+from trainmark.source import checksum_of, source_digest
+from trainmark.wording import format_value
+
+
+class Submitter(NamedTuple):
+    """What the user says of a submission."""
+
+    org: str
+    division: str
+    answers: Path | None
 
 
 def package(
-    runs: Sequence[Run], out: Path, org: str, division: str, answers: Path | None, pool: bool
-) -> list[dict[str, Any]]:
-    """One for each ruleset. Where there are several, each gets a folder in `out`."""
+    runs: Sequence[Run], out: Path, submitter: Submitter, pool: bool
+) -> tuple[list[dict[str, Any]], dict[Path, str]]:
+    """Return a package for each ruleset, and why files were left out of the code.
+
+    Where there are several packages, each gets a folder in `out`.
+    """
     if foreign := [run.path for run in runs if not run.is_own]:
         raise InputError(
             f"Not run folders of trainmark: {abridge(foreign)}. Only those can be packaged."
         )
     rulesets = sorted({run.log.ruleset for run in runs})
     rounds = {
-        own: _accepted([run for run in runs if run.log.ruleset == own], division, pool)
+        own: _accepted([run for run in runs if run.log.ruleset == own], submitter.division, pool)
         for own in rulesets
     }
+    code = choose_code({run.config["locator"] for run in runs if run.config})
     packages = []
     with tempfile.TemporaryDirectory() as name:
         for ruleset, scores in rounds.items():
             target = out / ruleset if len(rounds) > 1 else out
-            packages.append(_build(scores, Path(name, ruleset), target, org, division, answers))
+            packages.append(_build(scores, Path(name, ruleset), target, submitter, code))
         for ruleset, made in zip(rulesets, packages, strict=True):
-            _deliver(Path(name, ruleset), Path(made["tree"]).parent)
+            _deliver(Path(name, ruleset), Path(made["tree"]))
     is_incomplete = any(made["empty_fields"] for made in packages)
-    if is_incomplete and not answers and not (out / "system.toml").exists():
+    if is_incomplete and not submitter.answers and not os.path.lexists(out / "system.toml"):
         (out / "system.toml").write_text(answers_template())
-    return packages
+    return packages, code.left_out
 
 
-def _deliver(scratch: Path, out: Path) -> None:
-    names = [path.name for path in sorted(scratch.iterdir())]
+def _check_is_free(tree: Path) -> None:
+    if (tree / "SHA256SUMS").is_file() and (tree / "systems").is_dir():
+        raise InputError(f"The package {tree} already exists. Remove it, or choose another --out.")
+    refuse_to_replace(Path(f"{tree}{suffix}") for suffix in ("", ".tar.gz", ".tar.gz.sha256"))
+
+
+def _deliver(scratch: Path, tree: Path) -> None:
+    names, out = [path.name for path in sorted(scratch.iterdir())], tree.parent
     make_folder(out)
     with tempfile.TemporaryDirectory(prefix=".", dir=out) as staging:
         for name in names:
             shutil.move(scratch / name, staging)
+        # The checkers took a while, and a rename would replace what has appeared meanwhile.
+        _check_is_free(tree)
         for name in names:
             Path(staging, name).rename(out / name)
 
 
 def _build(
-    scores: list[Score], scratch: Path, out: Path, org: str, division: str, answers: Path | None
+    scores: list[Score], scratch: Path, out: Path, submitter: Submitter, code: Code
 ) -> dict[str, Any]:
+    org, division, answers = submitter
     described_by = next(run for run in scores[0].runs if run.minutes)
-    description = describe_system(described_by, org, division, answers, _notes(scores))
+    description, extras = describe_system(described_by, org, division, answers, _notes(scores))
     system, folder = safe_name(description["system_name"]), safe_name(org)
-    names = (folder, f"{folder}.tar.gz", f"{folder}.tar.gz.sha256")
-    if taken := [name for name in names if (out / name).exists()]:
-        raise InputError(f"{out / taken[0]} already exists. Remove it, or choose another --out.")
-    write_tree(scratch / folder, system, description, [score.runs for score in scores])
+    _check_is_free(out / folder)
+    sets = [score.runs for score in scores]
+    write_tree(scratch / folder, system, description | extras, sets, code)
     minutes = _check_copy(scratch / folder, system, scores, division)
     _archive(scratch / folder)
     return {
         "ruleset": described_by.log.ruleset,
         "tree": str(out / folder),
-        "archive": str(out / names[1]),
+        "archive": str(out / f"{folder}.tar.gz"),
         "division": division,
         "system": system,
         "minutes": minutes,
         "empty_fields": [key for key, value in description.items() if not value],
+        "extra_fields": list(extras),
     }
 
 
@@ -106,7 +131,11 @@ def _accepted(runs: Sequence[Run], division: str, pool: bool) -> list[Score]:
             )
     for score in scores:
         counted = [run.result for run in score.runs if run.result and run.minutes]
-        reasons = dict.fromkeys(why for result in counted for why in result.not_submittable_because)
+        for result in counted:
+            _check_same_code(result)
+        reasons = dict.fromkeys(
+            reworded(why) for result in counted for why in result.not_submittable_because
+        )
         if division == "closed" and reasons:
             raise InputError(
                 f"The {score.benchmark} runs cannot enter the closed division: "
@@ -117,8 +146,6 @@ def _accepted(runs: Sequence[Run], division: str, pool: bool) -> list[Score]:
                 f"The {score.benchmark} runs are not a valid set: {'; '.join(score.problems)}. "
                 "Make a whole new set; `trainmark score` shows each run."
             )
-        for result in counted:
-            _check_same_code(result)
     return scores
 
 
@@ -144,7 +171,7 @@ def _check_copy(tree: Path, system: str, scores: list[Score], division: str) -> 
     It must come first: it writes the `scaling.json` that the summarizer reads.
     """
     with tempfile.TemporaryDirectory() as name:
-        scratch, rules = Path(name), (tree.name, official.USAGE, scores[0].runs[0].log.ruleset)
+        scratch, rules = Path(name), (tree.name, *usage_and_version(scores[0].runs[0].log.ruleset))
         shutil.copytree(tree, scratch / tree.name)
         code, said = official.run_tool("package_checker", *rules, cwd=scratch)
         if code or "FOUND NO ERRORS" not in said:
@@ -163,9 +190,9 @@ def _check_copy(tree: Path, system: str, scores: list[Score], division: str) -> 
         theirs = summary.get(score.benchmark)
         if not (own and isinstance(theirs, float) and abs(theirs / own - 1) < 1e-6):
             raise RunError(
-                f"The official summarizer scores {score.benchmark} on {system} as {theirs} min, "
-                f"not {own}. In the open division it counts a failed run as finished, so make "
-                "a whole new set. Nothing was written."
+                f"The official summarizer scores {score.benchmark} on {system} as "
+                f"{format_value(theirs)} min, not {format_value(own)}. In the open division it "
+                "counts a failed run as finished, so make a whole new set. Nothing was written."
             )
         minutes[score.benchmark] = theirs
     return minutes
@@ -181,7 +208,7 @@ def _objection(tool: str, said: str) -> RunError:
 
 def _archive(tree: Path) -> None:
     def checksum(path: Path, relative_to: Path) -> str:
-        return f"{hashlib.sha256(path.read_bytes()).hexdigest()}  {path.relative_to(relative_to)}\n"
+        return f"{checksum_of(path)}  {path.relative_to(relative_to)}\n"
 
     def anonymous(entry: tarfile.TarInfo) -> tarfile.TarInfo:
         entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "", ""

@@ -1,10 +1,12 @@
 """Writes the report: one self-contained HTML page, and Markdown and CSV summaries."""
 
+import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from trainmark.errors import InputError
-from trainmark.files import make_folder
+from trainmark.files import make_folder, refuse_to_replace
 from trainmark.results.acceptance.page import acceptance_page
 from trainmark.results.acceptance.verdicts import is_acceptance, read_acceptance
 from trainmark.results.formats import csv_text, html_page, markdown_table, markdown_text, write_text
@@ -14,34 +16,46 @@ from trainmark.results.sections import Section
 from trainmark.results.throughput_sections import throughput_sections
 from trainmark.results.throughputs import find_throughputs
 
-_MARKDOWN_HEADING = "# trainmark report"
+_MARKDOWN_OPENING = "# trainmark report\n\nResult not verified by MLCommons Association."
+#: How the summaries of every release begin, and how its pages end.
+_SUMMARY_START = re.compile(
+    r"# trainmark report\n\n(Result not verified by MLCommons|MLCommons has not verified)"
+    r"|benchmark,system,run,status,dropped,minutes,score_minutes,valid,"
+)
+_PAGE_END = re.compile(r"<footer>Made by trainmark [^<]*</footer>\s*</body>\s*</html>\s*$")
+_SAMPLED_BYTES = 256
 _CSV_COLUMNS = (
     "benchmark system run status dropped minutes score_minutes valid seed samples_per_s "
-    "samples_per_s_per_device device_count precision submittable"
+    "samples_per_s_per_device device_count precision submittable not_valid_because "
+    "not_submittable_because"
 )
 
 
 def write_report(
     paths: Sequence[Path], out: Path, pool: bool = False, ruleset: str | None = None
-) -> list[Path]:
+) -> tuple[list[Path], list[Path]]:
+    """Return the files written, and the user's files that stood in the way of a summary."""
     if out.is_dir() or not out.suffix:
         out = out / "report.html"
     writers = {".html": _html, ".md": _markdown, ".csv": _csv}
     suffix = out.suffix.lower().replace(".html", ".htm").replace(".htm", ".html")
     if suffix not in writers:
         raise InputError(f"--out {out} must end in .html, .md or .csv.")
+    if not _is_replaceable(out):
+        refuse_to_replace([out])
     if any(map(is_acceptance, paths)):
-        return [_rewrite_acceptance(paths, out, suffix)]
-    files = {out: writers[suffix]}
+        return [_rewrite_acceptance(paths, out, suffix)], []
+    files, in_the_way = {out: writers[suffix]}, []
     if suffix == ".html":
         # The user named only the page, so a file of theirs beside it is left alone.
-        summaries = {out.with_suffix(own): writers[own] for own in (".md", ".csv")}
-        files |= {path: write for path, write in summaries.items() if _is_replaceable(path)}
+        summaries = {out.with_suffix(kind): writers[kind] for kind in (".md", ".csv")}
+        in_the_way = [path for path in summaries if not _is_replaceable(path)]
+        files |= {path: write for path, write in summaries.items() if path not in in_the_way}
     sections = _sections(paths, pool, ruleset)
     make_folder(out.parent)
     for path, write in files.items():
         write_text(path, write(sections))
-    return list(files)
+    return list(files), in_the_way
 
 
 def _rewrite_acceptance(paths: Sequence[Path], out: Path, suffix: str) -> Path:
@@ -56,10 +70,16 @@ def _rewrite_acceptance(paths: Sequence[Path], out: Path, suffix: str) -> Path:
 
 
 def _is_replaceable(path: Path) -> bool:
-    if not path.exists():
+    """Whether nothing would be lost: there is no file, an empty one, or an earlier report."""
+    if not os.path.lexists(path):
         return True
+    if path.is_symlink() or not path.is_file():
+        return False
     with path.open("rb") as file:
-        return file.read(64).startswith((_MARKDOWN_HEADING.encode(), b"benchmark,system,run,"))
+        start = file.read(_SAMPLED_BYTES).decode(errors="replace")
+        file.seek(max(0, path.stat().st_size - _SAMPLED_BYTES))
+        end = file.read().decode(errors="replace")
+    return bool(not start or _SUMMARY_START.match(start) or _PAGE_END.search(end))
 
 
 def _sections(paths: Sequence[Path], pool: bool, ruleset: str | None) -> list[Section]:
@@ -74,7 +94,7 @@ def _html(sections: list[Section]) -> str:
 
 
 def _markdown(sections: list[Section]) -> str:
-    lines = [_MARKDOWN_HEADING, "", "Result not verified by MLCommons Association."]
+    lines = [_MARKDOWN_OPENING]
     for section in sections:
         lines += ["", f"## {markdown_text(section.benchmark)}"]
         for card in section.cards:

@@ -45,7 +45,7 @@ def _section(scores: list[Score]) -> Section:
     )
     return Section(
         benchmark=scores[0].benchmark,
-        cards=[Card(own.label, *tables.verdict(own), bool(own.score.minutes)) for own in entries],
+        cards=[_card(entry) for entry in entries],
         comparison=comparison if len(entries) > 1 else [],
         draw=lambda: _charts(entries),
         details=filled(
@@ -62,6 +62,11 @@ def _section(scores: list[Score]) -> Section:
     )
 
 
+def _card(entry: Entry) -> Card:
+    is_good = bool(entry.score.minutes) and not entry.has_lowered_target
+    return Card(entry.label, *tables.verdict(entry), is_good)
+
+
 def _csv_row(score: Score, run: Run) -> dict[str, object]:
     return (run.result.model_dump() if run.result else {}) | {
         "benchmark": score.benchmark,
@@ -73,6 +78,8 @@ def _csv_row(score: Score, run: Run) -> dict[str, object]:
         "score_minutes": score.minutes,
         "valid": not score.problems,
         "seed": run.log.value("seed"),
+        "not_valid_because": "; ".join(score.problems),
+        "not_submittable_because": "; ".join(run.departures),
     }
 
 

@@ -7,19 +7,26 @@ from pathlib import Path
 from typing import Any, cast
 
 from trainmark.config.benchmarks import builtin_folders, find_benchmark
-from trainmark.config.departures import RESUMED
-from trainmark.config.rulesets import DEFAULT_RULESET, find_ruleset, known_rulesets
+from trainmark.config.departures import RESUMED, reworded
+from trainmark.config.rulesets import (
+    DEFAULT_RULESET,
+    find_ruleset,
+    is_hpc,
+    rulesets_with,
+    scored_rulesets,
+)
 from trainmark.errors import InputError, abridge
 from trainmark.files import read_json_masked, visible_entries
 from trainmark.results import official
 from trainmark.results.folder import RunFolder
 from trainmark.results.likeness import Traits, logged_traits, own_traits
-from trainmark.results.logs import DEPARTURES_KEY, Log, read_log
+from trainmark.results.logs import DEPARTURES_KEY, TRAITS_KEY, Log, read_log
 from trainmark.results.result import Result, read_result
 from trainmark.results.stored import StoredConfig, StoredSystem
 
 _LOG_SUFFIXES = (".txt", ".log", ".out")
 _MAX_DEPTH = 12
+_RESULT_PREFIX = "result_"
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +47,8 @@ class Run:
         """As MLPerf names it."""
         if logged := self.log.value("submission_benchmark"):
             return str(logged)
+        if self.set_folder and rulesets_with(self.set_folder.name):
+            return self.set_folder.name
         name = self.config.get("benchmark") if self.config else None
         if self.result:
             name = self.result.benchmark
@@ -47,12 +56,34 @@ class Run:
             return find_benchmark(name).manifest.mlperf_name or name
         return str(name or "unknown")
 
+    @cached_property
+    def _submitted_system(self) -> str | None:
+        """A submission keeps its logs in results/SYSTEM/BENCHMARK.
+
+        MLPerf HPC has a folder `strong` or `weak` between the last two.
+        """
+        above = self.path.parts[:-2]
+        if above[-1:] in (("strong",), ("weak",)) and above[-3:-2] == ("results",):
+            above = above[:-1]
+        return above[-1] if above[-2:-1] == ("results",) and not self.is_own else None
+
+    @cached_property
+    def set_folder(self) -> Path | None:
+        """The folder of a log that is filed as in a submission."""
+        folder = self.path.parent
+        is_result = self.path.name.startswith(_RESULT_PREFIX) and not self.is_own
+        is_filed = self._submitted_system or rulesets_with(folder.name)
+        return folder if is_result and is_filed else None
+
+    @property
+    def is_weak_scaling(self) -> bool:
+        """Its set's pruned logs lie one folder further down."""
+        return is_hpc(self.log.ruleset) and "weak" in self.path.parts[-4:-1]
+
     @property
     def system_name(self) -> str:
-        # A submission keeps its logs as results/SYSTEM/BENCHMARK/result_N.txt.
-        is_submitted = len(self.path.parents) > 2 and self.path.parents[2].name == "results"
-        if is_submitted and not self.is_own:
-            return self.path.parents[1].name
+        if self._submitted_system:
+            return self._submitted_system
         if self.config:
             shape = f"{self.config['nodes']}x{self.config['devices']}"
             return f"{self.config['platform']['name']} ({shape})"
@@ -79,7 +110,8 @@ class Run:
         reasons = [*map(str, logged)] if isinstance(logged, list) else []
         if self.result:
             reasons = [*self.result.not_submittable_because, *[RESUMED] * self.result.resumed]
-        return [own for own in dict.fromkeys(reasons) if not own.startswith("the run ended as")]
+        reasons = [reworded(why) for why in reasons if not why.startswith("the run ended as")]
+        return list(dict.fromkeys(reasons))
 
     @property
     def span_ms(self) -> tuple[float, float] | None:
@@ -137,8 +169,27 @@ def find_runs(
             raise InputError(
                 f"{path} holds no run: no run folder, and no file with :::MLLOG lines."
             )
-        runs.update((run.path, run) for run in found)
-    return list(runs.values())
+        runs.update((run.path.resolve(), run) for run in found)
+    return _without_packaged_copies(list(runs.values()))
+
+
+def _without_packaged_copies(runs: list[Run]) -> list[Run]:
+    """Leave out a package's set if its run folders, or another package of them, were found too."""
+
+    def identity(run: Run) -> object:
+        return run.span_ms, str(run.log.value("seed"))
+
+    seen = {identity(run) for run in runs if run.is_own}
+    sets: dict[Path, list[Run]] = {}
+    for run in runs:
+        if run.set_folder and run.log.events:
+            sets.setdefault(run.set_folder, []).append(run)
+    copies = set()
+    for folder, logs in sets.items():
+        if all(identity(run) in seen for run in logs):
+            copies.add(folder)
+        seen |= {identity(run) for run in logs if run.log.value(TRAITS_KEY)}
+    return [run for run in runs if run.set_folder not in copies]
 
 
 def _runs_in(path: Path, depth: int, ruleset: str | None) -> Iterator[Run]:
@@ -149,11 +200,14 @@ def _runs_in(path: Path, depth: int, ruleset: str | None) -> Iterator[Run]:
     elif path.is_dir():
         for entry in visible_entries(path) if depth < _MAX_DEPTH else []:
             if entry.is_dir() or (entry.is_file() and entry.name.lower().endswith(_LOG_SUFFIXES)):
-                yield from _runs_in(Path(entry).resolve(), depth + 1, ruleset)
+                # A linked log belongs to the set among which the link lies.
+                is_result = entry.is_file() and entry.name.startswith(_RESULT_PREFIX)
+                inner = Path(entry) if is_result else Path(entry).resolve()
+                yield from _runs_in(inner, depth + 1, ruleset)
     else:
         log = read_log(path, ruleset)
         # A result file that a crash left empty is a failed run, not one to overlook.
-        if log.events or log.unreadable_lines or (depth and path.name.startswith("result_")):
+        if log.events or log.unreadable_lines or (depth and path.name.startswith(_RESULT_PREFIX)):
             yield Run(path, log)
 
 
@@ -171,7 +225,7 @@ def _read_run_folder(folder: RunFolder, ruleset: str | None) -> Run:
         raise InputError(f"{folder.config} is not the config of a run. Restore it.")
     result = read_result(folder.path) if folder.result.exists() else None
     ruleset = ruleset or str((config or {}).get("ruleset", DEFAULT_RULESET))
-    if ruleset not in known_rulesets():
+    if ruleset not in scored_rulesets():
         raise InputError(
             f"{folder.config} names the ruleset {ruleset}, which is unknown here. "
             "Upgrade mlperf-logging."

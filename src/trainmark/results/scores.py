@@ -9,14 +9,20 @@ from typing import Any
 
 from trainmark.config.departures import RESUMED, TRAINED_WEIGHTS
 from trainmark.config.rulesets import describe_ruleset
-from trainmark.errors import abridge
+from trainmark.errors import InputError, abridge
+from trainmark.files import read_json
 from trainmark.results import official
-from trainmark.results.grouping import group_runs, what_differs
+from trainmark.results.grouping import disagreements, group_runs, what_differs
+from trainmark.results.likeness import HOSTS
 from trainmark.results.logs import TRAITS_KEY
 from trainmark.results.runs import Run
+from trainmark.results.targets import lowered_targets
+from trainmark.wording import counted, format_value
 
 # The rules drop the fastest and the slowest run; for this one benchmark, four of each.
 _DROPPED_AT_EACH_END = {"unet3d": 4}
+SCALING_FILE = "scaling.json"
+_LARGEST_SCALING = 1000
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,10 @@ class Score:
     mean_outside_rules: float | None = None
     #: This set's value of whatever tells it from the other sets of its benchmark.
     differs: dict[str, str] = field(default_factory=dict)
+    #: The factor in the `scaling.json` beside the logs.
+    filed_scaling: float | None = None
+    #: In MLPerf HPC's weak scaling, the score is the time to train this many models at once.
+    models: int | None = None
 
     @property
     def system(self) -> str:
@@ -50,7 +60,27 @@ class Score:
 
     @property
     def scaling(self) -> float:
-        return self.convergence.scaling if self.convergence else 1.0
+        return self.filed_scaling or (self.convergence.scaling if self.convergence else 1.0)
+
+    @property
+    def remarks(self) -> list[str]:
+        """What a reader should know, although it does not keep the set from being valid."""
+        remarks = []
+        if self.runs[0].set_folder:
+            differing = disagreements(self.runs).items()
+            remarks += [f"the logs differ in {key}: {abridge(values)}" for key, values in differing]
+        if self.filed_scaling:
+            remark = f"{SCALING_FILE} scales the mean by {self.filed_scaling:.7g}"
+            checked = self.convergence.scaling if self.convergence else self.filed_scaling
+            if not math.isclose(checked, self.filed_scaling, rel_tol=1e-6):
+                remark += f", although the convergence check gives {checked:.7g}"
+            remarks.append(remark)
+        if self.models is not None:
+            remarks.append(
+                "MLPerf HPC scores weak scaling by the time to train all models, "
+                f"here {counted(self.models, 'model')}"
+            )
+        return remarks
 
     @property
     def minutes(self) -> float | None:
@@ -90,6 +120,8 @@ class Score:
             "problems": self.problems,
             "differs": self.differs,
             "departures": self.departures,
+            "remarks": self.remarks,
+            "models": self.models,
         }
 
 
@@ -103,10 +135,12 @@ def score_runs(runs: Sequence[Run], pool: bool = False) -> list[Score]:
 
 def _score(runs: list[Run]) -> Score:
     benchmark, ruleset = runs[0].benchmark, runs[0].log.ruleset
-    required, rules = official.required_runs(benchmark, ruleset), describe_ruleset(ruleset)
+    required = official.required_runs(benchmark, ruleset)
     problems = []
     if required is None:
-        problems.append(f"{benchmark} is not a benchmark of {rules}")
+        problems.append(f"{benchmark} is not a benchmark of {describe_ruleset(ruleset)}")
+    elif runs[0].is_weak_scaling:
+        return _weak_score(runs, required)
     elif len(runs) != required:
         problems.append(f"the rules want exactly {required} runs, not {len(runs)}")
 
@@ -118,17 +152,64 @@ def _score(runs: list[Run]) -> Score:
             failed = [f"{run.path.name} ({run.flaw})" for run in runs if run.flaw]
             problems.append(f"too many runs failed: {abridge(failed)}")
         else:
-            objected = [run.path.name for run in runs if run.objections]
-            problems.append(f"too many logs are not compliant with {rules}: {abridge(objected)}")
-            if not runs[0].is_own:
-                problems[-1] += "; if they are of another round, name it with --ruleset"
+            problems.append(_describe_noncompliant(runs))
         return Score(runs, dropped, None, None, problems + _problems_of(runs), plain_mean)
 
-    score = Score(runs, dropped, mean, None, problems + _problems_of(runs))
-    is_checked = score.division == "closed" and official.has_convergence_points(ruleset)
-    if not (is_checked and required and dropped):
+    problems += _problems_of(runs)
+    score = Score(runs, dropped, mean, None, problems, filed_scaling=_filed_scaling(runs))
+    return _with_convergence(score) if required and dropped else score
+
+
+def _weak_score(runs: list[Run], required: int) -> Score:
+    """From the first start to the last stop. A run that failed or breaks the rules is left out."""
+    finished = [run for run in runs if run.minutes]
+    compliant = [run for run in finished if not run.objections]
+    problems = _problems_of(runs)
+    if len(compliant) >= required:
+        dropped = [run for run in runs if run not in compliant]
+        return Score(runs, dropped, _span_minutes(compliant), None, problems, models=len(compliant))
+    if len(finished) >= required:
+        problem = _describe_noncompliant(runs)
+    else:
+        problem = f"the rules want at least {required} finished runs, not {len(finished)}"
+    span = _span_minutes(finished) if finished else None
+    return Score(runs, [], None, None, [problem, *problems], span, models=len(finished))
+
+
+def _span_minutes(runs: list[Run]) -> float:
+    start = min(run.log.all("run_start")[0].time_ms for run in runs)
+    return (max(run.log.all("run_stop")[-1].time_ms for run in runs) - start) / 60e3
+
+
+def _describe_noncompliant(runs: list[Run]) -> str:
+    rules = describe_ruleset(runs[0].log.ruleset)
+    objected = abridge(run.path.name for run in runs if run.objections)
+    hint = "" if runs[0].is_own else "; if they are of another round, name it with --ruleset"
+    return f"too many logs are not compliant with {rules}: {objected}{hint}"
+
+
+def _filed_scaling(runs: list[Run]) -> float | None:
+    """Read the factor that the package checker or the review committee put beside the logs."""
+    path = runs[0].path.with_name(SCALING_FILE)
+    is_beside = all(not run.is_own and run.path.parent == path.parent for run in runs)
+    if not (is_beside and path.is_file()):
+        return None
+    contents = read_json(path)
+    factor = contents.get("scaling_factor") if isinstance(contents, dict) else None
+    is_number = isinstance(factor, int | float) and not isinstance(factor, bool)
+    if not (is_number and factor and 0 < factor < _LARGEST_SCALING):
+        raise InputError(
+            f"{path} must give a scaling_factor above 0 and below {_LARGEST_SCALING:,}, as in "
+            '{"scaling_factor": 1.05}. Restore or correct it.'
+        )
+    return float(factor)
+
+
+def _with_convergence(score: Score) -> Score:
+    ruleset = score.runs[0].log.ruleset
+    if not (score.division == "closed" and official.has_convergence_points(ruleset)):
         return score
-    convergence = official.check_convergence([run.log for run in runs if run.log.events])
+    convergence = official.check_convergence([run.log for run in score.runs if run.log.events])
     failure = [] if convergence.passed else [f"the convergence check failed: {convergence.message}"]
     return replace(score, convergence=convergence, problems=score.problems + failure)
 
@@ -149,7 +230,9 @@ def _problems_of(runs: list[Run]) -> list[str]:
     )
     if repeated := [seed for seed, count in seeds.items() if count > 1]:
         problems.append(f"seeds are repeated: {abridge(repeated)}")
-    if unseeded := [run.path.name for run in runs if run.minutes and not run.log.all("seed")]:
+    # A damaged log may have lost any line, and counts as the slowest already.
+    whole = [run for run in runs if not run.log.unreadable_lines]
+    if unseeded := [run.path.name for run in whole if run.minutes and not run.log.all("seed")]:
         problems.append(f"no seed is logged in {abridge(unseeded)}")
     if resumed := [run.path.name for run in runs if RESUMED in run.departures]:
         problems.append(
@@ -164,11 +247,22 @@ def _problems_of(runs: list[Run]) -> list[str]:
         problems.append("the runs start from trained weights")
     if any(run.objections != run.all_objections for run in runs):
         problems.append("the official checker takes no open run of it with a loss of 1.0 or more")
-    if runs[0].traits.work.get("targets") == "{}":
+    if runs[0].traits.work.get("targets") == "none":
         problems.append("the runs have no target")
+    if usual := next(filter(None, map(lowered_targets, runs)), None):
+        problems.append(f"the target is easier than the recipe's {format_value(usual)}")
+    if runs[0].set_folder and (unlike := _unlike_traits(whole)):
+        problems.append(f"the runs are not alike in {abridge(unlike)}")
     if unsure := [run.path.name for run in runs if run.is_own and run.minutes and not run.result]:
         problems.append(f"result.json is missing from {abridge(unsure)}")
     return problems
+
+
+def _unlike_traits(runs: list[Run]) -> list[str]:
+    """Other people's logs may vary in a setting, but a set has one system, and ours one recipe."""
+    ours = disagreements([run for run in runs if run.log.value(TRAITS_KEY)])
+    systems = {run.system_name for run in runs if run.minutes}
+    return sorted((ours.keys() - {HOSTS}) | ({"system"} if len(systems) > 1 else set()))
 
 
 def _seemingly_resumed(runs: list[Run]) -> list[str]:

@@ -15,6 +15,7 @@ from trainmark.results.published import CITATION, PublishedTime, published_times
 from trainmark.results.result import Result
 from trainmark.results.runs import Run
 from trainmark.results.scores import Score
+from trainmark.results.targets import lowered_targets
 from trainmark.wording import (
     counted,
     describe_tokens,
@@ -23,6 +24,7 @@ from trainmark.wording import (
     format_metrics,
     format_moment,
     format_rate,
+    format_value,
 )
 
 _STARVED_SHARE = 0.1
@@ -43,6 +45,10 @@ class Entry:
     @property
     def first(self) -> Run:
         return next((run for run in self.score.runs if run.minutes), self.score.runs[0])
+
+    @cached_property
+    def has_lowered_target(self) -> bool:
+        return any(map(lowered_targets, self.score.runs))
 
     @property
     def unit(self) -> str:
@@ -78,6 +84,8 @@ def verdict(entry: Entry) -> tuple[str, list[str]]:
     score, runs = entry.score, entry.score.runs
     finished = sum(bool(run.minutes) for run in runs)
     did = "reached the target" if not entry.results or entry.results[0].targets else "finished"
+    if entry.has_lowered_target:
+        did = "reached a lowered target"
     if score.minutes:
         headline = f"{did.capitalize()} in {format_duration(score.minutes * 60)}"
     else:
@@ -89,12 +97,14 @@ def verdict(entry: Entry) -> tuple[str, list[str]]:
         lines = [f"{finished} of {len(runs)} runs {did}."]
     else:
         lines = [f"The run {did}." if finished else f"The run has not {did}."]
-    if score.minutes and len(runs) > 1:
+    if score.minutes and len(runs) > 1 and score.models is None:
         lines[0] += " The time is their mean" + (
             ", without the fastest and the slowest." if score.dropped else "."
         )
-    if score.scaling != 1:
+    if score.scaling != 1 and not score.filed_scaling:
         lines[0] += f" It is scaled by {score.scaling:.4f} for converging early."
+    if score.remarks:
+        lines.append(f"Note that {'; '.join(score.remarks)}.")
     if rate := entry.rate:
         each = format_rate(rate / entry.results[0].device_count)
         lines.append(
@@ -151,7 +161,7 @@ def runs_table(entries: Sequence[Entry]) -> Table:
                     times[run.minutes],
                     format_metrics(result.metrics, {}) if result else "",
                     f"{format_rate(result.samples_per_s)} {entry.unit}" if result else "",
-                    str(run.log.value("seed")),
+                    format_value(run.log.value("seed")),
                 )
             )
     return Table("Runs", ("System", "Run", "Status", "Time", "Quality", "Total rate", "Seed"), rows)

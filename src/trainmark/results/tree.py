@@ -3,23 +3,21 @@
 import json
 import re
 import shlex
-import shutil
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from mlperf_logging.compliance_checker.mlp_parser.ruleset_310 import TOKEN
 
-from trainmark.config.benchmarks import builtin_folders
 from trainmark.config.rulesets import DEFAULT_RULESET
 from trainmark.files import decoded, safe_name, write_json
+from trainmark.results.code import Code, copy_code
 from trainmark.results.description import logged_status
 from trainmark.results.logs import line_for
 from trainmark.results.runs import Run
 from trainmark.results.stored import StoredConfig, kernel_mode
-from trainmark.source import BUNDLED, PACKAGE, bundled_folders
 
 IMPLEMENTATION = "trainmark"
-_LITTER = shutil.ignore_patterns("__pycache__", ".*")
 _README = """\
 # {benchmark} on {system}
 
@@ -45,7 +43,9 @@ export PYTHONPATH=$PWD/../{implementation}
 """
 
 
-def write_tree(root: Path, system: str, description: dict[str, str], sets: list[list[Run]]) -> None:
+def write_tree(
+    root: Path, system: str, description: dict[str, Any], sets: list[list[Run]], code: Code
+) -> None:
     (root / "systems").mkdir(parents=True)
     write_json(root / "systems" / f"{system}.json", description)
     labels = {
@@ -60,7 +60,7 @@ def write_tree(root: Path, system: str, description: dict[str, str], sets: list[
         for number, run in enumerate(runs):
             (results / f"result_{number}.txt").write_text(_labelled(run, labels), encoding="utf-8")
         implementations = root / "benchmarks" / benchmark / "implementations"
-        _copy_code(implementations / IMPLEMENTATION)
+        copy_code(code, implementations / IMPLEMENTATION / "trainmark")
         _write_recipe(implementations / system, next(run for run in runs if run.minutes), system)
 
 
@@ -75,17 +75,6 @@ def _labelled(run: Run, labels: dict[str, str]) -> str:
             values = json.loads(event.text.removeprefix(TOKEN))
             lines[event.line - 1] = line_for(json.dumps(values | {"value": labels[event.key]}))
     return "\n".join(lines)
-
-
-def _copy_code(target: Path) -> None:
-    """The package as a wheel lays it out, whether it runs from a wheel or from a checkout."""
-
-    def ignore(folder: str, names: list[str]) -> set[str]:
-        return _LITTER(folder, names) | (set(BUNDLED) if Path(folder) == PACKAGE else set())
-
-    shutil.copytree(PACKAGE, target / "trainmark", ignore=ignore)
-    for name, folder in bundled_folders().items():
-        shutil.copytree(folder, target / "trainmark" / name, ignore=_LITTER)
 
 
 def _write_recipe(folder: Path, run: Run, system: str) -> None:
@@ -105,7 +94,7 @@ def _write_recipe(folder: Path, run: Run, system: str) -> None:
     weights = '--weights "${WEIGHTS:?Name the starting weights.}"' if options["weights"] else ""
     rules = [f"--ruleset={run.log.ruleset}"] if run.log.ruleset != DEFAULT_RULESET else []
     trainmark = ".venv/bin/python -m trainmark"
-    bench = shlex.quote(name if name in builtin_folders() else config["locator"])
+    bench = shlex.quote(name)
     scripts = {
         "setup.sh": _set_up(versions),
         "init_datasets.sh": f"{trainmark} data check {bench} {quick} {data}" if data else "",
