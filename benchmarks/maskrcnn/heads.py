@@ -10,7 +10,13 @@ from torchvision.models.detection.mask_rcnn import MaskRCNNHeads, MaskRCNNPredic
 
 from trainmark.benchmarks.maskrcnn import boxes
 from trainmark.benchmarks.maskrcnn.batch import Detections, Targets, Truths, with_spare
-from trainmark.benchmarks.maskrcnn.operators import convolve, for_plain_pooling, pool_all, request
+from trainmark.benchmarks.maskrcnn.operators import (
+    as_matrix,
+    convolve,
+    for_plain_pooling,
+    pool_all,
+    request,
+)
 from trainmark.benchmarks.maskrcnn.proposals import Sizes
 from trainmark.benchmarks.maskrcnn.recipe import MaskRcnnRecipe
 
@@ -154,7 +160,7 @@ class RegionHeads(nn.Module):
         corners = upsampler.weight.permute(2, 3, 1, 0).flatten(0, 2).contiguous()[..., None, None]
         hidden = convolve(hidden, corners, upsampler.bias.repeat(4), relu=True)
         cells = hidden.permute(0, 2, 3, 1).reshape(len(hidden), MASK_SIZE**2, last.in_channels)
-        logits: torch.Tensor = cells @ last.weight.flatten(1).index_select(0, classes)[..., None]
+        logits: torch.Tensor = cells @ as_matrix(last.weight).index_select(0, classes)[..., None]
         logits = logits.float().view(-1, _MASK_GRID, _MASK_GRID, 2, 2).transpose(2, 3)
         biases: torch.Tensor = last.bias.index_select(0, classes)[:, None, None]
         return biases + logits.reshape(-1, MASK_SIZE, MASK_SIZE)

@@ -87,6 +87,15 @@ def convolve(
     return _CONVOLVE(maps, weight, bias, residual, scale, stride, relu)
 
 
+def as_matrix(weight: torch.Tensor) -> torch.Tensor:
+    """A convolution's weights, with a row for each output.
+
+    A 1 x 1 kernel could simply be flattened, but its gradient would then not have the strides of
+    the channels-last weight, which DistributedDataParallel expects.
+    """
+    return weight.permute(0, 2, 3, 1).flatten(1)
+
+
 def _survivors(found: torch.Tensor, threshold: float) -> torch.Tensor:
     """Which of images x levels x boxes, best first, outlast suppression within their level."""
     corners = boxes.outer(found)

@@ -9,7 +9,7 @@ from torchvision.models.detection.rpn import RPNHead
 
 from trainmark.benchmarks.maskrcnn import boxes
 from trainmark.benchmarks.maskrcnn.batch import Truths
-from trainmark.benchmarks.maskrcnn.operators import compare_anchors, convolve, survivors
+from trainmark.benchmarks.maskrcnn.operators import as_matrix, compare_anchors, convolve, survivors
 from trainmark.benchmarks.maskrcnn.recipe import MaskRcnnRecipe
 
 Sizes = list[tuple[int, int]]
@@ -118,10 +118,9 @@ class ProposalNetwork(nn.Module):
         patches = cells.flatten(0, 1).index_select(0, rows).view(*neighbours.shape, -1)
         patches = patches * (neighbours >= 0)[..., None]
         conv, scorer, regressor = self.head.conv[0][0], self.head.cls_logits, self.head.bbox_pred
-        kernel = conv.weight.permute(0, 2, 3, 1).flatten(1)
-        hidden = functional.linear(patches.flatten(2), kernel, conv.bias).relu()
-        logits = functional.linear(hidden, scorer.weight.flatten(1), scorer.bias)
-        deltas = functional.linear(hidden, regressor.weight.flatten(1), regressor.bias)
+        hidden = functional.linear(patches.flatten(2), as_matrix(conv.weight), conv.bias).relu()
+        logits = functional.linear(hidden, as_matrix(scorer.weight), scorer.bias)
+        deltas = functional.linear(hidden, as_matrix(regressor.weight), regressor.bias)
         ratios = (places % _PER_CELL)[..., None]
         deltas = deltas.unflatten(2, (_PER_CELL, 4)).gather(
             2, ratios[..., None].expand(-1, -1, 1, 4)

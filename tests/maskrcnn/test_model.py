@@ -206,3 +206,12 @@ def test_padding_the_mask_head_changes_no_loss_and_no_gradient(monkeypatch):
     exact = outcome()
     monkeypatch.setattr(heads, "padded_count", lambda regions, device: regions + 9)
     torch.testing.assert_close(outcome(), exact)
+
+
+def test_each_gradient_has_its_weights_strides_as_distributed_training_expects():
+    model = Detector(QUICK, caffe=True).to(memory_format=torch.channels_last)
+    sum(model(synthetic_batch(QUICK, dali.CAFFE, 1, [0], CPU)).values()).backward()
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    assert {name: weight.grad.stride() for name, weight in trained.items()} == {
+        name: weight.stride() for name, weight in trained.items()
+    }
