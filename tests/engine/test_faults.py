@@ -1,6 +1,8 @@
 import json
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -73,3 +75,27 @@ def test_bad_input_leaves_no_run_folder(cli, tmp_path):
     (tmp_path / "empty").mkdir()
     cli("run", "resnet50", "--quick", "--model=resnet18", "--data=empty").refused("no train/")
     assert not list((tmp_path / "results").iterdir())
+
+
+@pytest.mark.system
+def test_ranks_that_cannot_start_end_with_the_message_alone(tmp_path):
+    """As under srun, where rank 0 holds the store that the others talk to."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    step = {
+        "STEP_NUM_TASKS": 3,
+        "STEP_TASKS_PER_NODE": 3,
+        "STEP_NODELIST": "127.0.0.1",
+        "JOB_ID": 1,
+    }
+
+    def run_rank(rank):
+        variables = {**step, "PROCID": rank, "LOCALID": rank}
+        variables = {f"SLURM_{name}": value for name, value in variables.items()}
+        command = [*TRAINMARK, "doctor", "--platform=DGXH100"]
+        return execute(command, tmp_path, MASTER_PORT=port, CUDA_VISIBLE_DEVICES="", **variables)
+
+    with ThreadPoolExecutor(3) as pool:
+        ranks = list(pool.map(run_rank, range(3)))
+    assert [(ran.code, len(ran.err.splitlines())) for ran in ranks] == [(1, 1), (1, 0), (1, 0)]
+    assert "torch sees 0" in ranks[0].err

@@ -47,7 +47,9 @@ def roll_call(store: dist.Store, placement: Placement) -> None:
     store.add("here", 1)
     deadline = time.monotonic() + wait_s()
     while store.add("here", 0) < placement.world_size:
-        if time.monotonic() > deadline:
+        # All give up together, so that none is still calling when rank 0 closes the store.
+        if time.monotonic() > deadline or store.check(["given_up"]):
+            store.set("given_up", "")
             absent = [r for r in range(placement.world_size) if not store.check([f"here/{r}"])]
             nodes = dict.fromkeys(placement.node_of(rank) for rank in absent)
             raise RunError(

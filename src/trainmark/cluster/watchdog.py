@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from torch.distributed import Store
 
@@ -18,6 +18,13 @@ _SILENCE_LIMIT_S, _HURRIED_LIMIT_S = 30.0, 12.0
 _ACKNOWLEDGE_WITHIN_S = 3.0
 _UNWIND_WITHIN_S = 6.0
 _RESCUE_WITHIN_S = 600.0
+
+
+def _wait_until(condition: Callable[[], bool]) -> None:
+    """Or until it is clear that a rank will not answer."""
+    deadline = time.monotonic() + _ACKNOWLEDGE_WITHIN_S
+    while time.monotonic() < deadline and not condition():
+        time.sleep(0.05)
 
 
 class Watchdog:
@@ -38,6 +45,8 @@ class Watchdog:
         self._polls = self._beat = self._silent_polls = self._unanswered_polls = 0
         self._limit_s = _SILENCE_LIMIT_S
         self._has_store = True
+        # Unless the store says otherwise, it is gone, and so is rank 0, which held it.
+        self._is_first_survivor = placement.rank <= 1
         self.failure: Failure | None = None
 
     def start(self) -> None:
@@ -54,8 +63,8 @@ class Watchdog:
 
     def may_rescue(self) -> bool:
         """True for the first rank to ask. The others wait here until it publishes its failure."""
-        with suppress(RuntimeError):
-            if self.failure is None and self._store.add("rescuers", 1) == 1:
+        with suppress(RuntimeError), self._store_in_use() as store:
+            if store and store.add("rescuers", 1) == 1:
                 return True
         deadline = time.monotonic() + _RESCUE_WITHIN_S
         while self.failure is None and time.monotonic() < deadline:
@@ -65,30 +74,39 @@ class Watchdog:
     def first_failure(self, own: Failure) -> Failure:
         """Publish `own` unless another rank failed earlier, and let the others hear of it."""
         self._stopped.set()
-        with suppress(RuntimeError):
-            if self._has_store:
-                self._adopt(self._store.compare_set("failure", "", encode_failure(own)))
-                self._wait_until_heard()
+        with suppress(RuntimeError), self._store_in_use() as store:
+            if store:
+                self._adopt(store.compare_set("failure", "", encode_failure(own)))
         self.failure = self.failure or own
         return self.failure
 
     def is_first_survivor(self) -> bool:
-        with suppress(RuntimeError):
-            if self._has_store:
-                return not any(self._store.check([f"heard/{r}"]) for r in range(self._place.rank))
-        return self._place.rank <= 1  # rank 0 held the store
+        with self._store_in_use():
+            return self._is_first_survivor
 
-    def _wait_until_heard(self) -> None:
-        deadline = time.monotonic() + _ACKNOWLEDGE_WITHIN_S
-        while time.monotonic() < deadline and self._store.add("heard", 0) < self._place.world_size:
-            time.sleep(0.05)
+    @contextmanager
+    def _store_in_use(self) -> Iterator[Store | None]:
+        """None once a failure is known. Rank 0 may then have left, and taken the store with it.
+
+        Any call after that would have torch print a C++ trace.
+        """
+        if not self._has_store:
+            yield None
+            return
+        with self._lock:
+            yield None if self.failure else self._store
 
     def _adopt(self, encoded: bytes) -> None:
-        with self._lock:
-            if self.failure is None:
-                self.failure = decode_failure(encoded)
-                self._store.set(f"heard/{self._place.rank}", "")
-                self._store.add("heard", 1)
+        """Take the failure as this rank's, and finish with the store. Rank 0 finishes last."""
+        store, rank = self._store, self._place.rank
+        self.failure = decode_failure(encoded)
+        store.set(f"heard/{rank}", "")
+        store.add("heard", 1)
+        _wait_until(lambda: store.add("heard", 0) >= self._place.world_size)
+        self._is_first_survivor = not any(store.check([f"heard/{lower}"]) for lower in range(rank))
+        store.add("finished", 1)
+        if rank == 0:
+            _wait_until(lambda: store.add("finished", 0) >= store.add("heard", 0))
 
     def _judge(self) -> None:
         while self.failure is None:
@@ -104,7 +122,9 @@ class Watchdog:
     def _talk(self) -> None:
         while self.failure is None and not self._stopped.wait(_POLL_S):
             try:
-                self._poll()
+                with self._store_in_use() as store:
+                    if store:
+                        self._poll()
             except RuntimeError:
                 self._has_store = False
                 self.failure = self.failure or RunError(
