@@ -8,9 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from support import ROOT, execute
+from support import ROOT, TOY, execute, settings
 from trainmark import InputError
-from trainmark.cli.launch import run_arguments
+from trainmark.cli.launch import _result_line, run_arguments
+from trainmark.cli.main import invoke
 
 RESNET = ROOT / "benchmarks" / "resnet50"
 NASTY = """a b 'c' "d" $(touch injected) `touch injected`"""
@@ -68,3 +69,13 @@ def test_setup_picks_the_torch_build_that_the_gpu_needs(tmp_path, gpus, build):
     tools = shutil.which("awk").removesuffix("/awk")
     ran = execute([ROOT / "scripts" / "torch_index.sh"], PATH=f"{tmp_path}:{tools}:/bin")
     assert (ran.code, ran.out.strip().rpartition("/")[2]) == (0, build)
+
+
+@pytest.mark.parametrize(("fault", "code", "lines"), [("", 3, 1), ("SIGTERM", 5, 0)])
+def test_only_a_trial_that_has_ended_prints_a_result_line(
+    cli, capfd, monkeypatch, fault, code, lines
+):
+    monkeypatch.setenv("BENCHMARK", "toy")
+    arguments = ["run", str(TOY), *settings(fault=fault)]
+    assert invoke(lambda: arguments, lambda values: _result_line(values, started=0)) == code
+    assert capfd.readouterr().out.count("RESULT,") == lines

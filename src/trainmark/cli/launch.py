@@ -64,7 +64,12 @@ def _settings(words: list[str]) -> list[str]:
 
 
 def _result_line(values: Mapping[str, Any], started: float) -> str:
-    """As in MLPerf's scripts, the seconds include start-up: they are not the score."""
+    """As in MLPerf's scripts, the seconds include start-up: they are not the score.
+
+    A run that was stopped has no result.
+    """
+    if values.get("status") == "interrupted":
+        return ""
     user = "unknown"
     with suppress(KeyError, OSError):
         user = getpass.getuser()

@@ -56,10 +56,11 @@ def _invoke(argv: Arguments, closing_line: ClosingLine | None) -> int:
         was_shown = _show(to_json(output.values, indent=2) if as_json else masked(output.text))
         if output.complaint:
             print(f"trainmark: {output.complaint}", file=sys.stderr)
-        if closing_line and as_json:
-            print(closing_line(output.values), file=sys.stderr)
-        elif closing_line:
-            _show(masked(closing_line(output.values)))
+        closing = closing_line(output.values) if closing_line else ""
+        if closing and as_json:
+            print(closing, file=sys.stderr)
+        elif closing:
+            _show(masked(closing))
         if not (was_shown or exit_code):
             return exit_code_for(signal.SIGPIPE)
     return exit_code
