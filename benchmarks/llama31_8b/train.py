@@ -131,12 +131,14 @@ class Pretraining(Workload[LlamaRecipe, Tensor]):
         places = [self._places(number, size) for number in range(passes)]
         padded = [[place if place < count else 0 for place in own] for own in places]
         total, scored = torch.zeros((), dtype=torch.float64, device=self.device), 0
-        # So few are read that starting workers would take longer.
-        with closing(self._batches(self._validation, padded, workers=0)) as batches:
-            for own, batch in zip(places, batches, strict=True):
-                real = sum(place < count for place in own)
-                total += model(batch)[:real].sum()
-                scored += real
+        # All is read before the first collective, so that the run can be saved after a fault.
+        with self.ranks.failing_together():
+            # So few are read that starting workers would take longer.
+            batches = list(self._batches(self._validation, padded, workers=0))
+        for batch_places, batch in zip(places, batches, strict=True):
+            real = sum(place < count for place in batch_places)
+            total += model(batch)[:real].sum()
+            scored += real
         loss, stretches = self.ranks.sum([total.item(), scored])
         return Evaluation({"loss": loss / stretches}, round(stretches / self._sharding.split))
 

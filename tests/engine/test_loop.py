@@ -147,7 +147,7 @@ def test_compiled_training_matches_eager(toy):
 def test_progress_is_a_bar_on_a_terminal_and_plain_lines_elsewhere(toy, tmp_path):
     plain = toy().err
     assert "\x1b" not in plain
-    for words in ("loss", "samples/s total", "per device", "at the latest"):
+    for words in ("loss", "samples/s total", "per device", "ends at about"):
         assert words in plain
     reader, terminal = pty.openpty()
     command = [*TRAINMARK, "run", TOY, *settings(load_s=0.02)]

@@ -54,7 +54,7 @@ def test_a_damaged_newest_checkpoint_falls_back_and_says_so(toy):
     newest.write_bytes(contents)
     resumed = toy("--resume", FOLDER, "--max-steps=20")
     assert f"{newest.name} is damaged" in resumed.err
-    assert (older.name, "resumed after step 6" in resumed.err) == ("step_000000006.pt", True)
+    assert (older.name, "resumed after step 9" in resumed.err) == ("step_000000009.pt", True)
     assert_same_run(resumed.json, toy(*STATEFUL).json)
 
 

@@ -67,9 +67,9 @@ def test_on_a_gpu_a_loss_is_read_two_steps_late_and_none_is_lost(monkeypatch):
 @pytest.mark.parametrize(
     ("expected_steps", "options", "words"),
     [
-        (7, [], "target expected at"),
-        (20, [], "at the latest"),
-        (20, settings(targets={}), "per device  ends at"),
+        (7, [], "target expected at about"),
+        (20, [], "per device  ends at about"),
+        (20, settings(targets={}), "per device  ends at about"),
     ],
 )
 def test_progress_forecasts_the_target_where_that_is_known(

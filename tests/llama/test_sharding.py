@@ -1,5 +1,8 @@
 """Real ranks on Gloo, against one process."""
 
+import os
+import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +15,20 @@ from trainmark.models.weights import locate_weights, read_weights
 # 7 samples leave a rank without any, and 257 tokens give shards of different sizes.
 SMALL = {"max_length": 32, "eval_samples": 7, "vocab_size": 257, "warmup_samples": 0}
 OPTIONS = ["--quick", "--platform=CPU", "--seed=1", "--workers=0", "--json", *settings(**SMALL)]
+FAULTY_READS = """
+import os
+if os.environ.get("RANK") == "1":
+    from trainmark import InputError
+    from trainmark.data.text.windows import Windows
+
+    def read(self, place, real=Windows.read):
+        part = "train" if len(self) > 20_000 else "validation"
+        if f"{part} {place}" == os.environ["FAULTY_SEQUENCE"]:
+            raise InputError("The tokens are gone.")
+        return real(self, place)
+
+    Windows.read = read
+"""
 
 
 def run(cwd, *options):
@@ -74,6 +91,42 @@ def test_a_sharded_run_resumes_exactly_and_past_a_damaged_shard(tmp_path):
     command = ["evaluate", "llama31_8b", "--weights", whole["run_folder"], "--platform=CPU"]
     scored = execute([*TRAINMARK, *command, "--devices=2", "--json"]).json
     assert scored["metrics"] == pytest.approx(whole["metrics"], rel=1e-6)
+
+
+@pytest.mark.system
+def test_a_shard_of_another_step_rank_or_run_counts_as_damaged(tmp_path):
+    options = ["--devices=2", "--checkpoint-every=1", "--max-steps=4"]
+    whole = Path(run(tmp_path, *options).json["run_folder"])
+    shard = "checkpoints/step_00000000{}.shards/{}.pt".format
+    label = torch.load(whole / shard(4, 1))["label"]
+    assert (label["step"], label["rank"], label["seed"]) == (4, 1, 1)
+    folder = shutil.copytree(whole, tmp_path / "copy")
+    # Each resume saves step 4 anew, so in the end the first run's shard is from another save.
+    for foreign in (whole / shard(3, 1), folder / shard(4, 0), whole / shard(4, 1)):
+        shutil.copy(foreign, folder / shard(4, 1))
+        resumed = run(tmp_path, "--resume", folder)
+        assert "from another step, rank or run" in resumed.err
+        assert "resumed after step 3" in resumed.err
+        assert losses(folder) == losses(whole)
+
+
+@pytest.mark.system
+@pytest.mark.parametrize(
+    "sequence", ["train 47", pytest.param("validation 6", marks=pytest.mark.long)]
+)
+def test_a_fault_in_one_ranks_data_saves_all_shards(alone, sequence, tmp_path):
+    """Only the second rank reads these: in step 3, and in the evaluation after step 2."""
+    (tmp_path / "sitecustomize.py").write_text(FAULTY_READS)
+    options = ["--devices=2", "--max-steps=4", *settings(eval_every_samples=32, eval_batch_size=2)]
+    command = [*TRAINMARK, "run", "llama31_8b", *OPTIONS, *options]
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    failed = execute(command, cwd=tmp_path, PYTHONPATH=path, FAULTY_SEQUENCE=sequence)
+    failed.refused("The tokens are gone.", "Step 2 is saved", "--resume")
+    resumed = run(tmp_path, "--resume=results/run_0")
+    assert "resumed after step 2" in resumed.err
+    folder = resumed.json["run_folder"]
+    assert losses(folder) == pytest.approx(losses(alone["run_folder"]), rel=1e-5)
+    torch.testing.assert_close(weights_of(resumed.json), weights_of(alone), rtol=0, atol=2e-5)
 
 
 @pytest.mark.system

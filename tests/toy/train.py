@@ -42,6 +42,8 @@ class Toy(Workload):
             time.sleep(recipe.load_s)
             is_due = self.ranks.rank == recipe.fault_rank and number >= recipe.fault_batch
             fault = recipe.fault if is_due else ""
+            if fault.endswith(" once"):
+                fault = "" if self.plan.options.resume else fault.removesuffix(" once")
             if fault.startswith("SIG") and number == recipe.fault_batch:
                 os.kill(os.getpid(), getattr(signal, fault))
             if fault == "crash":

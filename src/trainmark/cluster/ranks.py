@@ -10,12 +10,19 @@ import torch
 import torch.distributed as dist
 
 from trainmark.cluster.device import claim_device
-from trainmark.cluster.failures import Failure, as_failure, report
+from trainmark.cluster.failures import (
+    Failure,
+    as_failure,
+    decode_failure,
+    encode_failure,
+    report,
+)
 from trainmark.cluster.nccl_log import nccl_log
 from trainmark.cluster.rendezvous import open_store, roll_call
 from trainmark.cluster.watchdog import Watchdog
 from trainmark.config.launcher import Placement
 from trainmark.config.plan import Plan
+from trainmark.errors import InputError, RunError
 
 Value = TypeVar("Value")
 # Dead ranks are the watchdog's job, and stalled data is the guard's. That leaves NCCL's own hangs.
@@ -32,6 +39,8 @@ class Ranks:
         self.device = device
         #: This rank's share of the node's cores.
         self.cores = cores
+        #: Once true, all ranks are handling the same failure, and collectives still work.
+        self.have_failed_together = False
 
     def sum(self, values: Sequence[float] | torch.Tensor) -> list[float]:
         """Add up over all ranks, in float64 so that counts stay exact."""
@@ -64,6 +73,18 @@ class Ranks:
 
     def barrier(self) -> None:
         self.sum([0])
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Around work without collectives. If it fails on any rank, all raise that failure."""
+        encoded = None
+        try:
+            yield
+        except (InputError, RunError, OSError) as error:
+            encoded = encode_failure(as_failure(error, self.rank, self.world_size))
+        if first := next(filter(None, self.gather(encoded)), None):
+            self.have_failed_together = True
+            raise decode_failure(first)
 
 
 class JoinedRanks(Ranks):

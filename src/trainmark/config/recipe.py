@@ -4,11 +4,11 @@ from abc import abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from math import ceil, log
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from trainmark.config.record import Record
+from trainmark.config.record import Precision, Record
 from trainmark.errors import InputError
 
 Epochs = Annotated[int, Field(gt=0, le=100_000)]
@@ -35,6 +35,13 @@ class Schedule:
         return replace(self, max_steps=last, evaluation_steps=tuple(sorted(steps)))
 
 
+class Footprint(NamedTuple):
+    """What a run writes to the disk."""
+
+    checkpoint_bytes: int
+    weights_bytes: int
+
+
 class EngineSettings(Record):
     """Rarely needed ways to run, reached as `--set engine.KEY=VALUE`."""
 
@@ -42,6 +49,9 @@ class EngineSettings(Record):
     synthetic_samples: PositiveInt | None = None
     #: Set it to false to skip every evaluation.
     evaluate: bool = True
+    #: Save a checkpoint this long after the last one, or never if it is 0. The default leaves
+    #: five minutes of each hour for an evaluation and for the save itself.
+    checkpoint_minutes: NonNegativeFloat = 55
     #: Keep `epoch_<n>.pt` wherever an evaluation is scheduled at the end of an epoch.
     epoch_checkpoints: bool = False
     #: The path of such a file, which is continued in a new run folder and for more epochs.
@@ -162,6 +172,10 @@ class Recipe(Record):
 
     def _flops_per_sample(self) -> float | None:
         """Where a formula is truer than counting."""
+        return None
+
+    def _footprint(self, precision: Precision) -> Footprint | None:
+        """Where a formula gives it for every model."""
         return None
 
     def log_values(self, schedule: Schedule, batch_size: int) -> dict[str, Any]:

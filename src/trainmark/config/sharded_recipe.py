@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from trainmark.config.recipe import Recipe
+from trainmark.config.recipe import Footprint, Recipe
 from trainmark.config.record import Precision
 
 LAYOUT_KEYS = ("context_parallelism", "shard_devices", "recomputed_layers", "narrow_exchange")
 #: The weight, its gradient and AdamW's two moments, in 32 bits each.
 STATE_BYTES = 16
+#: The same without the gradient.
+_SAVED_BYTES = 12
 #: For CUDA's context, NCCL's buffers and the allocator's gaps.
 _OVERHEAD_GB = 3
 
@@ -55,6 +57,10 @@ class ShardedRecipe(Recipe):
 
     def _devices_per_sample(self) -> int:
         return self.context_parallelism or 1
+
+    def _footprint(self, precision: Precision) -> Footprint:
+        weights = self._needs(1, 1, 4).weights
+        return Footprint(_SAVED_BYTES * weights, (2 if precision == "bf16" else 4) * weights)
 
     def _memory_gb(self, batch_size: int, precision: Precision) -> float:
         """An estimate for each device. tests/null_cuda holds it against the allocator's count."""

@@ -1,5 +1,6 @@
 """Saves and restores everything that the rest of a run depends on."""
 
+import secrets
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -7,9 +8,11 @@ from typing import Any
 import torch
 
 from trainmark.cluster.ranks import Ranks
+from trainmark.config.checkpoint_names import checkpoint_name, saved_checkpoints
 from trainmark.engine import checkpoint_files as files
 from trainmark.engine.clock import Clock
 from trainmark.engine.parallelism import TrainingState
+from trainmark.engine.retention import Retention, belongs_to_run
 from trainmark.engine.state import RunState
 from trainmark.engine.trainer import Trainer
 from trainmark.errors import InputError, RunError
@@ -22,119 +25,172 @@ FORMAT_VERSION = 1
 class Checkpoints:
     """The schedule and the position in the data need no saving: both follow from the step."""
 
-    def __init__(self, folder: Path, ranks: Ranks, note: Callable[[str], None]) -> None:
-        self._folder, self._ranks, self._note = folder, ranks, note
+    def __init__(self, folder: Path, trainer: Trainer, note: Callable[[str], None]) -> None:
+        self._folder, self._trainer, self._note = folder, trainer, note
+        self._ranks: Ranks = trainer.workload.ranks
+        self._shards = trainer.parallelism.weight_shards
+        self.retention = Retention(folder, trainer.workload.seed, note)
 
-    def save(
-        self, trainer: Trainer, state: RunState, clock: Clock, required: bool, name: str = ""
-    ) -> None:
+    def save(self, state: RunState, clock: Clock, required: bool, name: str = "") -> None:
         """A periodic save that fails costs nothing yet, so only a `required` one ends the run.
 
         A checkpoint with a `name` is kept; of the others, only the newest two.
         """
-        training = trainer.parallelism.give_state(trainer.model, trainer.optimizer)
-        path = self._folder / name if name else self._path_for(state)
-        failure = self._write_shard(path, training, trainer.parallelism.weight_shards)
-        if trainer.parallelism.weight_shards:
-            training = training._replace(optimizer_shard=None)
-        gathered = self._ranks.gather_on_main((_rank_state(training, self._ranks.device), failure))
-        if not self._ranks.is_main:
+        ranks, path = self._ranks, self._folder / (name or checkpoint_name(state.step))
+        if ranks.from_main(lambda: self._is_saved(path)):
             return
-        try:
-            if failures := [own for _, own in gathered if own]:
-                files.remove_unused_shards(self._folder)
-                raise RunError(failures[0])
-            self._write(path, trainer, training, [own for own, _ in gathered], state, clock)
-        except RunError as error:
-            if required:
-                raise
-            self._note(str(error))
+        ranks.from_main(lambda: self.retention.prepare_for(path))
+        failure = self._write_together(path, state, clock)
+        if isinstance(failure, files.NoRoomError) and ranks.from_main(self.retention.drop_spares):
+            failure = self._write_together(path, state, clock)
+        if failure is None:
+            self.retention.record_saved(path)
+            if ranks.is_main:
+                self.retention.prune()
+            return
+        ranks.from_main(lambda: files.remove_unfinished(self._folder))
+        if required:
+            raise failure
+        self._note(str(failure))
 
-    def save_alone(self, trainer: Trainer, state: RunState, clock: Clock) -> None:
+    def save_alone(self, state: RunState, clock: Clock) -> None:
         """Without the other ranks, which may be stuck. They will draw new random numbers."""
-        training = trainer.parallelism.give_state(trainer.model, trainer.optimizer)
-        own = _rank_state(training, self._ranks.device)
-        per_rank = [{**own, "cpu_random": None, "gpu_random": None}] * self._ranks.world_size
-        per_rank[self._ranks.rank] = own
+        path = self._folder / checkpoint_name(state.step)
         # One that all ranks saved together is the better.
-        if not self._path_for(state).exists():
-            self._write(self._path_for(state), trainer, training, per_rank, state, clock)
+        if self._is_saved(path):
+            return
+        training = self._training_state()
+        rank_state = _rank_state(training, self._ranks.device)
+        per_rank = [{**rank_state, "cpu_random": None, "gpu_random": None}] * self._ranks.world_size
+        per_rank[self._ranks.rank] = rank_state
+        contents = self._main_contents(training, per_rank, state, clock)
+        self.retention.prepare_for(path)
+        failure = files.write_file(path, contents)
+        if isinstance(failure, files.NoRoomError) and self.retention.drop_spares():
+            failure = files.write_file(path, contents)
+        if failure is None:
+            self.retention.record_saved(path)
+            self.retention.prune()
 
-    def _write_shard(self, path: Path, training: TrainingState, shards: int) -> str:
-        """The ranks of the first copy write, before the main file says that all is there."""
-        try:
-            if self._ranks.rank < shards:
-                files.write_file(files.shard_file(path, self._ranks.rank), training.optimizer_shard)
-        except RunError as error:
-            return str(error)
-        return ""
+    def _is_saved(self, path: Path) -> bool:
+        return path == self.retention.newest and path.exists()
 
-    def _path_for(self, state: RunState) -> Path:
-        return self._folder / f"step_{state.step:09d}.pt"
+    def _training_state(self) -> TrainingState:
+        trainer = self._trainer
+        return trainer.parallelism.give_state(trainer.model, trainer.optimizer)
 
-    def _write(
-        self,
-        path: Path,
-        trainer: Trainer,
-        training: TrainingState,
-        per_rank: list[dict[str, Any]],
-        state: RunState,
-        clock: Clock,
-    ) -> None:
+    def _write_together(self, path: Path, state: RunState, clock: Clock) -> RunError | None:
+        """The ranks of the first copy write shards, before the main file says that all is there."""
+        ranks, training, failure = self._ranks, self._training_state(), None
+        sharding: dict[str, Any] = {}
+        if self._shards:
+            # It tells this save from any other, even of the same step, run or seed.
+            save_id = ranks.from_main(lambda: secrets.token_hex(8))
+            sharding = {"weight_shards": self._shards, "save_id": save_id}
+            label = _shard_label(save_id, state.seed, state.step, ranks.rank)
+            if ranks.rank < self._shards:
+                shard = {"label": label, "tensors": training.optimizer_shard}
+                failure = files.write_file(files.shard_file(path, ranks.rank), shard)
+            training = training._replace(optimizer_shard=None)
+        gathered = ranks.gather_on_main((_rank_state(training, ranks.device), failure))
+
+        def write_main_file() -> RunError | None:
+            per_rank, failures = zip(*gathered, strict=True)
+            first_failure: RunError | None = next(filter(None, failures), None)
+            contents = self._main_contents(training, list(per_rank), state, clock) | sharding
+            return first_failure or files.write_file(path, contents)
+
+        return ranks.from_main(write_main_file)
+
+    def _main_contents(
+        self, training: TrainingState, per_rank: list[dict[str, Any]], state: RunState, clock: Clock
+    ) -> dict[str, Any]:
         elapsed_s, phases_s = clock.settle()
-        contents = {
+        workload = self._trainer.workload
+        return {
             "format_version": FORMAT_VERSION,
             "model": training.model,
             "optimizer": training.optimizer,
-            "metadata": trainer.workload.weights_metadata(),
-            "global_batch_size": trainer.workload.recipe.global_batch_size,
-            "scaler": trainer.scaler.state_dict(),
+            "metadata": workload.weights_metadata(),
+            "global_batch_size": workload.recipe.global_batch_size,
+            "scaler": self._trainer.scaler.state_dict(),
             "ranks": per_rank,
             "state": state.to_dict(),
             "elapsed_s": elapsed_s,
             "phases_s": phases_s,
         }
-        if shards := trainer.parallelism.weight_shards:
-            contents["weight_shards"] = shards
-        files.write_file(path, contents)
-        files.remove_old(self._folder, path)
 
-    def restore(self, trainer: Trainer, clock: Clock, path: Path | None = None) -> RunState:
-        shards = trainer.parallelism.weight_shards
-        path = path or self._newest_whole(shards)
-        contents = load_torch_file(path)
+    def restore_newest(self, clock: Clock) -> RunState:
+        ranks = self._ranks
+        for path in reversed(ranks.from_main(lambda: saved_checkpoints(self._folder))):
+            parts = [path] * ranks.is_main
+            parts += [files.shard_file(path, ranks.rank)] * (ranks.rank < self._shards)
+            if all(ranks.gather(all(map(files.is_whole, parts)))):
+                contents = _read_main_file(path)
+                is_ours = belongs_to_run(contents, path, self._trainer.workload.seed)
+                if is_ours and (state := self._restore(contents, path, clock)):
+                    self.retention.newest = path
+                    return state
+                cause = "is damaged, as a part of it is from another step, rank or run"
+            else:
+                cause = "is damaged"
+            self._note(f"{path} {cause}; falling back to the checkpoint before it.")
+        raise InputError(f"{self._folder} holds no whole checkpoint. Start a new run.")
+
+    def restore_from(self, path: Path, clock: Clock) -> RunState:
+        if state := self._restore(_read_main_file(path), path, clock):
+            return state
+        raise InputError(f"{path} has a shard from another step, rank or run. Copy it again.")
+
+    def _restore(self, contents: dict[str, Any], path: Path, clock: Clock) -> RunState | None:
+        """None if a shard does not belong to the main file."""
+        trainer = self._trainer
         _check_fits(contents, trainer, path)
-        own = contents["ranks"][self._ranks.rank]
-        shard = own["optimizer_shard"]
-        if shards:
-            shard = load_torch_file(files.shard_file(path, self._ranks.rank % shards))
-        training = TrainingState(contents["model"], contents["optimizer"], own["buffers"], shard)
+        rank_state = contents["ranks"][self._ranks.rank]
+        shard = self._read_shard(contents, path) if self._shards else rank_state["optimizer_shard"]
+        if self._shards and shard is None:
+            return None
+        training = TrainingState(
+            contents["model"], contents["optimizer"], rank_state["buffers"], shard
+        )
         trainer.parallelism.take_state(trainer.model, trainer.optimizer, training, path)
         if contents["scaler"]:
             trainer.scaler.load_state_dict(contents["scaler"])
-        if own["cpu_random"] is not None:
-            torch.set_rng_state(own["cpu_random"])
-        if self._ranks.device.type == "cuda" and own["gpu_random"] is not None:
-            torch.cuda.set_rng_state(own["gpu_random"], self._ranks.device)
+        if rank_state["cpu_random"] is not None:
+            torch.set_rng_state(rank_state["cpu_random"])
+        if self._ranks.device.type == "cuda" and rank_state["gpu_random"] is not None:
+            torch.cuda.set_rng_state(rank_state["gpu_random"], self._ranks.device)
         clock.carry_over(contents["elapsed_s"], contents["phases_s"])
         return RunState.from_dict(contents["state"])
 
-    def _newest_whole(self, shards: int) -> Path:
-        rank = self._ranks.rank
-        for path in reversed(self._ranks.from_main(lambda: files.saved_checkpoints(self._folder))):
-            own = [path] * self._ranks.is_main + [files.shard_file(path, rank)] * (rank < shards)
-            if all(self._ranks.gather(all(map(files.is_whole, own)))):
-                return path
-            self._note(f"{path} is damaged; falling back to the checkpoint before it.")
-        raise InputError(
-            f"{self._folder} holds no whole checkpoint. Start a new run, "
-            "with --checkpoint-every if it may be killed without warning."
-        )
+    def _read_shard(self, contents: dict[str, Any], path: Path) -> dict[str, Any] | None:
+        """This rank's tensors. None on all ranks if any rank's shard is a foreign one."""
+        number, state = self._ranks.rank % self._shards, contents["state"]
+        shard: dict[str, Any] = load_torch_file(files.shard_file(path, number))
+        if "save_id" not in contents:
+            return shard if self._are_of_one_step(shard) else None
+        label = _shard_label(contents["save_id"], state["seed"], state["step"], number)
+        return shard["tensors"] if all(self._ranks.gather(shard.get("label") == label)) else None
+
+    def _are_of_one_step(self, shard: dict[str, Any]) -> bool:
+        """Earlier releases wrote no labels, but the optimizer counts its steps in each shard."""
+        counts = [float(tensors.get("step", 0)) for tensors in shard.values()]
+        all_counts = self._ranks.gather(None if "label" in shard else counts)
+        return None not in all_counts and all(other == counts for other in all_counts)
 
 
-def _check_fits(contents: Any, trainer: Trainer, path: Path) -> None:
+def _shard_label(save_id: str, seed: int, step: int, rank: int) -> dict[str, Any]:
+    return {"save_id": save_id, "seed": seed, "step": step, "rank": rank}
+
+
+def _read_main_file(path: Path) -> dict[str, Any]:
+    contents = load_torch_file(path)
     if not isinstance(contents, dict) or contents.get("format_version") != FORMAT_VERSION:
         raise InputError(f"{path} is no checkpoint of this trainmark. Upgrade, or name another.")
+    return contents
+
+
+def _check_fits(contents: dict[str, Any], trainer: Trainer, path: Path) -> None:
     plan = trainer.workload.plan
     if (shards := contents.get("weight_shards", 0)) != trainer.parallelism.weight_shards:
         raise InputError(

@@ -104,9 +104,10 @@ class Clock:
 
     def settle(self) -> tuple[float, dict[str, float]]:
         """Elapsed time and phases at one instant. Waits for the device."""
-        self._enter(self._marks[-1][1])
-        synchronize(self._device)
-        self._collect()
+        if self._stopped is None:
+            self._enter(self._marks[-1][1])
+            synchronize(self._device)
+            self._collect()
         return self.elapsed_s, self.phases_s
 
     def _running_s(self) -> float:

@@ -13,6 +13,7 @@ from trainmark.engine.checkpoints import Checkpoints
 from trainmark.engine.clock import Clock
 from trainmark.engine.divergence import DivergenceWatch
 from trainmark.engine.monitor import Reading, StepMonitor
+from trainmark.engine.read_ahead import ReadAhead
 from trainmark.engine.state import RunState
 from trainmark.engine.trainer import Trainer
 from trainmark.observe.events import Evaluated, Moment, Observer, Stepped
@@ -38,15 +39,22 @@ class Loop:
         self._observers, self._stop, self._checkpoints = observers, stop, checkpoints
         self._monitor = StepMonitor(trainer.workload.ranks)
         self._divergence = DivergenceWatch(trainer)
+        self._read_ahead: ReadAhead | None = None
+        self._last_save_s = clock.elapsed_s
 
     def run(self, after_block: Callable[[float], None]) -> Ending:
         """Train until an evaluation meets the targets, or until something ends the run.
 
         `after_block` gets the epoch at each point at which the schedule evaluates.
         """
-        first_batch = self._state.step * self._plan.accumulation
+        accumulation = self._plan.accumulation
+        first_batch = self._state.step * accumulation
         with closing(self._workload.train_batches(first_batch)) as batches:
-            ending = self._train_and_evaluate(batches, after_block)
+            if self._trainer.parallelism.shards_optimizer:
+                ahead = (self._monitor.lag_steps + 1) * accumulation
+                total = self._schedule.max_steps * accumulation - first_batch
+                self._read_ahead = ReadAhead(batches, ahead, total)
+            ending = self._train_and_evaluate(self._read_ahead or batches, after_block)
             self._clock.stop()
         return ending
 
@@ -78,22 +86,42 @@ class Loop:
             self._step(batches)
             save = every is not None and state.step % every == 0
             readings = self._read(drain=save or state.step == last_step)
-            stop = any(reading.stop_requested for reading in readings)
-            if stop:
+            if any(reading.stop_requested or reading.save_requested for reading in readings):
+                save = True
                 readings += self._read(drain=True)
             for reading in readings:
                 if message := self._divergence.seen_in(reading):
                     return "diverged", message
-            if save or stop:
-                self.save(required=stop)
-            if stop:
-                return "interrupted", f"A signal stopped the run after step {state.step:,}."
+            if any(reading.stop_requested for reading in readings):
+                return self._interrupted()
+            if save:
+                self.save(required=False)
+                self._last_save_s = self._clock.elapsed_s
         return None
+
+    def _interrupted(self) -> Ending:
+        """Some rank has asked to stop, because of a signal or a fault in its data."""
+        with self._workload.ranks.failing_together():
+            if self._data_fault:
+                raise self._data_fault
+        self.save(required=True)
+        return "interrupted", f"A signal stopped the run after step {self._state.step:,}."
+
+    @property
+    def _data_fault(self) -> Exception | None:
+        return self._read_ahead.fault if self._read_ahead else None
 
     def save(self, required: bool, name: str = "") -> None:
         if self._checkpoints:
             with self._clock.phase("checkpoint"):
-                self._checkpoints.save(self._trainer, self._state, self._clock, required, name)
+                self._checkpoints.save(self._state, self._clock, required, name)
+
+    def _is_time_to_save(self) -> bool:
+        """By rank 0's clock. The monitor tells the others, and all save after the same step."""
+        minutes = self._recipe.engine.checkpoint_minutes
+        if not (minutes and self._checkpoints and self._workload.ranks.is_main):
+            return False
+        return self._clock.elapsed_s - self._last_save_s >= 60 * minutes
 
     def _step(self, batches: Iterator[Any]) -> None:
         trainer, state, accumulation = self._trainer, self._state, self._plan.accumulation
@@ -112,7 +140,8 @@ class Loop:
             trainer.update()
             state.step += 1
             loss = torch.stack(losses).sum()
-            self._monitor.submit(state.step, rate, loss, trainer.loss_scale(), self._stop.is_set)
+            stop, save = self._stop.is_set or bool(self._data_fault), self._is_time_to_save()
+            self._monitor.submit(state.step, rate, loss, trainer.loss_scale(), stop, save)
         self._clock.end_step()
 
     def _read(self, drain: bool) -> list[Reading]:

@@ -1,4 +1,4 @@
-"""Brings each step's loss and stop request to all hosts, without stalling the device."""
+"""Brings each step's loss and any request to stop or save to all hosts, without a device sync."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -22,32 +22,42 @@ class Reading:
     loss: float
     loss_scale: float
     stop_requested: bool
+    save_requested: bool
 
 
 class StepMonitor:
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._on_gpu = ranks.device.type == "cuda"
+        #: How many steps after a step the hosts read it.
+        self.lag_steps = _GPU_LAG_STEPS if self._on_gpu else 0
         self._pending: deque[tuple[int, float, torch.Tensor, torch.cuda.Event | None]] = deque()
 
     def submit(
-        self, step: int, rate: float, loss: torch.Tensor, loss_scale: torch.Tensor, stop: bool
+        self,
+        step: int,
+        rate: float,
+        loss: torch.Tensor,
+        loss_scale: torch.Tensor,
+        stop: bool,
+        save: bool = False,
     ) -> None:
-        values = torch.stack([loss, loss_scale, torch.full_like(loss, float(stop))])
+        requests = [torch.full_like(loss, float(request)) for request in (stop, save)]
+        values = torch.stack([loss, loss_scale, *requests])
         if self._ranks.world_size > 1:
             dist.all_reduce(values)
         copied = None
         if self._on_gpu:
-            values = torch.empty(3, pin_memory=True).copy_(values, non_blocking=True)
+            values = torch.empty(len(values), pin_memory=True).copy_(values, non_blocking=True)
             copied = torch.cuda.Event()
             copied.record()
         self._pending.append((step, rate, values, copied))
 
     def readings(self, drain: bool) -> Iterator[Reading]:
-        lag = _GPU_LAG_STEPS if self._on_gpu and not drain else 0
+        lag = 0 if drain else self.lag_steps
         while len(self._pending) > lag:
             step, rate, values, copied = self._pending.popleft()
             if copied is not None:
                 copied.synchronize()
-            loss, scale, stop = (value / self._ranks.world_size for value in values.tolist())
-            yield Reading(step, rate, loss, scale, stop > 0)
+            loss, scale, stop, save = (value / self._ranks.world_size for value in values.tolist())
+            yield Reading(step, rate, loss, scale, stop > 0, save > 0)

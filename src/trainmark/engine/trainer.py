@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from trainmark.cluster.device import COMPUTE_TYPES, autocast, synchronize
 from trainmark.config.layout import Site
 from trainmark.config.options import SEED_LIMIT
+from trainmark.config.recipe import Footprint
 from trainmark.config.sharded_recipe import ShardedRecipe
 from trainmark.engine.parallelism import choose_parallelism
 from trainmark.engine.race import COMPILE
@@ -49,6 +51,7 @@ class Trainer:
         self._trained = self.parallelism.wrap(tuned)
         self._one = torch.ones((), device=self._device)
         self._is_warm = False
+        self._optimizer_bytes = 0
         self._seed_rank()
 
     def forward(self, batch: Any, is_last: bool) -> torch.Tensor:
@@ -100,12 +103,23 @@ class Trainer:
         if tunes:
             self._in_evaluation_mode(self.workload.warm_up_evaluation)
         put_weights_back()
+        warm = self.parallelism.give_state(self.model, self.optimizer)
+        self._optimizer_bytes = _bytes_in([warm.optimizer, warm.optimizer_shard])
         self.kernels.target.memory.clear()
         self.optimizer = self._new_optimizer()
         self.scaler = self._new_scaler()
         self._is_warm = True
         self._seed_rank()
         synchronize(self._device)
+
+    def footprint(self) -> Footprint:
+        """After the warm-up, which shows how much state the optimizer keeps. On all ranks."""
+        if by_formula := self._plan.recipe._footprint(self._plan.base_precision):
+            return by_formula
+        weights, moments = _bytes_in(self.model.state_dict()), self._optimizer_bytes
+        if self.parallelism.shards_optimizer:
+            moments = round(self._ranks.sum([moments])[0])
+        return Footprint(weights + moments, weights)
 
     def fits(self, batch_size: int) -> bool:
         """Whether two steps at this batch fit in memory. Spoils the weights."""
@@ -185,3 +199,9 @@ class Trainer:
         """The ranks start from the same weights, but must not draw the same dropout."""
         offset = _SEED_SPACING * (self._ranks.rank + 1)
         torch.manual_seed((self.workload.seed + offset) % SEED_LIMIT)
+
+
+def _bytes_in(tree: Any) -> int:
+    """Tied weights count once, as `torch.save` writes them."""
+    tensors = [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())

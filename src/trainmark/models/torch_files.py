@@ -43,12 +43,13 @@ class _Ignored:
         pass
 
 
-def load_torch_file(path: Path) -> Any:
+def load_torch_file(path: Path, device: str = "cpu") -> Any:
+    """On the device `meta`, tensors have shapes but no values."""
     stand_ins: list[Any] = [(_Ignored, name) for name in _BYSTANDERS]
     stand_ins += [(OrderedDict, name) for name in _TABLES_OF_OPTIONS]
     try:
         with torch.serialization.safe_globals(stand_ins):
-            return torch.load(path, map_location="cpu", weights_only=True)
+            return torch.load(path, map_location=device, weights_only=True)
     except pickle.UnpicklingError:
         raise InputError(
             f"{path} holds more than tensors, or is not a torch file; loading it could execute "

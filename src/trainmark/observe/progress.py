@@ -85,7 +85,7 @@ class Progress(Observer):
         when = _describe_future(at.elapsed_s / at.step * (last_step - at.step))
         if last_step == self._target_step:
             return f"target expected {when}"
-        return f"ends {when} at the latest" if self._plan.recipe.targets else f"ends {when}"
+        return f"ends {when}"
 
     def evaluated(self, evaluation: Evaluated) -> None:
         at = evaluation.at
@@ -114,6 +114,8 @@ def _target_step(start: RunStart) -> int:
 
 def _describe_future(seconds: float) -> str:
     if seconds > _YEAR_S:
-        return f"in {counted(round(seconds / _YEAR_S), 'year')}"
+        return f"in about {counted(round(seconds / _YEAR_S), 'year')}"
     moment = datetime.now() + timedelta(seconds=seconds)
-    return f"at {moment:%H:%M:%S}" if seconds < 12 * 3600 else f"on {moment:%Y-%m-%d at %H:%M}"
+    if seconds < 12 * 3600:
+        return f"at about {moment:%H:%M:%S}"
+    return f"on {moment:%Y-%m-%d at about %H:%M}"

@@ -1,4 +1,4 @@
-"""Looks after a run's folder: one writer, room for the result, and a checkpoint on a bad day."""
+"""Looks after a run's folder: one writer, room on the disk, and a checkpoint on a bad day."""
 
 import os
 import shlex
@@ -9,17 +9,20 @@ from trainmark.claims import Claim
 from trainmark.cluster.device import synchronize
 from trainmark.cluster.failures import Failure
 from trainmark.cluster.ranks import JoinedRanks
+from trainmark.config.checkpoint_names import step_of
 from trainmark.config.plan import Plan
-from trainmark.engine.checkpoint_files import saved_checkpoints
+from trainmark.config.recipe import Footprint
+from trainmark.config.room import needed_bytes
 from trainmark.engine.checkpoints import Checkpoints
 from trainmark.engine.clock import Clock
 from trainmark.engine.state import RunState
 from trainmark.engine.trainer import Trainer
-from trainmark.errors import InputError, RunError
-from trainmark.files import write_json
+from trainmark.errors import InputError
+from trainmark.files import free_bytes, write_json
 from trainmark.observe.events import Observer, Stepped
 from trainmark.results.folder import RunFolder
 from trainmark.results.result import read_result
+from trainmark.wording import counted, format_bytes
 
 _RESERVE_BYTES, _RESERVE_BYTES_PER_RANK = 64 << 10, 1 << 10
 
@@ -53,6 +56,27 @@ class Keeper(Observer):
                 raise InputError(f"{folder.path} has already finished. Start a new run.")
         return folder
 
+    def check_room(self, footprint: Footprint, used_bytes: int) -> None:
+        """`used_bytes` is what the run's earlier checkpoints take, which it may give up."""
+        runs = self._plan.options.runs
+        needed = needed_bytes(self._plan, footprint, runs)
+        there = free_bytes(self.folder.checkpoints) + used_bytes
+        if there < needed:
+            weights = f" and the weights of {counted(runs - 1, 'more run')}" * (runs > 1)
+            raise InputError(
+                f"{self.folder.path.parent} has room for {format_bytes(there)}, but two "
+                f"checkpoints{weights} take {format_bytes(needed)}. Free space, or choose another "
+                "--out. To train without them, and lose the run if it is killed, give "
+                "--set engine.checkpoint_minutes=0 and no --checkpoint-every."
+            )
+
+    def discard(self) -> None:
+        """Remove the folder of a run that never began, unless others have put files there."""
+        self._held.close()
+        with suppress(OSError):
+            self.folder.checkpoints.rmdir()
+            self.folder.path.rmdir()
+
     def reserve_room(self) -> None:
         self._held.callback(self.give_back_room)
         size = _RESERVE_BYTES + _RESERVE_BYTES_PER_RANK * self._plan.world_size
@@ -77,20 +101,43 @@ class Keeper(Observer):
     def how_to_resume(self) -> str:
         return f"Continue it with --resume {shlex.quote(str(self.folder.path))}"
 
-    def rescue(self, failure: Failure, trainer: Trainer, state: RunState, clock: Clock) -> None:
+    def rescue(
+        self,
+        failure: Failure,
+        trainer: Trainer,
+        checkpoints: Checkpoints,
+        state: RunState,
+        clock: Clock,
+    ) -> None:
         """After a failure that left the model whole. Adds to its message what is saved."""
-        if trainer.parallelism.shards_optimizer or self.has_lost_folder or state.data is None:
+        if self.has_lost_folder or state.data is None:
             return
-        # First, so that a rank whose last step can never finish is not the one to save.
-        synchronize(self._ranks.device)
-        if not self._ranks.may_rescue():
-            return
-        folder = self.folder
-        with suppress(OSError, RunError):
-            folder.checkpoints.mkdir(parents=True, exist_ok=True)
-            if not folder.config.exists():
-                write_json(folder.config, self._plan.describe(state.data.train_samples))
-            Checkpoints(folder.checkpoints, self._ranks, print).save_alone(trainer, state, clock)
-        if saved := saved_checkpoints(folder.checkpoints):
-            step = int(saved[-1].stem.removeprefix("step_"))
-            failure.args = (f"{failure} Step {step:,} is saved. {self.how_to_resume}",)
+        train_samples = state.data.train_samples
+        if self._ranks.have_failed_together:
+            self._ranks.from_main(lambda: self._restore_folder(train_samples))
+            with clock.phase("checkpoint"):
+                checkpoints.save(state, clock, required=False)
+        elif not trainer.parallelism.shards_optimizer:
+            # First, so that a rank whose last step can never finish is not the one to save.
+            synchronize(self._ranks.device)
+            if not self._ranks.may_rescue():
+                return
+            self._restore_folder(train_samples)
+            with suppress(OSError), clock.phase("checkpoint"):
+                checkpoints.save_alone(state, clock)
+        failure.args = (f"{failure} {self._describe_saved(checkpoints, state.step)}",)
+
+    def _restore_folder(self, train_samples: int) -> None:
+        """The failure may be that it was removed."""
+        with suppress(OSError):
+            self.folder.checkpoints.mkdir(parents=True, exist_ok=True)
+            if not self.folder.config.exists():
+                write_json(self.folder.config, self._plan.describe(train_samples))
+
+    def _describe_saved(self, checkpoints: Checkpoints, step: int) -> str:
+        newest = checkpoints.retention.newest
+        if newest is None or not newest.exists():
+            return "No checkpoint could be saved, so the run must start again."
+        if (saved_step := step_of(newest)) == step:
+            return f"Step {step:,} is saved. {self.how_to_resume}"
+        return f"Step {step:,} could not be saved, but step {saved_step:,} is. {self.how_to_resume}"

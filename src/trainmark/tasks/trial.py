@@ -1,6 +1,5 @@
 """One timed run: what comes before the loop, and what is written after it."""
 
-import shutil
 import socket
 import time
 from contextlib import suppress
@@ -59,6 +58,7 @@ class Trial:
         self._first_step = 0
         self._trainer: Trainer | None = None
         self._sample_s_at_peak: float | None = None
+        self._checkpoints: Checkpoints | None = None
         self._loop: Loop | None = None
         self._system: dict[str, Any] = {}
         self._observers: list[Observer] = []
@@ -103,8 +103,10 @@ class Trial:
         if isinstance(error, OSError) and error.errno:
             error = RunError(explain(error, self._folder.path))
         has_trained = self._loop and self._state.step > self._first_step
-        if isinstance(error, InputError | RunError) and self._trainer and has_trained:
-            self._keeper.rescue(error, self._trainer, self._state, self._clock)
+        if isinstance(error, InputError | RunError) and has_trained:
+            assert self._trainer is not None
+            assert self._checkpoints is not None
+            self._keeper.rescue(error, self._trainer, self._checkpoints, self._state, self._clock)
         return error
 
     def _train(self) -> Ending:
@@ -121,7 +123,10 @@ class Trial:
             made_up = (workload.synthetic_batch(size, number) for number in range(8))
             self._sample_s_at_peak = trainer.flops_per_sample(made_up, size) / peak
         trainer.warm_up()
-        checkpoints = Checkpoints(self._folder.checkpoints, ranks, self._note)
+        self._checkpoints = checkpoints = Checkpoints(self._folder.checkpoints, trainer, self._note)
+        self._footprint = trainer.footprint()
+        if ranks.is_main:
+            self._keeper.check_room(self._footprint, checkpoints.retention.used_bytes())
         self._restore(trainer, checkpoints)
         self._system = describe_system(plan, ranks) | {
             "kernels": trainer.kernels.describe(),
@@ -163,9 +168,8 @@ class Trial:
         for observer in self._observers:
             observer.run_started(start)
         ending = self._judged(self._loop.run(after_block=self._keep_epoch), data)
-        is_saved_often = plan.options.max_steps and plan.options.checkpoint_every
-        if ending[0] == "not_converged" and not is_saved_often:
-            checkpoints.save(trainer, state, clock, required=False)
+        if ending[0] == "not_converged":
+            checkpoints.save(state, clock, required=False)
         return ending
 
     def _judged(self, ending: Ending, data: DataSummary) -> Ending:
@@ -208,9 +212,9 @@ class Trial:
 
     def _restore(self, trainer: Trainer, checkpoints: Checkpoints) -> None:
         if self._is_resumed:
-            self._state = checkpoints.restore(trainer, self._clock, None)
+            self._state = checkpoints.restore_newest(self._clock)
         elif file := self._plan.recipe.engine.start_from:
-            self._state = checkpoints.restore(trainer, self._clock, Path(file))
+            self._state = checkpoints.restore_from(Path(file), self._clock)
             self._state.seed = trainer.workload.seed
         else:
             return
@@ -306,7 +310,7 @@ class Trial:
         if not may_write or self._keeper.has_lost_folder or (self._is_resumed and not self._loop):
             return
         if isinstance(failure, InputError) and self._loop is None:
-            shutil.rmtree(self._folder.path, ignore_errors=True)
+            self._keeper.discard()
             return
         self._keeper.give_back_room()
         is_stop = failure.exit_code == StoppedError.exit_code
@@ -320,12 +324,21 @@ class Trial:
             self._log_stop(result)
 
     def _save_weights(self, status: Status) -> None:
-        takes_part = self._ranks.is_main or self._plan._is_sharded
-        if takes_part and self._trainer and status != "diverged":
-            try:
-                self._trainer.workload.save_weights(self._trainer.model, self._folder.checkpoints)
-            except OSError as error:
-                self._note(f"The result stands, but the weights could not be saved: {error}")
+        is_main, trainer, checkpoints = self._ranks.is_main, self._trainer, self._checkpoints
+        if not (is_main or self._plan._is_sharded) or status == "diverged":
+            return
+        assert trainer is not None
+        assert checkpoints is not None
+        if is_main:
+            checkpoints.retention.make_room(self._footprint.weights_bytes)
+        try:
+            trainer.workload.save_weights(trainer.model, self._folder.checkpoints)
+        except OSError as error:
+            self._note(f"The result stands, but the weights could not be saved: {error}")
+            return
+        # Nobody asked for the hourly checkpoints, and a finished run cannot be resumed.
+        if is_main and status == "success" and not self._plan.options.checkpoint_every:
+            checkpoints.retention.remove_written()
 
     def _note(self, message: str) -> None:
         for observer in self._observers:
