@@ -14,7 +14,9 @@ PYTHON = re.compile(r"""[{}\[\]]|'\w+'|\b(True|False|None)\b|\(\d+,""")
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(-1e9, 1e9)
 VALUES = st.recursive(
     SCALARS,
-    lambda inner: st.lists(inner, max_size=3).map(tuple) | st.dictionaries(st.sampled_from("abc"), inner),
+    lambda inner: (
+        st.lists(inner, max_size=3).map(tuple) | st.dictionaries(st.sampled_from("abc"), inner)
+    ),
     max_leaves=4,
 )
 

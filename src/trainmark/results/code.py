@@ -67,7 +67,7 @@ def _check_is_complete(locators: Collection[str], listed: Collection[str]) -> No
         raise InputError(
             f"A submission must hold the code that ran, but {importer} imports {path_of(name)}, "
             f"which is not part of trainmark. If it may be published, add the line {name} to "
-            f"{FILE_LIST}."
+            f"{FILE_LIST}, as `make file-list` does for all that git tracks."
         )
 
 

@@ -60,6 +60,8 @@ class Score:
 
     @property
     def scaling(self) -> float:
+        if self.models is not None:
+            return 1.0
         return self.filed_scaling or (self.convergence.scaling if self.convergence else 1.0)
 
     @property
@@ -167,7 +169,10 @@ def _weak_score(runs: list[Run], required: int) -> Score:
     problems = _problems_of(runs)
     if len(compliant) >= required:
         dropped = [run for run in runs if run not in compliant]
-        return Score(runs, dropped, _span_minutes(compliant), None, problems, models=len(compliant))
+        minutes = _span_minutes(compliant)
+        return _with_convergence(
+            Score(runs, dropped, minutes, None, problems, models=len(compliant))
+        )
     if len(finished) >= required:
         problem = _describe_noncompliant(runs)
     else:
