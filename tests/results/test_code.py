@@ -77,7 +77,25 @@ def published(archive):
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 def test_the_list_of_files_has_not_drifted():
     script = runpy.run_path(ROOT / "scripts/write_file_list.py")
-    assert script["LIST"].read_text() == script["file_list"](), "Run `make file-list`."
+    advice = "Run `git add` and `make file-list`."
+    assert script["LIST"].read_text() == script["file_list"](), advice
+    for name, checksum in source.shipped_files().items():
+        assert checksum in ("", source.checksum_of(source.path_of(name))), advice
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="needs git")
+def test_renewing_the_list_takes_in_only_what_git_was_given(tmp_path):
+    for name in ("scripts", "slurm"):
+        (tmp_path / name).mkdir()
+    script = runpy.run_path(shutil.copy(ROOT / "scripts/write_file_list.py", tmp_path / "scripts"))
+    (tmp_path / "slurm/run.sub").write_text("srun")
+    unedited = source.checksum_of(tmp_path / "slurm/run.sub")
+    script["git"]("init", "--quiet")
+    script["git"]("add", "slurm")
+    for name in ("run.sub", "secrets.py"):
+        append(tmp_path / "slurm" / name, SECRET)
+    listed = [line for line in script["file_list"]().splitlines() if line.startswith("slurm")]
+    assert listed == [f"slurm/run.sub\t{unedited}"]
 
 
 def test_only_the_projects_unchanged_files_are_published(package, checkout, tmp_path):

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from trainmark.errors import InputError, suggest
 from trainmark.masking import masked
+from trainmark.wording import format_value
 
 Precision = Literal["fp32", "tf32", "fp16", "bf16", "fp8"]
 KernelMode = Literal["auto", "tuned", "plain"]
@@ -38,8 +39,9 @@ class Record(BaseModel):
         message = problem["msg"].removeprefix("Value error, ").rstrip(".")
         if not message.endswith("?"):
             message += "."
+        given = problem["input"]
         # Masked first, since an address that is cut short may no longer look like one.
-        shown = masked(repr(problem["input"]))
+        shown = masked(repr(given) if isinstance(given, str) else format_value(given))
         return f"{key} cannot be {shown:.80}. {message}" if key else message
 
     def replace(self, origin: object = "The configuration", /, **changes: Any) -> Self:
