@@ -152,7 +152,7 @@ def write_json_verbatim(path: Path, value: Any) -> None:
 def write_numbered(folder: Path, name: str, value: Any) -> None:
     """As the first of `name_0.json`, `name_1.json`, ... that does not exist."""
     paths = (folder / f"{name}_{number}.json" for number in itertools.count())
-    write_json(next(path for path in paths if not path.exists()), value)
+    write_json(next(path for path in paths if not os.path.lexists(path)), value)
 
 
 def make_folder(path: Path) -> None:

@@ -106,7 +106,7 @@ def test_only_an_unfinished_run_with_a_checkpoint_resumes(toy):
     toy("--set=targets.top1=0", "--checkpoint-every=1")
     toy("--resume", FOLDER).refused("has already finished")
     toy("--resume", toy("--set=fault=crash").json["run_folder"]).refused("no whole checkpoint")
-    toy("--resume", "results").refused("no config.json")
+    toy("--resume", ".").refused("no config.json")
 
 
 BENCHMARKS = {

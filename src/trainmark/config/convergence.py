@@ -1,5 +1,6 @@
 """How long MLPerf's reference needed at each global batch, and which batch should be fastest."""
 
+import bisect
 import json
 import math
 import statistics
@@ -8,9 +9,11 @@ from importlib import resources
 import numpy as np
 
 from trainmark.config.benchmarks import Manifest
+from trainmark.config.recipe import Recipe
 
 # The reference's own runs scatter by more than this, and a smaller batch is the safer one.
 AS_FAST = 1.02
+_MOST_STEPS = 2**40
 
 
 def epochs_to_converge(manifest: Manifest) -> dict[int, float]:
@@ -20,6 +23,22 @@ def epochs_to_converge(manifest: Manifest) -> dict[int, float]:
     points = json.loads(listing.read_bytes()).values() if listing.is_file() else ()
     # The rules leave out the fastest and the slowest reference run.
     return {own["BS"]: statistics.fmean(sorted(own["Epochs to converge"])[1:-1]) for own in points}
+
+
+def nearest_batch(points: dict[int, float], global_batch_size: int) -> int:
+    return min(points, key=lambda size: abs(math.log(size / global_batch_size)))
+
+
+def reference_steps(manifest: Manifest, recipe: Recipe, train_samples: int) -> int | None:
+    """The reference's mean to converge at the nearest batch, in this recipe's steps."""
+    points = epochs_to_converge(manifest)
+    if not points:
+        return None
+    epochs = points[nearest_batch(points, recipe.global_batch_size)]
+    schedule = recipe.schedule(train_samples)
+    return 1 + bisect.bisect_left(
+        range(1, _MOST_STEPS), epochs, key=lambda step: recipe.epoch_number(step, schedule)
+    )
 
 
 def relative_time(manifest: Manifest, global_batch_size: int, batch_size: float) -> float:

@@ -23,7 +23,7 @@ ALWAYS_TUNABLE = {
 # These change how a step is carried out or reported, but not its mathematics.
 ENGINE_TUNABLE = {
     *("zero", "always_distribute", "find_unused_parameters", "backend", "cuda_graphs"),
-    *("report_every", "telemetry_interval_ms"),
+    *("checkpoint_minutes", "report_every", "telemetry_interval_ms"),
 }
 
 

@@ -1,13 +1,9 @@
 """What the reference's convergence points say about a plan: its length, and its chances."""
 
-import bisect
-import math
 from typing import NamedTuple
 
-from trainmark.config.convergence import epochs_to_converge
+from trainmark.config.convergence import epochs_to_converge, nearest_batch, reference_steps
 from trainmark.config.plan import Plan
-
-_MOST_STEPS = 2**40
 
 
 class ReferenceMean(NamedTuple):
@@ -28,14 +24,13 @@ def reference_mean(plan: Plan, train_samples: int) -> ReferenceMean | None:
     """None where the rules do not say when this recipe reaches its target."""
     recipe, official = plan.recipe, plan.benchmark.recipe(quick=False)
     is_official_goal = recipe.targets == official.targets and recipe.model == official.model
-    points = epochs_to_converge(plan.benchmark.manifest)
-    if plan.options.quick or not is_official_goal or not points:
+    manifest = plan.benchmark.manifest
+    if plan.options.quick or not is_official_goal:
         return None
-    nearest = min(points, key=lambda size: abs(math.log(size / recipe.global_batch_size)))
+    if (steps := reference_steps(manifest, recipe, train_samples)) is None:
+        return None
+    nearest = nearest_batch(epochs_to_converge(manifest), recipe.global_batch_size)
     schedule = recipe.schedule(train_samples)
-    steps = 1 + bisect.bisect_left(
-        range(1, _MOST_STEPS), points[nearest], key=lambda step: recipe.epoch_number(step, schedule)
-    )
     # A run also evaluates at its last step, but the rules count only the scheduled evaluations.
     last_step = plan.schedule(train_samples).max_steps
     counted = [step for step in schedule.evaluation_steps if step <= last_step]

@@ -11,6 +11,7 @@ from trainmark.config.options import Options
 from trainmark.config.plan import FORMAT_VERSION, Plan
 from trainmark.config.prospects import convergence_warnings
 from trainmark.config.resolve import resolve
+from trainmark.config.run_sets import SetPlace, run_to_resume, where_set_stopped
 from trainmark.errors import InputError
 from trainmark.files import read_json
 from trainmark.masking import is_masked, masked_values
@@ -35,18 +36,18 @@ def resolve_resumed(
     name: str | Path, options: Options, run_folder: Path, placement: Placement | None
 ) -> Plan:
     """Options that are not given again keep their stored values."""
+    run_folder, runs = _run_and_set_size(run_folder, options)
     stored = read_stored_plan(run_folder)
     if find_benchmark(name).name != stored.benchmark.name:
         raise InputError(f"{run_folder} is a run of {stored.benchmark.name}. Name that benchmark.")
-    if options.runs != 1:
-        raise InputError("--resume continues one run. Leave out --runs.")
     stored = _with_addresses_restored(stored, options)
     given = {key: getattr(options, key) for key in options.model_fields_set}
     given["settings"] = {**stored.options.settings, **options.settings}
+    given |= {"resume": run_folder, "runs": runs}
     if placement is None:
         given = {"nodes": stored.nodes, "devices": stored.devices, **given}
     replanned = _resolved_at_stored_batch(name, stored)
-    plan = resolve(name, replanned.options.replace(**{**given, "runs": 1}), placement)
+    plan = resolve(name, replanned.options.replace(**given), placement)
 
     # A later release may resolve the stored options otherwise. Only the user's changes count.
     before, unchanged, now = map(_fixed_values, (stored, replanned, plan))
@@ -73,15 +74,29 @@ def resolve_resumed(
         )
     # A seed that was drawn is stored like one that was chosen.
     untrue = {CHOSEN_SEED} - set(stored.not_submittable_because)
+    minutes = plan.recipe.engine.checkpoint_minutes
+    recipe = stored.recipe.replace(**{key: now[key] for key in changed})
     resumed = plan.replace(
         not_submittable_because=[own for own in plan.not_submittable_because if own not in untrue],
-        recipe=stored.recipe.replace(**{key: now[key] for key in changed}),
+        recipe=recipe.replace(engine=recipe.engine.replace(checkpoint_minutes=minutes)),
         **{key: getattr(stored, key) for key in _KEPT},
     )
     # It is the stored recipe that trains on, so that is the one to warn of.
     misplaced = convergence_warnings(plan)
     notes = [note for note in plan.notes if note not in misplaced]
     return resumed.replace(notes=(*notes, *convergence_warnings(resumed)))
+
+
+def _run_and_set_size(named: Path, options: Options) -> tuple[Path, int]:
+    """The run whose plan goes on, and the size of its set if other runs go on with it."""
+    folder = run_to_resume(named.expanduser())
+    place = SetPlace.found_in(folder)
+    size = place.runs if place else 1
+    asked = options.runs if "runs" in options.model_fields_set else size
+    if asked not in (1, size):
+        raise InputError(f"{folder} was started with --runs {size}. Leave out --runs.")
+    stopped = where_set_stopped(folder) if asked > 1 else None
+    return (stopped, size) if stopped else (folder, 1)
 
 
 def _with_addresses_restored(stored: Plan, options: Options) -> Plan:
@@ -114,6 +129,8 @@ def _resolved_at_stored_batch(name: str | Path, stored: Plan) -> Plan:
 def _fixed_values(plan: Plan) -> dict[str, Any]:
     return {
         **dict(plan.recipe),
+        # No result depends on how often a run saves.
+        "engine": plan.recipe.engine.replace(checkpoint_minutes=0),
         "seed": plan.options.seed,
         "weights": plan.options.weights,
         "world_size": plan.world_size,

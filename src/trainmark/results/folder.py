@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from trainmark.config.run_sets import SET_FILE
 from trainmark.files import make_folder, replacing
 
 
@@ -35,6 +36,10 @@ class RunFolder:
     @property
     def system(self) -> Path:
         return self.path / "system.json"
+
+    @property
+    def set_place(self) -> Path:
+        return self.path / SET_FILE
 
     @property
     def mllog(self) -> Path:

@@ -3,6 +3,7 @@
 import os
 import shlex
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Self
 
 from trainmark.claims import Claim
@@ -13,6 +14,7 @@ from trainmark.config.checkpoint_names import step_of
 from trainmark.config.plan import Plan
 from trainmark.config.recipe import Footprint
 from trainmark.config.room import needed_bytes
+from trainmark.config.run_sets import SetPlace
 from trainmark.engine.checkpoints import Checkpoints
 from trainmark.engine.clock import Clock
 from trainmark.engine.state import RunState
@@ -28,8 +30,14 @@ _RESERVE_BYTES, _RESERVE_BYTES_PER_RANK = 64 << 10, 1 << 10
 
 
 class Keeper(Observer):
-    def __init__(self, plan: Plan, ranks: JoinedRanks) -> None:
+    def __init__(
+        self, plan: Plan, ranks: JoinedRanks, place: SetPlace | None, used_folder: Path | None
+    ) -> None:
+        """`used_folder` is that of an earlier attempt. Without one, a new folder is made."""
         self._plan, self._ranks = plan, ranks
+        self._place, self._used_folder = place, used_folder
+        self.has_earlier_attempt = used_folder is not None
+        self._runs_after = place.runs_after if place and plan.options.runs > 1 else 0
         self._held = ExitStack()
         #: Only rank 0 has one.
         self._claim: Claim | None = None
@@ -45,9 +53,13 @@ class Keeper(Observer):
         self._held.close()
 
     def _claim_folder(self) -> RunFolder:
-        options = self._plan.options
-        folder = RunFolder(options.resume) if options.resume else RunFolder.create_next(options.out)
+        options, used = self._plan.options, self._used_folder
+        folder = RunFolder(used) if used else RunFolder.create_next(options.out)
         self._claim = self._held.enter_context(Claim(folder.path))
+        if self._place and not used:
+            # At once, so that the set finds this folder again if the run is killed in its set-up.
+            write_json(folder.set_place, self._place.model_dump())
+            write_json(folder.config, self._plan.describe())
         if folder.result.exists():
             earlier = read_result(folder.path)
             # Release 0.1.0 called a run without a target a success even if it was cut short.
@@ -58,11 +70,11 @@ class Keeper(Observer):
 
     def check_room(self, footprint: Footprint, used_bytes: int) -> None:
         """`used_bytes` is what the run's earlier checkpoints take, which it may give up."""
-        runs = self._plan.options.runs
-        needed = needed_bytes(self._plan, footprint, runs)
+        more = self._runs_after
+        needed = needed_bytes(self._plan, footprint, 1 + more)
         there = free_bytes(self.folder.checkpoints) + used_bytes
         if there < needed:
-            weights = f" and the weights of {counted(runs - 1, 'more run')}" * (runs > 1)
+            weights = f" and the weights of {counted(more, 'more run')}" if more else ""
             raise InputError(
                 f"{self.folder.path.parent} has room for {format_bytes(there)}, but two "
                 f"checkpoints{weights} take {format_bytes(needed)}. Free space, or choose another "
@@ -74,6 +86,9 @@ class Keeper(Observer):
         """Remove the folder of a run that never began, unless others have put files there."""
         self._held.close()
         with suppress(OSError):
+            if self._place:
+                self.folder.set_place.unlink()
+                self.folder.config.unlink()
             self.folder.checkpoints.rmdir()
             self.folder.path.rmdir()
 
@@ -99,7 +114,8 @@ class Keeper(Observer):
 
     @property
     def how_to_resume(self) -> str:
-        return f"Continue it with --resume {shlex.quote(str(self.folder.path))}"
+        rest = f", and the {counted(self._runs_after, 'run')} after it," * bool(self._runs_after)
+        return f"Continue it{rest} with --resume {shlex.quote(str(self.folder.path))}"
 
     def rescue(
         self,
@@ -131,6 +147,8 @@ class Keeper(Observer):
         """The failure may be that it was removed."""
         with suppress(OSError):
             self.folder.checkpoints.mkdir(parents=True, exist_ok=True)
+            if self._place and not self.folder.set_place.exists():
+                write_json(self.folder.set_place, self._place.model_dump())
             if not self.folder.config.exists():
                 write_json(self.folder.config, self._plan.describe(train_samples))
 

@@ -16,6 +16,7 @@ from trainmark.cluster.system import describe_system
 from trainmark.cluster.telemetry import GpuTelemetry
 from trainmark.config.departures import RESUMED
 from trainmark.config.plan import Plan
+from trainmark.config.step_limit import TIMES_THE_REFERENCE, step_limit
 from trainmark.data.waiting import waiting_for_data
 from trainmark.engine.checkpoints import Checkpoints
 from trainmark.engine.clock import Clock
@@ -46,7 +47,7 @@ _MOST_SET_UP_MINUTES = 30
 
 class Trial:
     def __init__(
-        self, plan: Plan, ranks: JoinedRanks, stop: StopRequest, command: list[str]
+        self, plan: Plan, ranks: JoinedRanks, stop: StopRequest, command: list[str], keeper: Keeper
     ) -> None:
         assert plan.options.seed is not None
         self._plan, self._ranks, self._stop, self._command = plan, ranks, stop, command
@@ -62,7 +63,7 @@ class Trial:
         self._loop: Loop | None = None
         self._system: dict[str, Any] = {}
         self._observers: list[Observer] = []
-        self._keeper = Keeper(plan, ranks)
+        self._keeper = keeper
 
     def run(self) -> Result:
         with self._keeper:
@@ -173,13 +174,20 @@ class Trial:
         return ending
 
     def _judged(self, ending: Ending, data: DataSummary) -> Ending:
-        (status, message), recipe, step = ending, self._plan.recipe, self._state.step
+        status, message = ending
+        plan, recipe, step = self._plan, self._plan.recipe, self._state.step
         schedule = recipe.schedule(data.train_samples)
         if status == "success" and not self._departures and step not in schedule.evaluation_steps:
             status = "not_converged"
             message = (
                 "The target was met only at the last step, which is not one at which the rules "
                 "evaluate. So this run does not count."
+            )
+        limit = step_limit(plan.benchmark, recipe, plan.options, data.train_samples)
+        if status == "not_converged" and step == limit:
+            message += (
+                f" That is {TIMES_THE_REFERENCE} times what MLPerf's reference needs, so the run "
+                f"was stopped. {self._keeper.how_to_resume} --max-steps {2 * step}"
             )
         can_grow = "training_steps" in recipe._changeable and step == schedule.max_steps
         if status == "not_converged" and can_grow:
@@ -260,7 +268,7 @@ class Trial:
 
     def _describe_run(self, train_samples: int) -> None:
         if self._ranks.is_main:
-            if self._is_resumed:
+            if self._keeper.has_earlier_attempt:
                 self._folder.reopen(self._state.step, self._state.evaluated_step)
             write_json(self._folder.config, self._plan.describe(train_samples))
             write_json(self._folder.system, self._system)
@@ -307,7 +315,8 @@ class Trial:
         """Bad input before training leaves no trace; a failed resume leaves its folder alone."""
         self._clock.abandon()
         may_write = self._ranks.is_main or (self._loop and self._ranks.is_first_survivor())
-        if not may_write or self._keeper.has_lost_folder or (self._is_resumed and not self._loop):
+        is_untouched = self._keeper.has_earlier_attempt and not self._loop
+        if not may_write or self._keeper.has_lost_folder or is_untouched:
             return
         if isinstance(failure, InputError) and self._loop is None:
             self._keeper.discard()
