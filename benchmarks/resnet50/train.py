@@ -72,7 +72,11 @@ class ImageClassification(Workload[RecipeT, Batch]):
 
     def open_data(self) -> DataSummary:
         self._data, summary = self.ranks.from_main(self._index)
-        self._classes, recipe = self._data.classes, self.recipe
+        data, recipe = self._data, self.recipe
+        # The weights must not claim ImageNet's order for outputs that learn another.
+        self._classes = numbered_classes(self._outputs) if data.is_renumbered else data.classes
+        for warning in (*data.gaps, *data.warnings):
+            self.note(f"Warning: {warning}")
         self._transform = Transform(recipe.image_size, recipe.eval_resize, recipe.min_crop_area)
         return summary
 
@@ -85,6 +89,11 @@ class ImageClassification(Workload[RecipeT, Batch]):
         return data, DataSummary(
             train_samples, len(data.val or ()), fingerprint, data.unofficial_because
         )
+
+    def find_data(self) -> Dataset:
+        """Open the data as a run would, without building the model."""
+        self._outputs = max(self.recipe.num_classes, self._count_classes())
+        return self._open_dataset(with_train=True)
 
     def _open_dataset(self, with_train: bool) -> Dataset:
         return open_dataset(self.plan.data, self._outputs, with_train, self._trained_classes)

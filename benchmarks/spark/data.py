@@ -1,7 +1,7 @@
 """Images without labels: in one folder, in class folders, or as ImageNet is kept."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -30,6 +30,11 @@ def open_images(root: Path | None, recipe: SparkRecipe) -> tuple[ImageSet, Image
     )
 
 
+def shard_gaps(root: Path | None) -> list[str]:
+    places = [layout.locate(root, split) for split in ("train", "val")] if root else []
+    return [gap for place in places if isinstance(place, Shards) and (gap := place.gaps())]
+
+
 def _open(place: Shards | Path) -> ImageSet:
     if isinstance(place, Shards):
         return ShardSet(place, classes=None)
@@ -43,7 +48,7 @@ def _evenly(images: ImageSet, count: int) -> ImageSet:
 
 
 def check_data(plan: Plan) -> dict[str, Any]:
-    assert isinstance(plan.recipe, SparkRecipe)
-    train, val = open_images(plan.data, plan.recipe)
-    problems = find_damaged(train, plan.options.workers) + find_damaged(val, plan.options.workers)
+    train, val = open_images(plan.data, cast(SparkRecipe, plan.recipe))
+    problems = shard_gaps(plan.data)
+    problems += find_damaged(train, plan.options.workers) + find_damaged(val, plan.options.workers)
     return {"train_samples": len(train), "eval_samples": len(val), "problems": problems}

@@ -10,7 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainmark.benchmarks.spark import dali, records
-from trainmark.benchmarks.spark.data import open_images
+from trainmark.benchmarks.spark.data import open_images, shard_gaps
 from trainmark.benchmarks.spark.masking import Mask
 from trainmark.benchmarks.spark.model import MaskedAutoencoder, reconstruction_loss
 from trainmark.benchmarks.spark.recipe import SparkRecipe
@@ -62,6 +62,8 @@ class Spark(Workload[SparkRecipe, Batch]):
     def open_data(self) -> DataSummary:
         recipe = self.recipe
         self._train, self._val = self.ranks.from_main(lambda: open_images(self.plan.data, recipe))
+        for gap in shard_gaps(self.plan.data) if self.ranks.is_main else ():
+            self.note(f"Warning: {gap}")
         self._transform = Transform(
             recipe.image_size, recipe.image_size, recipe.min_crop_area, bicubic=True
         )

@@ -150,7 +150,7 @@ def test_dali_reads_our_recordio_even_where_an_image_holds_the_magic_number(tmp_
 
     images, labels = graph().run()
     assert [(images.at(n).tobytes(), labels.at(n).item()) for n in range(3)] == samples
-    assert list(RecordIo().samples(tmp_path / "train.rec")) == samples
+    assert [sample[:2] for sample in RecordIo().samples(tmp_path / "train.rec")] == samples
 
 
 @given(st.lists(st.lists(st.sampled_from([MAGIC, b"a", b"bcde"]), max_size=6), min_size=1))
@@ -158,7 +158,7 @@ def test_any_record_survives_recordio(tmp_path_factory, pieces):
     root = tmp_path_factory.mktemp("records")
     samples = [(b"".join(own), label) for label, own in enumerate(pieces)]
     recordio_without_index(root, "val", samples)
-    assert list(RecordIo().samples(root / "val.rec")) == samples
+    assert [sample[:2] for sample in RecordIo().samples(root / "val.rec")] == samples
 
 
 def cut(path, end):

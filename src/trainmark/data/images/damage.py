@@ -3,14 +3,29 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import Any
 
 from trainmark.config.hardware import usable_cores
 from trainmark.data.images.formats.base import UnusableShardsError
+from trainmark.data.images.labelled import Dataset
 from trainmark.data.images.sets import ImageSet
 from trainmark.errors import InputError
 
 _CHUNK = 256
 _PROBES = 32
+
+
+def check_dataset(data: Dataset, workers: int | None) -> dict[str, Any]:
+    """The report of `data check` on a labelled set."""
+    splits = filter(None, (data.train, data.val))
+    damaged = [problem for images in splits for problem in find_damaged(images, workers)]
+    return {
+        "train_samples": len(data.train or ()),
+        "eval_samples": len(data.val or ()),
+        "unofficial_because": data.unofficial_because,
+        "warnings": list(data.warnings),
+        "problems": [*data.gaps, *damaged],
+    }
 
 
 def find_damaged(images: ImageSet, workers: int | None) -> list[str]:

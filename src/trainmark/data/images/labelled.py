@@ -1,17 +1,20 @@
 """Opens a classification data set, and gives each class its label by name."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trainmark.data.images import fashion, layout
 from trainmark.data.images.names import imagenet_synsets
+from trainmark.data.images.numbering import Numbering
 from trainmark.data.images.sets import FileSet, ImageSet
 from trainmark.data.images.shards import Shards, ShardSet
 from trainmark.data.images.unusable import refusal
 from trainmark.errors import InputError, abridge
 
 OFFICIAL_SIZES = (1_281_167, 50_000)
+#: How many records are read for their labels. The clock is running.
+_PROBES, _PROBES_OF_OFFICIAL = 256, 16
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,12 @@ class Dataset:
     val: ImageSet | None
     #: In label order; empty where the data has only numbers.
     classes: tuple[str, ...]
+    #: The shards train under numbers of their own, which are not ImageNet's labels.
+    is_renumbered: bool = False
+    #: Shards that seem to be missing.
+    gaps: tuple[str, ...] = ()
+    #: Why a score may not mean what it seems to.
+    warnings: tuple[str, ...] = ()
 
     @property
     def unofficial_because(self) -> str:
@@ -89,8 +98,30 @@ def open_splits(
             f"{root} has named training classes but numbered validation records, which cannot "
             "be matched. Keep both splits in the same form."
         )
-    opened = _open(train, classes, outputs) if with_train and train else None
-    return Dataset(opened, _open(val, classes, outputs), classes)
+    # Shards that train agree with their own validation shards, of which only some may have ids.
+    keeps_numbers = with_train and isinstance(train, Shards) and isinstance(val, Shards)
+    sources = {"training": train if with_train else None, "validation": val}
+    sets = {
+        split: _open(source, classes, outputs, keeps_numbers)
+        for split, source in sources.items()
+        if source
+    }
+    gaps = (source.gaps() for source in sources.values() if isinstance(source, Shards))
+    data = Dataset(sets.get("training"), sets["validation"], classes)
+    reads = _PROBES if data.unofficial_because else _PROBES_OF_OFFICIAL
+    numberings = [
+        Numbering(split, images.stored_labels(reads), len(images))
+        for split, images in sets.items()
+        if isinstance(images, ShardSet)
+    ]
+    by_id = not keeps_numbers and not set(classes).isdisjoint(imagenet_synsets())
+    warnings = (numbering.warning(outputs, by_id) for numbering in numberings)
+    return replace(
+        data,
+        is_renumbered=keeps_numbers and any(each.is_renumbered for each in numberings),
+        gaps=tuple(filter(None, gaps)),
+        warnings=tuple(filter(None, warnings)),
+    )
 
 
 def _classes_of(train: layout.Listing | Shards | Path | None) -> Sequence[str]:
@@ -138,8 +169,10 @@ def _check_known(used: Sequence[str], known: Sequence[str], where: object, owner
         )
 
 
-def _open(split: layout.Listing | Shards, classes: Sequence[str], outputs: int) -> ImageSet:
+def _open(
+    split: layout.Listing | Shards, classes: Sequence[str], outputs: int, keeps_numbers: bool
+) -> ImageSet:
     if isinstance(split, layout.Listing):
         label_of = {name: label for label, name in enumerate(classes)}
         return FileSet(split.root, split.names, [label_of[name] for name in split.classes])
-    return ShardSet(split, outputs)
+    return ShardSet(split, outputs, () if keeps_numbers else classes)

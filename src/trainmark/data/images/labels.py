@@ -1,6 +1,5 @@
 """Finds the classes of a flat folder of images: in a label file, the devkit, XML or the names."""
 
-import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -8,7 +7,7 @@ from xml.etree import ElementTree
 
 from trainmark.data.images.devkit import classes_in_devkit
 from trainmark.data.images.label_table import Labels, by_position, read_labels
-from trainmark.data.images.names import imagenet_synsets
+from trainmark.data.images.names import imagenet_synsets, synset_in
 from trainmark.errors import InputError, abridge
 from trainmark.files import MEBIBYTE, read_bytes
 
@@ -21,7 +20,6 @@ _TABLES = (
     *("{}.txt", "meta/{}.txt", "{}_annotations.txt", "{}_map.txt", "{}_list.txt"),
     *("{}.csv", "{}_labels.txt", "{}_labels.csv", "labels.csv"),
 )
-_SYNSET_IN_NAME = re.compile(r"(?<![^_\W])n\d{8}(?![^_\W])")
 _XML_LIMIT_BYTES = MEBIBYTE
 
 
@@ -71,10 +69,9 @@ def _from_names(names: list[str]) -> list[str]:
     """Empty unless each name holds just one ImageNet id."""
     classes: list[str] = []
     for name in names:
-        found = set(_SYNSET_IN_NAME.findall(name))
-        if len(found) != 1:
+        if (synset := synset_in(name)) is None:
             return []
-        classes += found
+        classes.append(synset)
     return classes
 
 

@@ -1,20 +1,28 @@
 """Finds a split's shards by their names, and opens them as one set of images."""
 
+import itertools
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from trainmark.data.extent import Extent
-from trainmark.data.images.formats.base import Format, IndexedFormat, Sample, UnusableShardsError
+from trainmark.data.images.formats.base import (
+    Format,
+    Index,
+    IndexedFormat,
+    Sample,
+    UnusableShardsError,
+)
 from trainmark.data.images.formats.huggingface import HuggingFaceTables
 from trainmark.data.images.formats.recordio import RecordIo
 from trainmark.data.images.formats.tfrecord import TfRecord
 from trainmark.data.images.formats.webdataset import CompressedWebDataset, WebDataset
-from trainmark.data.images.names import has_image_suffix
+from trainmark.data.images.names import has_image_suffix, imagenet_labels
 from trainmark.data.images.sets import ImageSet
 from trainmark.errors import InputError, abridge
 from trainmark.files import refuse_lfs_pointer, visible_entries
@@ -23,6 +31,7 @@ SPLIT_NAMES = {"train": ("train",), "val": ("val", "validation", "valid")}
 #: Where a folder holds several, the first is used.
 _FORMATS = (TfRecord(), RecordIo(), WebDataset(), HuggingFaceTables(), CompressedWebDataset())
 _NUMBERED = re.compile(r"-\d+-of-(\d+)")
+_ENDS_IN_NUMBER = re.compile(r"(.*?)(\d+)(\.[a-z][a-z0-9.]*)")
 
 
 @dataclass(frozen=True)
@@ -36,6 +45,26 @@ class Shards:
         folder = self.paths[0].parent
         is_one_split = any(folder.name.lower() in names for names in SPLIT_NAMES.values())
         return folder.parent if is_one_split else folder
+
+    def gaps(self) -> str | None:
+        """Say which numbers are missing between the shards' first and last."""
+        numbers_of: dict[str, list[int]] = {}
+        for path in self.paths:
+            if not _NUMBERED.search(path.name) and (match := _ENDS_IN_NUMBER.fullmatch(path.name)):
+                numbers_of.setdefault(match[1], []).append(int(match[2]))
+        missing = [
+            str(before + 1) if after - before == 2 else f"{before + 1} to {after - 1}"
+            for numbers in numbers_of.values()
+            for before, after in itertools.pairwise(sorted(numbers))
+            if after - before > 1
+        ]
+        if not missing:
+            return None
+        return (
+            f"The shards from {self.paths[0]} to {self.paths[-1].name} have gaps in their numbers: "
+            f"{abridge(missing)}. Copy the missing shards, or number these in a row if they are "
+            "all that you meant."
+        )
 
     def samples(self) -> Iterator[tuple[bytes, int]]:
         """Each image with its label, in any format."""
@@ -71,8 +100,14 @@ def _check_complete(names: list[str], folder: Path, split: str) -> None:
 
 
 class ShardSet(ImageSet):
-    def __init__(self, shards: Shards, classes: int | None) -> None:
-        """Without `classes`, labels are not needed."""
+    def __init__(self, shards: Shards, classes: int | None, names: Sequence[str] = ()) -> None:
+        """Without `classes`, labels are not needed.
+
+        `names` are the classes in label order. A record that names one of them by its ImageNet id
+        gets that label, whatever number it carries.
+        """
+        known = imagenet_labels()
+        self._label_of = {known[name]: label for label, name in enumerate(names) if name in known}
         refuse_lfs_pointer(shards.paths[0])
         if not isinstance(shards.format, IndexedFormat):
             raise InputError(
@@ -95,7 +130,24 @@ class ShardSet(ImageSet):
         sample = self._format.read(shard, self._records[index].tolist())
         if self._classes is None:
             return sample.image, 0
+        if sample.imagenet_label in self._label_of:
+            return sample.image, self._label_of[sample.imagenet_label]
         return sample.image, _checked_label(sample, self._classes, self._format, shard)
+
+    def stored_labels(self, most_reads: int) -> Index:
+        """Each record's number and ImageNet label, with values below 0 for those that it lacks.
+
+        Where the index does not hold them, they are those of evenly spaced records.
+        """
+        if (indexed := self._format.labels_in(self._records)) is not None:
+            return indexed
+        rows = []
+        for index in np.linspace(0, len(self) - 1, min(len(self), most_reads), dtype=int):
+            with suppress(InputError):  # whatever reads the image names the damage
+                shard = self._shards[self._shard(index)]
+                labels = self._format.read(shard, self._records[index].tolist())[1:]
+                rows.append([-1 if label is None else label for label in labels])
+        return np.array(rows, dtype=np.int64).reshape(-1, 2)
 
     def name(self, index: int) -> str:
         shard = self._shard(index)
@@ -108,7 +160,8 @@ class ShardSet(ImageSet):
         return int(np.searchsorted(self._firsts, index, side="right")) - 1
 
     def _index_bytes(self) -> bytes:
-        return self._records.tobytes()
+        # Stored runs have fingerprints of these columns, and must still resume.
+        return self._records[:, :3].tobytes()
 
 
 def _checked_label(sample: Sample, classes: int | None, form: Format, shard: Path) -> int:

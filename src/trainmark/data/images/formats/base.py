@@ -25,6 +25,8 @@ class Sample(NamedTuple):
     image: bytes
     #: From 0, or None where the record has none.
     label: int | None
+    #: ImageNet's label for the class, where the record also names that by its id.
+    imagenet_label: int | None = None
 
 
 class Format(ABC):
@@ -47,6 +49,10 @@ class IndexedFormat(Format):
 
     @abstractmethod
     def read(self, shard: Path, row: Sequence[int]) -> Sample: ...
+
+    def labels_in(self, rows: Index) -> Index | None:
+        """Each row's label and ImageNet label, if the index holds them. Absent ones are below 0."""
+        return None
 
     def index_all(self, shards: Sequence[Path]) -> list[Index]:
         with ThreadPoolExecutor(32) as pool:  # network file systems answer many requests at once

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainmark.data.images.formats.base import Index, IndexedFormat, Sample, UnusableShardsError
-from trainmark.data.tfrecord import index_records, read_example
+from trainmark.data.images.names import imagenet_labels
+from trainmark.data.tfrecord import Features, index_records, read_example
 from trainmark.errors import abridge
 
 #: The image's feature, the label's, and the number of the first class.
@@ -31,8 +32,14 @@ class TfRecord(IndexedFormat):
                     f"{shard} has the label {label[0]} under {label_key}, which counts from "
                     f"{first}. Write the shards again, with the classes numbered from {first}."
                 )
-            return Sample(image[0], label[0] - first)
+            return Sample(image[0], label[0] - first, _named(features))
         raise UnusableShardsError(
             f"{shard} is a TFRecord file with the features {abridge(features)}. An image must be "
             "under image/encoded, or under image as in TensorFlow Datasets."
         )
+
+
+def _named(features: Features) -> int | None:
+    """ImageNet's label for the id that TensorFlow's script stores beside the number."""
+    synset = (features.get("image/class/synset") or [None])[0]
+    return imagenet_labels().get(synset.decode("latin1")) if isinstance(synset, bytes) else None

@@ -20,7 +20,7 @@ from trainmark.data.images.formats.base import (
     Sample,
     read_stretch,
 )
-from trainmark.data.images.names import has_image_suffix, imagenet_labels
+from trainmark.data.images.names import has_image_suffix, imagenet_labels, synset_in
 from trainmark.errors import InputError
 from trainmark.files import is_hidden
 
@@ -39,11 +39,12 @@ class WebDataset(IndexedFormat):
         rows = []
         with _opened(shard, "r:") as archive:
             for image, label in _pairs(archive, shard):
-                rows.append((image.offset_data, image.size, _NO_LABEL if label is None else label))
+                labels = (_NO_LABEL if each is None else each for each in (label, _named(image)))
+                rows.append((image.offset_data, image.size, *labels))
             # tarfile takes a file that ends between two members for a whole one.
             if read_stretch(shard, archive.offset, tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
                 raise tarfile.ReadError(f"it breaks off at byte {archive.offset:,}")
-        return np.array(rows, dtype=np.int64).reshape(-1, 3)
+        return np.array(rows, dtype=np.int64).reshape(-1, 4)
 
     def index_all(self, shards: Sequence[Path]) -> list[Index]:
         """In processes, because tarfile parses each header in Python."""
@@ -53,8 +54,12 @@ class WebDataset(IndexedFormat):
         return list(prefetch(self.index, shards, workers))
 
     def read(self, shard: Path, row: Sequence[int]) -> Sample:
-        offset, length, label = row
-        return Sample(read_stretch(shard, offset, length), None if label == _NO_LABEL else label)
+        offset, length, *labels = row
+        label, imagenet_label = (None if each == _NO_LABEL else each for each in labels)
+        return Sample(read_stretch(shard, offset, length), label, imagenet_label)
+
+    def labels_in(self, rows: Index) -> Index:
+        return rows[:, 2:]
 
 
 class CompressedWebDataset(Format):
@@ -66,7 +71,7 @@ class CompressedWebDataset(Format):
         # Twice, since going back in a compressed file means starting again.
         with _opened(shard, "r:*") as ahead, _opened(shard, "r:*") as behind:
             for image, label in _pairs(ahead, shard):
-                yield Sample(_contents(behind, image, RECORD_LIMIT_BYTES), label)
+                yield Sample(_contents(behind, image, RECORD_LIMIT_BYTES), label, _named(image))
 
 
 @contextmanager
@@ -93,6 +98,11 @@ def _pairs(archive: tarfile.TarFile, shard: Path) -> Iterator[tuple[tarfile.TarI
             raise InputError(f"{shard} has {len(images)} images named {key}. Keep one of each.")
         if images:
             yield images[0], _label(labels)
+
+
+def _named(image: tarfile.TarInfo) -> int | None:
+    """ImageNet's label for the id in the image's name."""
+    return imagenet_labels().get(synset_in(image.name) or "")
 
 
 def _key(member: tarfile.TarInfo) -> str:

@@ -1,0 +1,16 @@
+"""`data check`: decodes every image that a run would read, and names all that are bad."""
+
+from typing import Any
+
+import torch
+
+from trainmark.benchmarks.classifier.train import Classifier
+from trainmark.cluster.ranks import Ranks
+from trainmark.config.launcher import Placement
+from trainmark.config.plan import Plan
+from trainmark.data.images.damage import check_dataset
+
+
+def check_data(plan: Plan) -> dict[str, Any]:
+    workload = Classifier(plan, Ranks(Placement(), torch.device("cpu")), seed=0)
+    return check_dataset(workload.find_data(), plan.options.workers)
