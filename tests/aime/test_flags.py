@@ -25,7 +25,7 @@ EFFECTS = [
     ("-m vgg16", "", "--model=vgg16"),
     ("-pt2", "", "--compile"),
     ("-ev", TRAIN, "--set=train_share=0.9"),
-    ("-eo", "-pt -ef images", "evaluate"),
+    ("-eo", f"{TRAIN} -pt -ef images", "evaluate"),
     ("-nw 3", TRAIN, "--workers=3"),
     ("-amp", "", "--precision=fp16"),
     ("-dp", "-ng 2", "--set=engine.data_parallel=2"),

@@ -131,7 +131,7 @@ def test_two_gpus_on_folders_with_and_without_zero(aime, images):
 def test_the_bert_examples(aime, cli, tmp_path):
     command = ["-cpu", "--num_gpus", 2, "--model", "bert-quick", "--data_name", "squad"]
     command += ["--global_batch_size", 48, "-ne", 1, "-lr", 0.0005]
-    assert "synthetic" in aime(*command, "-ni", 96, "-ng", 1).json["notes"][0]
+    assert aime(*command, "-syn", "-ni", 96, "-ng", 1).json["steps"] == 2
     cli("data", "prepare", "squad", "--quick", "--out=data/squad")
     shutil.copy("data/squad/dev-generated.json", "data/squad/train-generated.json")
     assert aime(*command, "-ctf", "features.npz").json["metrics"] == {}

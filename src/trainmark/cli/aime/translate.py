@@ -79,6 +79,8 @@ def translate(flags: Flags, needs_gpu: bool = True) -> Native:
         has_data = not flags["synthetic_data"] and (_squad_data if is_bert else _image_data)(
             flags, native
         )
+        if not (has_data or flags.peek("synthetic_data") or flags.peek("pred_pic_label")):
+            _refuse_named_data(flags, is_bert)
         _weights(flags, native, is_bert)
         if command == "run":
             _epochs(flags, native, is_bert, has_data)
@@ -210,6 +212,26 @@ def _squad_data(flags: Flags, native: Native) -> bool:
     settings["version"] = "2.0" if flags["version_2_with_negative"] else None
     settings["cache"] = "skip" if flags["skip_cache"] else "renew" if flags["renew_cache"] else None
     return True
+
+
+def _refuse_named_data(flags: Flags, is_bert: bool) -> None:
+    """No data was found. Synthetic data must not stand in for any that the flags name."""
+    name = flags.peek("data_name")
+    if is_bert:
+        evaluation_flag = "eval_data_file"
+        fix = (
+            f"Get SQuAD with `trainmark data fetch squad --out {_SQUAD_FOLDER}`, or name its files "
+            "with --train_data_file and --eval_data_file."
+        )
+    else:
+        evaluation_flag = "eval_image_folder"
+        fix = "Name the images with --imagenet or --train_image_folder."
+    fix += " To time synthetic data instead, add --synthetic_data."
+    if name and not name.lower().startswith("synth"):
+        lack = f"{_SQUAD_FOLDER} does not exist" if is_bert else "no folder is named"
+        raise InputError(f"--data_name is {name}, but {lack}. {fix}")
+    if flags.peek(evaluation_flag):
+        raise InputError(f"--{evaluation_flag} is given, but there is no data to train on. {fix}")
 
 
 def _weights(flags: Flags, native: Native, is_bert: bool) -> None:
