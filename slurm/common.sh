@@ -6,6 +6,11 @@ fail() {
     exit 2
 }
 
+# Usage: check_mountable NAME PATH. A list of mounts has no way to quote its separators.
+check_mountable() {
+    [[ $2 != *[,:]* ]] || fail "$1 has a comma or colon, which a mount cannot. Use a path without."
+}
+
 # Sets TRAINMARK_PYTHON: the caller's, the checkout's, or the one on the PATH.
 find_python() {
     if [[ -z ${TRAINMARK_PYTHON:-} ]]; then

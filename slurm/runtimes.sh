@@ -10,14 +10,17 @@ choose_runtime() {
 
     local name file gpus=() mounts=$LOGDIR:/results
     for name in DATADIR LOGDIR STAGEDIR; do
-        [[ ${!name:-} != *[,:]* ]] ||
-            fail "$name has a comma or colon, which a mount cannot. Use a folder without."
+        check_mountable "$name" "${!name:-}"
     done
     [[ -z ${DATADIR:-} ]] || mounts+=",$DATADIR:/data:ro"
     # A platform file keeps its path inside.
-    [[ ! -f $DGXSYSTEM ]] || mounts+=",$DGXSYSTEM:$DGXSYSTEM:ro"
+    if [[ -f $DGXSYSTEM ]]; then
+        check_mountable DGXSYSTEM "$DGXSYSTEM"
+        mounts+=",$DGXSYSTEM:$DGXSYSTEM:ro"
+    fi
     [[ -z $staged ]] || mounts+=",$staged:$staged"
     while read -r file; do
+        check_mountable "$file" "$file"
         mounts+=",$file:$file:ro"
     done < <(nccl_files)
     mounts+=${MOUNTS:+,$MOUNTS}

@@ -101,6 +101,18 @@ def test_an_acceptance_sees_its_promises_inside_the_container(launch, tmp_path):
     ]
 
 
+def test_a_file_that_cannot_be_mounted_is_refused(launch, tmp_path):
+    file = tmp_path / "a,b.toml"
+    file.touch()
+    job = {"SLURM_JOB_ID": 7, "SLURM_JOB_NUM_NODES": 1, "SLURM_JOB_NODELIST": "node1"}
+    for script, variables, name in (
+        ("slurm/run.sub", {"DGXSYSTEM": file, "DGXNGPU": 1}, "DGXSYSTEM"),
+        ("slurm/run.sub", {"NCCL_TOPO_FILE": file}, "a,b.toml"),
+        ("slurm/accept.sub", {"EXTRA_PARAMS": "--expect a,b.toml", **job}, "--expect"),
+    ):
+        launch(script, CONT="image.sif", **variables)[0].refused(name, "comma or colon")
+
+
 def test_docker(launch, tmp_path):
     ran, (trial, score) = launch("containers/run_with_docker.sh", CONT="image", EXTRA_PARAMS=NASTY)
     assert (ran.code, "--check" in score) == (0, True)

@@ -1,6 +1,8 @@
 """`plan --emit`: the shell commands that launch a plan."""
 
 import json
+import os
+import re
 import shlex
 from importlib import resources
 from pathlib import Path
@@ -45,10 +47,35 @@ def _check_can_launch(plan: Plan, launcher: Launcher) -> None:
         raise InputError("The launch scripts resume by themselves. Set JOB_NAME, not --resume.")
     if launcher == "docker" and plan.nodes > 1:
         raise InputError("Docker runs on one node. For several, use --emit sbatch.")
+    _check_mounts(plan, launcher)
+
+
+def _check_mounts(plan: Plan, launcher: Launcher) -> None:
+    """Slurm's runtimes and MOUNTS have no way to quote their separators. Docker's script has."""
+    mounted: dict[str, object] = {"--weights": _weights_folder(plan)}
+    if launcher == "sbatch" and os.environ.get("CONT"):
+        options = plan.options
+        # The scripts follow links to these two.
+        mounted |= {"--data": plan.data and plan.data.resolve(), "--out": options.out.resolve()}
+        mounted["--platform"] = options.platform
+    for flag, path in mounted.items():
+        if re.search("[,:\n]", str(path or "")):
+            raise InputError(
+                f"{flag} needs {path} mounted in the container, but the path of a mount cannot "
+                "have a comma, a colon or a line break. Move or rename that."
+            )
+
+
+def _weights_folder(plan: Plan) -> Path | None:
+    """In a container it keeps its path. A name on the hub has none."""
+    weights = Path(plan.options.weights or "")
+    if not weights.is_absolute():
+        return None
+    return weights if weights.is_dir() else weights.parent
 
 
 def _variables(plan: Plan, trials: int) -> dict[str, object]:
-    options, weights = plan.options, str(plan.options.weights or "")
+    options = plan.options
     variables: dict[str, object] = {
         "BENCHMARK": plan.locator,
         "DGXSYSTEM": options.platform,
@@ -62,9 +89,7 @@ def _variables(plan: Plan, trials: int) -> dict[str, object]:
         "EXTRA_PARAMS": shlex.join(_other_options(options)),
         "DATADIR": plan.data or "",
     }
-    if weights.startswith("/"):
-        # In a container they keep their path.
-        folder = weights if Path(weights).is_dir() else Path(weights).parent
+    if folder := _weights_folder(plan):
         variables["MOUNTS"] = f"{folder}:{folder}:ro"
     return variables
 
