@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from trainmark.benchmarks.bert.architectures import architecture_of
 from trainmark.benchmarks.bert.data import find_corpus
@@ -14,6 +14,7 @@ from trainmark.benchmarks.bert.shards import Shard, find_fault, open_shard
 from trainmark.benchmarks.bert.vocabulary import local_vocabulary
 from trainmark.config.hardware import usable_cores
 from trainmark.config.plan import Plan
+from trainmark.data.published import PublishedFile
 from trainmark.errors import InputError
 from trainmark.processes import worker_pool
 
@@ -28,8 +29,7 @@ class _Report(NamedTuple):
 
 
 def check_data(plan: Plan) -> dict[str, Any]:
-    recipe = plan.recipe
-    assert isinstance(recipe, BertRecipe)
+    recipe = cast(BertRecipe, plan.recipe)
     if plan.data is None:
         raise InputError("`data check bert` needs --data, a folder of shards.")
     corpus, vocabulary = find_corpus(plan.data), local_vocabulary(recipe, plan.starting_weights)
@@ -47,24 +47,28 @@ def check_data(plan: Plan) -> dict[str, Any]:
             problems.append(f"{source} holds the same sequences as {first_with[report.digest]}.")
     train = sum(report.samples for report in reports[: len(corpus.train)])
     held_out = sum(report.samples for report in reports) - train
-    unofficial_because = corpus.unofficial_because(train, held_out)
-    if not (problems or unofficial_because) and _digest(corpus.eval) != OFFICIAL_EVAL_DIGEST:
-        problems.append(
-            f"{corpus.eval[0]} has the size of MLPerf's evaluation set, but not its published "
-            "checksum. Make it again with `trainmark data fetch bert`."
-        )
     return {
         "train_shards": len(corpus.train),
         "train_samples": train,
         "eval_samples": held_out,
-        "unofficial_because": unofficial_because,
+        "unofficial_because": corpus.unofficial_because(train, held_out),
         "problems": problems,
     }
 
 
-def _digest(sources: Sequence[Path | Shard]) -> str:
+def published_files(plan: Plan, looks_official: bool) -> list[PublishedFile]:
+    """Only the evaluation set has a published checksum, which is that of its sequences."""
+    if not (looks_official and plan.data):
+        return []
+    held_out = find_corpus(plan.data).eval
+    assert isinstance(held_out[0], Path)
+    return [PublishedFile(held_out[0], f"md5:{OFFICIAL_EVAL_DIGEST}", partial(_checksum, held_out))]
+
+
+def _checksum(sources: Sequence[Path | Shard]) -> str:
     shards = map(open_shard, sources)
-    return digest_of(sample for shard in shards for sample in shard.read(range(len(shard))))
+    samples = (sample for shard in shards for sample in shard.read(range(len(shard))))
+    return f"md5:{digest_of(samples)}"
 
 
 def _check(vocab_size: int, max_length: int, source: Path | Shard) -> _Report:

@@ -2,17 +2,20 @@
 
 import hashlib
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
+from numpy.typing import NDArray
 
 from trainmark.data.text.vocabulary import read_vocabulary
 from trainmark.errors import InputError
 from trainmark.files import replacing, write_json
 from trainmark.models.companions import companion, companion_settings
 
+CHECKSUM_KEY = "tensors_sha256"
 _MLPERF_MD5 = "50797acd537880bfb5a7ade80d976129"
 _TRAINING_STATE = re.compile(r"(^|/)(adam_[mv]|LAMB(_1)?|global_step|beta\d_power)$")
 _RENAMES = (
@@ -40,9 +43,19 @@ def convert_checkpoint(source: Path, out: Path) -> dict[str, Any]:
     if vocabulary := companion(prefix, "vocab.txt"):
         read_vocabulary(vocabulary).save(out)
     metadata = {"format": "pt", "format_version": "1", "mlperf_checkpoint": str(is_mlperf).lower()}
+    metadata[CHECKSUM_KEY] = checksum_of_tensors(tensors)
     with replacing(out / "model.safetensors") as partial:
         partial.write_bytes(safetensors.numpy.save(tensors, metadata))
     return {"tensors": len(tensors), "md5": digest.hexdigest(), "mlperf_checkpoint": is_mlperf}
+
+
+def checksum_of_tensors(tensors: Mapping[str, NDArray[Any]]) -> str:
+    """Stored with them, since the published checksum is of a file that is not kept."""
+    digest = hashlib.sha256()
+    for name in sorted(tensors):
+        digest.update(name.encode())
+        digest.update(np.ascontiguousarray(tensors[name]).data)
+    return digest.hexdigest()
 
 
 def _prefix(source: Path) -> Path:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from trainmark.benchmarks.bert.convert import convert_checkpoint
 from trainmark.benchmarks.bert.data import FORMAT_VERSION, MANIFEST
@@ -41,8 +41,7 @@ class _Job:
 
 
 def prepare_data(plan: Plan, out: Path) -> dict[str, Any]:
-    recipe, weights = plan.recipe, plan.options.weights
-    assert isinstance(recipe, BertRecipe)
+    recipe, weights = cast(BertRecipe, plan.recipe), plan.options.weights
     if plan.data is None and weights and not plan.options.quick:
         return convert_checkpoint(Path(weights).absolute(), out)
     vocabulary = find_vocabulary(recipe, weights)

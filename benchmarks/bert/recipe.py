@@ -1,10 +1,10 @@
 """BERT's hyperparameters, schedule and rules."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from trainmark.benchmarks.bert.architectures import model_named_by
+from trainmark.benchmarks.bert.architectures import architecture_of, model_named_by
 from trainmark.config.recipe import (
     Fraction,
     Recipe,
@@ -34,6 +34,9 @@ class EncoderRecipe(Recipe):
 
     def for_weights(self, source: str) -> Self:
         return self.replace(model=model_named_by(source) or self.model)
+
+    def _check_model(self) -> None:
+        architecture_of(self.model)
 
 
 class LambPoint(ReferencePoint):
@@ -68,6 +71,8 @@ class BertRecipe(EncoderRecipe):
     epsilon: PositiveFloat
     #: The samples from one evaluation to the next. If unset, it is the rules' interval.
     eval_every_samples: PositiveInt | None = None
+    #: Set it to false to train from random weights, and not from MLPerf's checkpoint.
+    pretrained: Literal[False] | None = None
     #: The hyperparameters with which the reference converged, by global batch. Rescaling starts
     #: from the nearest.
     reference_points: tuple[LambPoint, ...]
@@ -93,6 +98,9 @@ class BertRecipe(EncoderRecipe):
         return self.replace(
             **settings_near(self.reference_points or [own], global_batch_size, counts)
         )
+
+    def _starts_pretrained(self) -> bool:
+        return self.pretrained is not False
 
     def _least_known_batch(self) -> int | None:
         return least_batch(self.reference_points)

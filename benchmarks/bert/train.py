@@ -61,13 +61,12 @@ class Bert(Workload[BertRecipe, Batch]):
         options, data = self.plan.options, self.plan.data
         if options.weights or options.quick or data is None or self.purpose == "measure":
             return options.weights
-        if (found := self.plan.starting_weights) and not options.model:
+        # MLPerf's checkpoint fits no other model.
+        fits = self.recipe.model == self.plan.benchmark.recipe(quick=False).model
+        if (found := self.plan.starting_weights) and fits and self.recipe._starts_pretrained():
             self.note(f"Starting from {found}.")
             return found
-        self.note(
-            "No --weights: starting from random weights, from which the target is out of reach. "
-            "`trainmark data fetch bert` gets MLPerf's checkpoint."
-        )
+        self.note("Starting from random weights.")
         return None
 
     def build_optimizer(self, model: nn.Module) -> Optimizer:

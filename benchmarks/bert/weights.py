@@ -11,6 +11,7 @@ import transformers
 from torch import nn
 
 from trainmark.benchmarks.bert.architectures import ARCHITECTURES, Architecture, architecture_of
+from trainmark.benchmarks.bert.convert import CHECKSUM_KEY, checksum_of_tensors
 from trainmark.benchmarks.bert.model import PackedBert
 from trainmark.data.text.vocabulary import Vocabulary
 from trainmark.errors import InputError
@@ -67,6 +68,7 @@ def read_pretrained(source: str | Path) -> Pretrained:
     if config.get("model_type", "bert") != "bert":
         raise InputError(f"{source} is a {config['model_type']} model. Name weights of a BERT.")
     stored, metadata = read_weights(path)
+    _refuse_damage(path, stored, metadata.get(CHECKSUM_KEY))
     tensors = {_renamed(name): value for name, value in stored.items() if not name.endswith("_ids")}
     architecture = _architecture(tensors, config, source)
     for name in (*_TIED, *_TIED.values()):
@@ -79,6 +81,18 @@ def read_pretrained(source: str | Path) -> Pretrained:
             raise InputError(f"In {source}, {copy} is not tied to {original}, as BERT's must be.")
     is_mlperf = metadata.get("mlperf_checkpoint") == "true"
     return Pretrained(str(source), tensors, architecture, config, is_mlperf)
+
+
+def _refuse_damage(path: Path, tensors: Tensors, checksum: str | None) -> None:
+    if checksum is None:
+        return
+    # As bytes, since NumPy lacks some of torch's types.
+    raw = {name: tensor.flatten().view(torch.uint8).numpy() for name, tensor in tensors.items()}
+    if checksum_of_tensors(raw) != checksum:
+        raise InputError(
+            f"{path} is damaged: its tensors have changed since they were converted. Copy it "
+            "again, or remove it and repeat the `data fetch` or `data prepare` that made it."
+        )
 
 
 def _renamed(name: str) -> str:

@@ -1,17 +1,18 @@
 """`data check`: reads every token."""
 
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 from trainmark.benchmarks.llama31_8b.corpus import open_corpus
 from trainmark.benchmarks.llama31_8b.recipe import LlamaRecipe
 from trainmark.config.plan import Plan
+from trainmark.data.published import PublishedFile, of_published_size
 from trainmark.data.text.windows import Windows
 from trainmark.errors import InputError
 
 
 def check_data(plan: Plan) -> dict[str, Any]:
-    recipe = plan.recipe
-    assert isinstance(recipe, LlamaRecipe)
+    recipe = cast(LlamaRecipe, plan.recipe)
     corpus, problems = open_corpus(plan), []
     counts = {}
     for name, documents in (("train", corpus.train), ("eval", corpus.validation)):
@@ -28,3 +29,10 @@ def check_data(plan: Plan) -> dict[str, Any]:
         "unofficial_because": corpus.unofficial_because,
         "problems": [*dict.fromkeys(problems)],
     }
+
+
+def published_files(plan: Plan, looks_official: bool) -> list[PublishedFile]:
+    corpus = open_corpus(plan)
+    sources = dict.fromkeys([corpus.train.source, corpus.validation.source])
+    tokens = [source for source in sources if isinstance(source, Path)]
+    return of_published_size(plan, [*tokens, *(path.with_suffix(".idx") for path in tokens)])

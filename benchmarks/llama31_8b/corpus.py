@@ -3,7 +3,7 @@
 import hashlib
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -48,8 +48,7 @@ class Corpus(NamedTuple):
 
 
 def open_corpus(plan: Plan) -> Corpus:
-    recipe = plan.recipe
-    assert isinstance(recipe, LlamaRecipe)
+    recipe = cast(LlamaRecipe, plan.recipe)
     if plan.data is None:
         train, held_out = map(_as_bytes, packaged_chapters())
         return Corpus(train, held_out, "the data is the packaged text, not MLPerf's part of C4")

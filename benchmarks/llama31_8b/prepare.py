@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from trainmark.benchmarks.llama31_8b.recipe import LlamaRecipe
 from trainmark.benchmarks.llama31_8b.tokenizer import read_tokenizer
@@ -21,8 +21,7 @@ _BATCH_CHARACTERS = 4 * MEBIBYTE
 
 def prepare_data(plan: Plan, out: Path) -> dict[str, Any]:
     """Like MLPerf's own data, it has no token between documents."""
-    recipe = plan.recipe
-    assert isinstance(recipe, LlamaRecipe)
+    recipe = cast(LlamaRecipe, plan.recipe)
     if any(entry.name.endswith(".idx") for entry in visible_entries(out)):
         raise InputError(f"{out} already holds data. Choose another --out.")
     tokenizer = read_tokenizer(recipe.tokenizer)

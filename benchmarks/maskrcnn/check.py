@@ -3,7 +3,7 @@
 import io
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from PIL import ExifTags, Image
@@ -32,8 +32,7 @@ _UNUSUAL_CROWD_SHARE = 0.1
 
 
 def check_data(plan: Plan) -> dict[str, Any]:
-    recipe = plan.recipe
-    assert isinstance(recipe, MaskRcnnRecipe)
+    recipe = cast(MaskRcnnRecipe, plan.recipe)
     data, truth = open_dataset(plan.data, recipe.num_classes, True, (), recipe.crowds_are_instances)
     assert data.train is not None
     Scorer(truth.document, truth.name)

@@ -34,6 +34,8 @@ class MaskRcnnRecipe(Recipe):
 
     #: The network to train.
     model: Literal["maskrcnn-r50-fpn", "maskrcnn-quick"]
+    #: Set it to false to train from random weights, and not from the reference's backbone.
+    pretrained: Literal[False] | None = None
     #: The number of object categories.
     num_classes: PositiveInt
     #: Whether annotations with `iscrowd` are single objects, as CVAT exports painted masks.
@@ -125,6 +127,9 @@ class MaskRcnnRecipe(Recipe):
             decay_steps=decay_steps,
             training_steps=max(1, int(point.training_steps * stretch)),
         )
+
+    def _starts_pretrained(self) -> bool:
+        return self.pretrained is not False
 
     def _least_known_batch(self) -> int | None:
         return least_batch(self.reference_points)

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -25,8 +25,8 @@ class _Prediction(msgspec.Struct):
 
 
 def score_predictions(plan: Plan) -> dict[str, Any]:
-    path, recipe = plan.options.predictions, plan.recipe
-    assert path is not None and isinstance(recipe, MaskRcnnRecipe)  # noqa: PT018
+    path, recipe = plan.options.predictions, cast(MaskRcnnRecipe, plan.recipe)
+    assert path is not None
     truth = read_source(plan.data, "val", recipe.crowds_are_instances)
     predictions = _read_predictions(path, truth)
     _infer_missing_sizes(truth, predictions)

@@ -62,13 +62,10 @@ class MaskRcnn(Workload[MaskRcnnRecipe, Batch]):
         options, data = self.plan.options, self.plan.data
         if options.weights or options.quick or data is None or self.purpose == "measure":
             return options.weights
-        if found := self.plan.starting_weights:
+        if (found := self.plan.starting_weights) and self.recipe._starts_pretrained():
             self.note(f"Starting from {found}.")
             return found
-        self.note(
-            "No --weights: starting from a random backbone, from which the target is out of "
-            f"reach. Pass the reference's {_REFERENCE_BACKBONE}."
-        )
+        self.note("Starting from a random backbone.")
         return None
 
     def _load(self, model: Detector, pretrained: Pretrained, source: object) -> None:

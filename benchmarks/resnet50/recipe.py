@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
+from trainmark.benchmarks.resnet50.names import check_classifier
 from trainmark.config.recipe import (
     Epochs,
     Fraction,
@@ -53,6 +54,9 @@ class ImageRecipe(Recipe):
         if self.eval_resize < self.image_size:
             raise ValueError("eval_resize is smaller than image_size. Set both")
         return self
+
+    def _check_model(self) -> None:
+        check_classifier(self.model, self.image_size)
 
 
 class ResNetRecipe(ImageRecipe):

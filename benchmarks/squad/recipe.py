@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
+from trainmark.benchmarks.bert.architectures import QUICK, hub_name
 from trainmark.benchmarks.bert.recipe import EncoderRecipe
 from trainmark.config.recipe import Fraction, Schedule
 
@@ -65,6 +66,12 @@ class SquadRecipe(EncoderRecipe):
         if f1 is None or "targets" in settings or "targets.f1" in settings:
             return recipe
         return recipe.replace(targets={**recipe.targets, "f1": f1})
+
+    def _starts_pretrained(self) -> bool:
+        return self.pretrained and self.model != QUICK
+
+    def _weights_on_hub(self) -> str:
+        return hub_name(self.model)
 
     def schedule(self, train_samples: int) -> Schedule:
         total = self.steps_for(self.epochs * train_samples)

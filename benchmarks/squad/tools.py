@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from trainmark.benchmarks.squad import generated
 from trainmark.benchmarks.squad.dataset import QuestionSet, read_questions
@@ -10,13 +10,13 @@ from trainmark.benchmarks.squad.forms import LIMIT_BYTES, find_files
 from trainmark.benchmarks.squad.recipe import SquadRecipe
 from trainmark.benchmarks.squad.scoring import score
 from trainmark.config.plan import Plan
+from trainmark.data.published import PublishedFile, of_published_size
 from trainmark.errors import InputError, abridge
 from trainmark.files import read_json, write_json
 
 
 def check_has_data(plan: Plan) -> None:
-    recipe = plan.recipe
-    assert isinstance(recipe, SquadRecipe)
+    recipe = cast(SquadRecipe, plan.recipe)
     if not (plan.data or plan.options.quick or recipe.train_file or recipe.eval_file):
         raise InputError(
             "squad needs --data with its JSON files. "
@@ -25,17 +25,26 @@ def check_has_data(plan: Plan) -> None:
 
 
 def load_split(plan: Plan, split: str) -> QuestionSet:
-    assert isinstance(plan.recipe, SquadRecipe)
-    if named := plan.recipe.train_file if split == "train" else plan.recipe.eval_file:
-        return read_questions(Path(named))
-    if plan.data is None:
-        if not plan.options.quick:
-            check_has_data(plan)
-            raise InputError(
-                f"No {split} file is named. Add --data, or --set train_file and eval_file."
-            )
-        return generated.generated_questions(split)
-    return read_questions(*find_files(plan.data, split, plan.recipe.version))
+    if files := _files_of(plan, split):
+        return read_questions(*files)
+    if not plan.options.quick:
+        check_has_data(plan)
+        raise InputError(
+            f"No {split} file is named. Add --data, or --set train_file and eval_file."
+        )
+    return generated.generated_questions(split)
+
+
+def _files_of(plan: Plan, split: str) -> list[Path]:
+    recipe = cast(SquadRecipe, plan.recipe)
+    if named := recipe.train_file if split == "train" else recipe.eval_file:
+        return [Path(named)]
+    return find_files(plan.data, split, recipe.version) if plan.data else []
+
+
+def published_files(plan: Plan, looks_official: bool) -> list[PublishedFile]:
+    splits = ("train", "dev") if plan.evaluates else ("train",)
+    return of_published_size(plan, [file for split in splits for file in _files_of(plan, split)])
 
 
 def score_predictions(plan: Plan) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from trainmark.config.options import Options
 from trainmark.config.plan import Plan
 from trainmark.config.resolve import resolve
 from trainmark.config.resume import read_stored_plan, resolve_resumed
+from trainmark.config.starting_weights import absent_weights, is_refused_without_weights
 from trainmark.data.receipt import refuse_unfinished
 from trainmark.errors import InputError
 from trainmark.files import make_folder
@@ -35,7 +36,10 @@ def make_plan(benchmark: str | Path, options: Options) -> Plan:
 
 
 def run_plan(plan: Plan, command: list[str]) -> list[Result]:
+    check_model(plan)
     require_data(plan)
+    if (absence := absent_weights(plan)) and is_refused_without_weights(plan):
+        raise InputError(absence)
     if plan.options.tensorboard and not importlib.util.find_spec("tensorboard"):
         raise InputError("--tensorboard needs TensorBoard. Run: pip install tensorboard")
     return execute(Train(command), plan)
@@ -73,6 +77,12 @@ def _with_recipe_of_run(options: Options) -> Options:
                     settings={**kept, **options.settings},
                 )
     return options
+
+
+def check_model(plan: Plan) -> None:
+    """Refuse a model that cannot be trained. Weights may bring one that has no name."""
+    if plan.options.model or not plan.options.weights:
+        plan.recipe._check_model()
 
 
 def require_data(plan: Plan) -> None:

@@ -16,7 +16,7 @@ from trainmark.config.resolve import resolve
 from trainmark.data.staging import stage
 from trainmark.errors import InputError
 from trainmark.files import make_folder
-from trainmark.tasks.check import check_files
+from trainmark.tasks.check import complete_check
 from trainmark.tasks.fetch import Fetch
 from trainmark.wording import counted, format_bytes
 
@@ -91,8 +91,7 @@ def _prepare(plan: Plan) -> dict[str, Any]:
 def _check(plan: Plan) -> dict[str, Any]:
     check = api.benchmark_tool(plan, "check_data", "data check")
     api.require_data(plan)
-    own, shared = check(plan), check_files(plan)
-    return {**own, **shared, "problems": [*own.get("problems", []), *shared["problems"]]}
+    return complete_check(plan, check(plan))
 
 
 def _stage(plan: Plan) -> dict[str, Any]:

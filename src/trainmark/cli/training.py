@@ -1,19 +1,19 @@
 """`run`, `plan` and `evaluate`."""
 
 import argparse
-import textwrap
 from typing import get_args
 
 from trainmark import api
 from trainmark.cli.arguments import OPTIONS, Parser, options_of
 from trainmark.cli.command import Command, Output, table
 from trainmark.cli.emit import Launcher, launch_commands
+from trainmark.cli.obstacles import look_at_files
+from trainmark.cli.plan_text import alerts, describe_plan
 from trainmark.config.estimates import memory_gb, trial_minutes
 from trainmark.config.plan import Plan
-from trainmark.results.published import CITATION, PublishedTime, published_times
+from trainmark.results.published import PublishedTime, published_times
 from trainmark.results.result import Result
 from trainmark.wording import (
-    counted,
     describe_kernels,
     describe_share,
     describe_tokens,
@@ -101,41 +101,24 @@ def _configure_plan(parser: Parser) -> None:
 
 def _plan(arguments: argparse.Namespace) -> Output:
     plan = api.make_plan(arguments.benchmark, options_of(arguments))
+    api.check_model(plan)
     trials = arguments.runs or plan.benchmark.manifest.runs
-    memory, minutes = memory_gb(plan), trials * trial_minutes(plan)
-    values = plan.describe()
-    times = _published_for(plan)
-    values.update(memory_gb=memory, walltime_minutes=minutes)
-    values["published"] = [time._asdict() for time in times]
+    outlook, times = look_at_files(plan), _published_for(plan)
+    values = plan.describe() | {
+        "obstacles": outlook.obstacles,
+        "notes": [*(f"Warning: {warning}" for warning in outlook.warnings), *plan.notes],
+        "not_submittable_because": [
+            *outlook.not_submittable_because,
+            *plan.not_submittable_because,
+        ],
+        "memory_gb": memory_gb(plan),
+        "walltime_minutes": trials * trial_minutes(plan),
+        "published": [time._asdict() for time in times],
+    }
     if arguments.emit:
         commands = launch_commands(plan, arguments.emit, trials)
-        return Output(values | {"commands": commands}, commands, complaint=" ".join(plan.notes))
-    shown = (
-        "benchmark ruleset source reference nodes devices batch_size accumulation "
-        "global_batch_size scaling precision loader compile learning_rate warmup_steps "
-        "decay_steps max_steps"
-    )
-    settings = {
-        key: value
-        for key, value in values["recipe"].items()
-        if key not in shown.split()
-        and key not in ("reference_points", "engine")
-        and value is not None
-    }
-    rows = [
-        ("platform", plan.platform.name),
-        *((key, values[key]) for key in shown.split() if values[key] != ""),
-        ("kernels", plan.kernels),
-        ("memory", f"an estimated {memory:g} GB on each device" if memory else "not estimated"),
-        ("WALLTIME", f"{minutes} minutes, a generous estimate for {counted(trials, 'trial')}"),
-        *settings.items(),
-        *(("note", note) for note in plan.notes),
-        *(("not submittable", reason) for reason in plan.not_submittable_because),
-    ]
-    for time in times:
-        what = f"{time.minutes:,} minutes on {time.hardware}: {time.source}. {time.differs}"
-        rows.append(("published", what))
-    return Output(values, table(rows) + f"\n\n{textwrap.fill(CITATION, 100)}" * bool(times))
+        return Output(values | {"commands": commands}, commands, complaint=" ".join(alerts(values)))
+    return Output(values, describe_plan(plan, values, trials, times))
 
 
 def _published_for(plan: Plan) -> list[PublishedTime]:

@@ -67,6 +67,9 @@ class Manifest(Record):
     workload_class: str
     #: The function behind `trainmark data check`.
     check_data: str | None = None
+    #: The function that lists the files with a published checksum that a run reads. Without one,
+    #: they are the downloads that lie in `--data`, if those are used as they are.
+    published_files: str | None = None
     #: The function behind `trainmark data prepare`.
     prepare_data: str | None = None
     #: The function behind `trainmark evaluate --predictions`.

@@ -159,6 +159,17 @@ class Recipe(Record):
             )
         return tuple(map(self.steps_for, due))
 
+    def _check_model(self) -> None:
+        """Refuse a `model` that cannot be built, or cannot take this recipe's input."""
+
+    def _starts_pretrained(self) -> bool:
+        """Whether the target can be reached only from the manifest's `starting_weights`."""
+        return False
+
+    def _weights_on_hub(self) -> str | None:
+        """The name under which a run gets its starting weights, if the data has none."""
+        return None
+
     def _least_known_batch(self) -> int | None:
         """The least global batch at which this recipe is known to have converged."""
         return None

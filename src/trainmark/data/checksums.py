@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trainmark.config.downloads import Download
 from trainmark.files import MEBIBYTE
-from trainmark.observe.long_work import showing_progress
+from trainmark.observe.long_work import Report, showing_progress
 
 
 def difference(path: Path, published: Download) -> str | None:
@@ -16,10 +16,16 @@ def difference(path: Path, published: Download) -> str | None:
     if published.checksum is None:
         return None
     algorithm, _, wanted = published.checksum.partition(":")
-    digest = hashlib.new(algorithm, usedforsecurity=False)
-    with showing_progress(f"Verifying {path.name}") as report, path.open("rb") as file:
+    with showing_progress(f"Verifying {path.name}") as report:
+        found = checksum_of(path, algorithm, report).partition(":")[2]
+    return None if found == wanted else f"has the {algorithm} sum {found} instead of {wanted}"
+
+
+def checksum_of(path: Path, algorithm: str, report: Report) -> str:
+    """The algorithm, a colon and the digest, as `benchmark.toml` writes a checksum."""
+    digest, size = hashlib.new(algorithm, usedforsecurity=False), path.stat().st_size
+    with path.open("rb") as file:
         while block := file.read(4 * MEBIBYTE):
             digest.update(block)
             report(file.tell(), size)
-    found = digest.hexdigest()
-    return None if found == wanted else f"has the {algorithm} sum {found} instead of {wanted}"
+    return f"{algorithm}:{digest.hexdigest()}"

@@ -67,6 +67,9 @@ class Observer:
 
     def noted(self, message: str) -> None: ...
 
+    def departures_found(self, departures: tuple[str, ...]) -> None:
+        """After training, more was found that rules out the closed division. These are all."""
+
     def run_stopped(self, at: Moment, result: Result) -> None: ...
 
     def close(self) -> None: ...

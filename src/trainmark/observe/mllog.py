@@ -1,5 +1,6 @@
 """Writes `mllog.txt` through mlperf-logging."""
 
+import json
 import logging
 import re
 from pathlib import Path
@@ -9,10 +10,12 @@ from mlperf_logging.mllog.mllog import MLLogger
 
 from trainmark.config.plan import Plan
 from trainmark.config.rulesets import round_of
+from trainmark.files import replacing
 from trainmark.observe.events import Evaluated, Moment, Observer, RunStart
 from trainmark.results.logs import DEPARTURES_KEY, RULESET_KEY, TRAITS_KEY, line_for
 from trainmark.results.result import Result
 
+_TOKEN = ":::MLLOG "
 _PRECISION_NAMES = {"bf16": "bfloat16"}
 
 
@@ -21,19 +24,22 @@ class _StrictFileHandler(logging.FileHandler):
         raise  # a log with a line missing must not pass for a whole one
 
     def format(self, record: logging.LogRecord) -> str:
-        return line_for(record.getMessage().partition(":::MLLOG ")[2])
+        return line_for(record.getMessage().partition(_TOKEN)[2])
 
 
 class MLLog(Observer):
     def __init__(self, path: Path, plan: Plan) -> None:
-        self._plan = plan
-        self._handler = _StrictFileHandler(path, mode="w", encoding="utf-8", delay=True)
-        logger = logging.Logger("trainmark.mllog")
-        logger.addHandler(self._handler)
-        self._log = MLLogger(logger, root_dir=re.escape(str(Path(__file__).parents[2])))
+        self._path, self._plan = path, plan
+        self._open("w")
         self._block_epoch: float | None = None
         self._started = False
         self._ruleset = plan.benchmark.manifest.ruleset
+
+    def _open(self, mode: str) -> None:
+        self._handler = _StrictFileHandler(self._path, mode=mode, encoding="utf-8", delay=True)
+        logger = logging.Logger("trainmark.mllog")
+        logger.addHandler(self._handler)
+        self._log = MLLogger(logger, root_dir=re.escape(str(Path(__file__).parents[2])))
 
     def run_started(self, start: RunStart) -> None:
         """The division depends on the data, which may be read only once the clock runs.
@@ -109,6 +115,19 @@ class MLLog(Observer):
         self._log.end("eval_stop", metadata=epoch, time_ms=now)
         self._log.event("eval_accuracy", accuracy, metadata=epoch, time_ms=now)
         self._stop_block(evaluation.at)
+
+    def departures_found(self, departures: tuple[str, ...]) -> None:
+        """The rules allow one event for the division, so the opening events are corrected."""
+        corrections = {"submission_division": "open", DEPARTURES_KEY: list(departures)}
+        self._handler.close()
+        lines = []
+        for line in self._path.read_text(encoding="utf-8").splitlines():
+            event = json.loads(line.removeprefix(_TOKEN))
+            event["value"] = corrections.get(event["key"], event["value"])
+            lines.append(f"{line_for(json.dumps(event))}\n")
+        with replacing(self._path) as partial:
+            partial.write_text("".join(lines), encoding="utf-8")
+        self._open("a")
 
     def run_stopped(self, at: Moment, result: Result) -> None:
         if self._started:
