@@ -1,5 +1,6 @@
 """Converts MLPerf's TensorFlow 1 checkpoint, once, into a folder that `--weights` reads."""
 
+import glob
 import hashlib
 import re
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from trainmark.data.text.vocabulary import read_vocabulary
 from trainmark.errors import InputError
-from trainmark.files import replacing, write_json
+from trainmark.files import refuse_lfs_pointer, replacing, write_json
 from trainmark.models.companions import companion, companion_settings
 
 CHECKSUM_KEY = "tensors_sha256"
@@ -68,6 +69,9 @@ def _prefix(source: Path) -> Path:
             f"{prefix}.index does not exist. Name a TensorFlow checkpoint, such as "
             "model.ckpt-28252, or give --data to prepare text."
         )
+    for part in prefix.parent.glob(f"{glob.escape(prefix.name)}.*"):
+        if part.suffix == ".index" or part.suffix.startswith(".data-"):
+            refuse_lfs_pointer(part)
     return prefix
 
 

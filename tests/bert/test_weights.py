@@ -157,3 +157,10 @@ def test_fetching_leaves_shards_and_weights_that_a_run_takes(cli, tmp_path):
 def test_a_file_name_does_not_make_a_checkpoint_mlperfs(tmp_path):
     torch.save({"model": stock().state_dict()}, tmp_path / "model.ckpt-28252.pt")
     assert not read_pretrained(tmp_path / "model.ckpt-28252.pt").is_mlperf_checkpoint
+
+
+def test_a_checkpoint_that_git_lfs_has_not_pulled_is_called_a_pointer(cli, tmp_path):
+    (tmp_path / "model.ckpt.index").write_bytes(b"\0")
+    (tmp_path / "model.ckpt.data-00000-of-00001").write_text("version https://git-lfs.github.com")
+    ran = cli("data", "prepare", "bert", "--weights=./model.ckpt.index", "--out=made")
+    ran.refused("data-00000-of-00001 is a Git LFS pointer")
