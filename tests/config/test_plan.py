@@ -160,7 +160,7 @@ def test_detection_derives_a_config_for_the_visible_gpus(plan, monkeypatch):
         ("--set=learning_rate=8", None),
         ("--set=engine.zero=true", None),
         ("--set=engine.telemetry_interval_ms=100", None),
-        ("--set=engine.half_weights=true", "engine.half_weights is True"),
+        ("--set=engine.half_weights=true", "engine.half_weights is true"),
         ("--set=targets.top1=0.7", "targets is"),
         ("--set=image_size=160", "image_size is 160, not 224"),
         ("--set=weight_decay=3e-4", "power of two"),

@@ -47,6 +47,7 @@ def test_a_closed_package_carries_the_official_scaled_score(package, runs, nvidi
     assert (tmp_path / "out/Acme/results/CPU/resnet/scaling.json").exists()
 
 
+@pytest.mark.system
 def test_a_package_among_its_runs_is_not_scored_again(cli, runs, tmp_path):
     (runs / "system.toml").symlink_to(tmp_path / "not mounted")
     assert cli("package", runs, "--out", runs, "--org=Acme", "--division=open").code == 0
