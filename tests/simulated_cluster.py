@@ -14,6 +14,7 @@ from trainmark.results.acceptance.evidence import (
 )
 from trainmark.results.acceptance.judging import Terms, judge
 from trainmark.tasks.measure.accept.jobs import Request
+from trainmark.tasks.measure.accept.journal import Journal
 from trainmark.tasks.measure.accept.procedure import Procedure
 
 RATE, BANDWIDTH, REPEATS = 1000, 400, 5
@@ -34,11 +35,14 @@ class SimulatedCluster:
         #: By host and index.
         self.speeds, self.devices, self.readings, self.losses = {}, {}, {}, {}
         #: By host.
-        self.links, self.nodes, self.soaks = {}, {}, {}
+        self.links, self.nodes, self.soaks, self.uuids = {}, {}, {}, {}
         self.fails = lambda job: False
+        self.settings = {"model": "large"}
         self.rounds = []
 
-    def accept(self, benchmarks=("bert",), each=("gpu", "node", "pair"), soak_s=0, **terms):
+    def accept(
+        self, benchmarks=("bert",), each=("gpu", "node", "pair"), soak_s=0, journal=None, **terms
+    ):
         request = Request(
             options=Options(),
             benchmarks={name: name for name in benchmarks},
@@ -46,7 +50,8 @@ class SimulatedCluster:
             each=each,
             soak_s=soak_s,
         )
-        self.evidence = Procedure(request, Terms(**terms), self.hosts, self.run).carry_out()
+        run = Journal(journal, request, self.run).run if journal else self.run
+        self.evidence = Procedure(request, Terms(**terms), self.hosts, run).carry_out()
         return judge(self.evidence, Terms(**terms), ["trainmark", "accept"])
 
     def run(self, jobs, nodes):
@@ -64,7 +69,7 @@ class SimulatedCluster:
         if self.fails(job):
             return {"failure": "it hung"}
         if job.work == SURVEY:
-            return {"node": self._node(job.hosts[0])}
+            return {"node": self._node(job.hosts[0]), "gpu_uuids": self.uuids.get(job.hosts[0], ())}
         indices = range(self.gpus) if job.device is None else [job.device]
         places = [(host, index) for host in job.hosts for index in indices]
         link = min(self.links.get(host, 1) for host in job.hosts) if job.hosts[1:] else 1
@@ -82,7 +87,7 @@ class SimulatedCluster:
             "device_count": len(places),
         }
         values["readings"] = [self.readings.get(place, USUAL_READINGS) for place in places]
-        values |= {"settings": {"model": "large"}, "first_loss": self.losses.get(places[0], 7.0)}
+        values |= {"settings": self.settings, "first_loss": self.losses.get(places[0], 7.0)}
         if job.duration_s:
             values |= {"rates": [total] * 20, "rate_times_ms": range(0, 600_000, 30_000)}
             values |= self.soaks.get(job.hosts[0], {})
@@ -91,9 +96,8 @@ class SimulatedCluster:
     def _node(self, host):
         devices = [
             Device(
-                **HEALTHY | self.devices.get((host, index), {}),
+                **HEALTHY | {"serial": f"{host[4:]}-{index}"} | self.devices.get((host, index), {}),
                 index=index,
-                serial=f"{host[4:]}-{index}",
                 pci_address=f"0000:{index:02}:00.0",
             )
             for index in range(self.gpus)

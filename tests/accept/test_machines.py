@@ -64,16 +64,21 @@ def test_a_crowded_core_is_a_slow_device(tmp_path):
 
 
 @pytest.mark.alone
-def test_two_healthy_nodes_pass_and_go_on_after_a_requeue(slurm, tmp_path):
+def test_two_healthy_nodes_rehearse_and_go_on_after_a_requeue(slurm, tmp_path):
     (tmp_path / "my promise.toml").write_text("[toy]\nsamples_per_s_per_device = 100\n")
     out = submit(slurm, STEADY, "--soak=10s", "--expect", "my promise.toml")
     slurm.wait_for(lambda: list(out.glob("rounds/001_*")))
     slurm("scancel", "--batch", "--signal=USR1", slurm.job)
-    assert slurm.exit_code() == 0, slurm.output
+    assert slurm.exit_code() == 1, slurm.output
     assert "requeueing" in slurm.output
     assert slurm.output.count("Timing toy on 2 devices\n") == 1
     passed = {own["name"] for own in read(out)["checks"] if own["status"] == "passed"}
-    assert passed >= {"arithmetic", "toy loss", "soak", "promise: toy.samples_per_s_per_device"}
+    assert passed >= {"arithmetic", "toy loss", "soak", "toy on one device"}
+    statuses = {own["name"]: own["status"] for own in read(out)["checks"]}
+    assert {name: own for name, own in statuses.items() if own in ("failed", "inconclusive")} == {
+        "real models": "inconclusive",
+        "promise: toy.samples_per_s_per_device": "inconclusive",
+    }
     sizes = [(own["benchmark"], own["nodes"]) for own in read(out)["figures"]]
     assert sizes == [("toy", 1), ("toy", 2), ("all_reduce", 2)]
     assert not (tmp_path / "injected").exists()

@@ -92,6 +92,9 @@ def test_an_acceptance_opens_whole(release, cli):
     assert opened["verdict"] == release["verdict"]
     rows = cli("compare", "accepted", "accepted", "--json").json["rows"]
     assert {(row["benchmark"], row["ratio"]) for row in rows} >= {("bert", 1)}
+    assert cli("report", "accepted", "--out=again.html").code == 0
+    page = Path("again.html").read_text()
+    assert ("rehearsal" in page, "For the customer" in page) == (True, False)
 
 
 def test_prepared_data_is_checked_and_taken_as_finished(release, cli):

@@ -6,6 +6,7 @@ import shutil
 import pytest
 from scipy import stats
 
+from simulated_cluster import SimulatedCluster
 from support import TOY, shared_data
 from trainmark.results.comparison import Subject, compare_subjects
 
@@ -74,6 +75,82 @@ def test_unlike_things_are_refused(cli, measured, runs):
     cli("compare", old, runs).refused("throughput results", "runs", "one kind")
     cli("compare", old, measured("new", [1, 2], benchmark="bert")).refused("toy", "bert")
     cli("compare", old, "absent").refused("absent does not exist")
+
+
+def problems(ran):
+    return [(own["side"], own["benchmark"], own["status"]) for own in ran.json["problems"]]
+
+
+@pytest.mark.parametrize("broken", ["run_0", "run_*"], ids=["one", "all"])
+def test_diverged_and_unfinished_runs_are_listed_and_fail(cli, runs, tmp_path, broken):
+    shutil.copytree(runs, "new")
+    files = sorted(tmp_path.glob(f"new/{broken}/result.json"))
+    for file in files:
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"status": "diverged"}))
+    ran = cli("compare", runs, "new", "--json")
+    assert (ran.code, [own[2] for own in problems(ran)].count("diverged")) == (1, len(files))
+    assert "diverged" in cli("compare", runs, "new").out
+    files[0].unlink()
+    (files[0].parent / "mllog.txt").write_text("")
+    assert "unfinished" in cli("compare", runs, "new").out
+
+
+def test_runs_that_max_steps_cut_short_are_compared(cli, toy):
+    for out in ("old", "new"):
+        toy("--max-steps=3", "--out", out)
+    ran = cli("compare", "old", "new", "--json", "--tolerance=0.99")
+    assert (ran.code, len(ran.json["rows"]), problems(ran)) == (0, 1, [])
+
+
+def test_a_measurement_that_is_missing_or_ran_out_of_memory_is_listed(cli, measured, tmp_path):
+    for name in ("old", "new"):
+        measured(name, [100, 100])
+    measured("old", [100, 100], batch_size=999)
+    shape = {"device_count": 1, "batch_size": 999, "precision": "fp32"}
+    sweep = {"benchmark": "toy", "runs": [{"status": "failed", "message": "No memory.", **shape}]}
+    (tmp_path / "new/throughput_9.json").write_text(json.dumps(sweep))
+    ran = cli("compare", "old", "new", "--json")
+    assert (ran.code, [row["verdict"] for row in ran.json["rows"]]) == (1, ["same"])
+    assert problems(ran) == [("new", "toy", "failed"), ("new", "toy", "missing")]
+
+
+@pytest.mark.parametrize(
+    ("change", "is_other_work"),
+    [
+        ({"model": "squeezenet1_0"}, True),
+        ({"settings": {"image_size": 64}}, True),
+        ({"command": ["trainmark", "throughput", "--quick"]}, True),
+        ({"settings": {"engine.zero": True}}, False),
+    ],
+)
+def test_different_work_gets_no_verdict(cli, measured, change, is_other_work):
+    old, new = measured("old", [100, 100]), measured("new", [200, 200], **change)
+    ran = cli("compare", old, new, "--json")
+    outcome = ran.code, [row["verdict"] for row in ran.json["rows"]], problems(ran)
+    unlike, alike = (1, [], [("both", "toy", "different work")]), (0, ["faster"], [])
+    assert outcome == (unlike if is_other_work else alike)
+
+
+def test_runs_of_another_model_get_no_verdict(cli, runs, tmp_path):
+    shutil.copytree(runs / "run_0", "other")
+    file = tmp_path / "other/result.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"model": "squeezenet1_0"}))
+    ran = cli("compare", runs / "run_0", "other")
+    assert (ran.code, "different work" in ran.out, "verdict" in ran.out) == (1, True, False)
+
+
+def test_what_crashed_in_an_acceptance_is_listed(cli, tmp_path):
+    old, new = (SimulatedCluster(2, gpus=2, noise=0.003) for _ in range(2))
+    new.fails = lambda job: job.work == "resnet50" or len(job.hosts) > 1
+    for name, cluster in (("old", old), ("new", new)):
+        (tmp_path / name).mkdir()
+        stored = cluster.accept(("bert", "resnet50")).model_dump_json()
+        (tmp_path / name / "accept.json").write_text(stored)
+    ran = cli("compare", "old", "new", "--json")
+    assert ran.code == 1
+    assert {("new", "resnet50 on one device", "failed"), ("new", "bert", "missing")} <= {
+        *problems(ran)
+    }
 
 
 def test_a_report_takes_throughput_results(cli, measured, tmp_path):

@@ -29,7 +29,6 @@ def _configure(parser: Parser) -> None:
     add(
         "--each",
         type=_levels,
-        default=_LEVELS,
         metavar="gpu,node,pair",
         help="what to compare with its peers; pair includes the sweep (default: all)",
     )

@@ -2,13 +2,17 @@
 
 import argparse
 import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainmark.cli.arguments import Parser, share
 from trainmark.cli.command import Command, Output, table
 from trainmark.errors import InputError, abridge
 from trainmark.wording import format_rate
+
+if TYPE_CHECKING:
+    from trainmark.results.comparison import Row
 
 
 def _add_paths(parser: Parser, kinds: str = "run folders, mllog files, or folders of them") -> None:
@@ -159,7 +163,24 @@ def _configure_compare(parser: Parser) -> None:
 def _compare(arguments: argparse.Namespace) -> Output:
     from trainmark.results.subjects import compare_paths
 
-    rows = compare_paths(arguments.old, arguments.new, arguments.tolerance)
+    rows, problems = compare_paths(arguments.old, arguments.new, arguments.tolerance)
+    parts, complaints = _describe_rows(rows) if rows else [], []
+    if slower := dict.fromkeys(row.benchmark for row in rows if row.verdict == "slower"):
+        complaints.append(f"It has become slower at {abridge(slower)}.")
+    if problems:
+        parts.insert(0, table([("side", "what", "size", "problem", ""), *problems]))
+        listed = dict.fromkeys(f"{problem.benchmark} ({problem.status})" for problem in problems)
+        complaints.append(f"Not everything could be compared: {abridge(listed)}.")
+    values = {
+        "format_version": 1,
+        "tolerance": arguments.tolerance,
+        "rows": [row._asdict() for row in rows],
+        "problems": [problem._asdict() for problem in problems],
+    }
+    return Output(values, "\n\n".join(parts), int(bool(complaints)), " ".join(complaints))
+
+
+def _describe_rows(rows: Sequence["Row"]) -> list[str]:
     shown = [("benchmark", "size", "old", "new", "", "new/old", "95% range", "verdict")]
     shown += [
         (
@@ -172,14 +193,7 @@ def _compare(arguments: argparse.Namespace) -> Output:
     parts = [table(shown), table(("changed", own) for own in changes) or "No setting has changed."]
     if not all(row.spread_is_measured for row in rows):
         parts.append("One side has no repeats, so its spread is an estimate. Repeat it to be sure.")
-    slower = dict.fromkeys(row.benchmark for row in rows if row.verdict == "slower")
-    values = {"tolerance": arguments.tolerance, "rows": [row._asdict() for row in rows]}
-    return Output(
-        {"format_version": 1, **values},
-        "\n\n".join(parts),
-        int(bool(slower)),
-        f"It has become slower at {abridge(slower)}." if slower else "",
-    )
+    return parts
 
 
 COMMANDS = (

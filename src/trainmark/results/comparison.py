@@ -1,9 +1,9 @@
-"""Says whether a rate has changed by more than its noise and a tolerance."""
+"""Says whether a rate has changed by more than noise and a tolerance, and what has no match."""
 
 import math
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from scipy import special
@@ -14,6 +14,8 @@ from trainmark.results.likeness import differences
 _ASSUMED_SPREAD = 0.015
 _CONFIDENCE = 0.95
 Verdict = Literal["same", "faster", "slower", "inconclusive"]
+Side = Literal["old", "new", "both"]
+MISSING, DIFFERENT_WORK = "missing", "different work"
 
 
 class Subject(NamedTuple):
@@ -25,6 +27,8 @@ class Subject(NamedTuple):
     unit: str
     repeats: Sequence[float]
     traits: dict[str, str]
+    #: The traits that say what was computed. Rates are compared only if these agree.
+    work: Mapping[str, str] = {}
     #: How much the steps varied, as a share. It counts where there are no repeats.
     unsteadiness: float = 0
 
@@ -45,6 +49,17 @@ class Row(NamedTuple):
     spread_is_measured: bool
 
 
+class Problem(NamedTuple):
+    """Something that failed, or that could not be compared."""
+
+    side: Side
+    benchmark: str
+    size: str
+    #: `missing`, `different work`, or how a run ended, such as `diverged`.
+    status: str
+    detail: str
+
+
 def relative_error(repeats: Sequence[float]) -> float:
     if len(repeats) < 2:
         return _ASSUMED_SPREAD
@@ -55,13 +70,41 @@ def compare_subjects(
     old: Sequence[Subject], new: Sequence[Subject], tolerance: float, any_size: bool = False
 ) -> list[Row]:
     """With `any_size`, a benchmark that each side has only once is compared whatever its sizes."""
-    counts = Counter(own.benchmark for own in (*old, *new))
+    pairs = _pairs(old, new, any_size)
+    return [_row(before, after, tolerance) for before, after in pairs if before.work == after.work]
+
+
+def unmatched(
+    old: Sequence[Subject], new: Sequence[Subject], any_size: bool = False
+) -> Iterator[Problem]:
+    """All that `compare_subjects` gives no row for."""
+    pairs = _pairs(old, new, any_size)
+    for before, after in pairs:
+        if changes := _changes(before.work, after.work):
+            yield Problem("both", after.benchmark, after.size, DIFFERENT_WORK, "; ".join(changes))
+    for lone in (subject for subject in old if all(subject is not first for first, _ in pairs)):
+        yield Problem("new", lone.benchmark, lone.size, MISSING, "only the old side has it")
+    for lone in (subject for subject in new if all(subject is not last for _, last in pairs)):
+        yield Problem("old", lone.benchmark, lone.size, MISSING, "only the new side has it")
+
+
+def _pairs(
+    old: Sequence[Subject], new: Sequence[Subject], any_size: bool
+) -> list[tuple[Subject, Subject]]:
+    counts = Counter(subject.benchmark for subject in (*old, *new))
     return [
-        _row(before, after, tolerance)
+        (before, after)
         for before in old
         for after in new
         if (before.benchmark, before.unit) == (after.benchmark, after.unit)
         and (before.size == after.size or (any_size and counts[before.benchmark] == 2))
+    ]
+
+
+def _changes(old: Mapping[str, str], new: Mapping[str, str]) -> list[str]:
+    return [
+        f"{key}: {old.get(key, 'none')} -> {new.get(key, 'none')}"
+        for key in differences([old, new])
     ]
 
 
@@ -75,10 +118,6 @@ def _row(old: Subject, new: Subject, tolerance: float) -> Row:
         verdict = "faster"
     elif abs(ratio - 1) <= tolerance and low >= 1 - 2 * tolerance:
         verdict = "same"
-    changed = [
-        f"{key}: {old.traits.get(key, 'none')} -> {new.traits.get(key, 'none')}"
-        for key in differences([old.traits, new.traits])
-    ]
     is_measured = min(len(old.repeats), len(new.repeats)) > 1
     return Row(
         benchmark=new.benchmark,
@@ -90,7 +129,7 @@ def _row(old: Subject, new: Subject, tolerance: float) -> Row:
         low=low,
         high=high,
         verdict=verdict,
-        changed=changed,
+        changed=_changes(old.traits, new.traits),
         spread_is_measured=is_measured,
     )
 

@@ -14,6 +14,7 @@ from trainmark.wording import format_stored_value, format_value
 HOSTS = "hosts"
 _PLAN_KEYS = ("nodes", "devices", "batch_size", "accumulation", "precision", "loader", "compile")
 _OPTION_KEYS = ("workers", "profile", "clear_caches")
+_ALWAYS_FREE = {*ALWAYS_TUNABLE, "learning_rate", *(f"engine.{key}" for key in ENGINE_TUNABLE)}
 _LOGGED_SETTINGS = ("opt_", "global_batch", "gradient_accumulation", "model_bn_span", "division")
 
 
@@ -34,7 +35,7 @@ def own_traits(
     options, recipe = config["options"], dict(config["recipe"])
     recipe.pop("reference_points", None)
     recipe |= {f"engine.{key}": own for key, own in recipe.pop("engine", {}).items()}
-    free = {*ALWAYS_TUNABLE, "learning_rate", *(f"engine.{key}" for key in ENGINE_TUNABLE)}
+    free = set(_ALWAYS_FREE)
     if config.get("benchmark") in builtin_folders():
         recipe_class = find_benchmark(config["benchmark"]).recipe_class
         # Without a target, the length of the schedule is the work.
@@ -49,6 +50,13 @@ def own_traits(
     settings["kernels"] = options.get("kernels", "plain")
     (settings if recipe.get("targets") else work)["max_steps"] = options.get("max_steps")
     return Traits(_as_text(work), _as_text(settings), _as_text(_describe(system)))
+
+
+def work_among(benchmark: str, settings: Mapping[str, Any]) -> dict[str, str]:
+    """Of a measurement's settings, those that change what a step computes."""
+    is_builtin = benchmark in builtin_folders()
+    free = {*_ALWAYS_FREE, *(find_benchmark(benchmark).recipe_class.tunable if is_builtin else ())}
+    return _as_text({key: value for key, value in settings.items() if key not in free})
 
 
 def _describe(system: Mapping[str, Any]) -> dict[str, Any]:

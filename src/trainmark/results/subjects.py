@@ -1,62 +1,128 @@
 """Turns runs, `throughput` results or an acceptance into the rates that `compare` compares."""
 
 import statistics
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 from trainmark.errors import InputError, abridge
-from trainmark.results.acceptance.judging import subjects_of
-from trainmark.results.acceptance.verdicts import is_acceptance, read_acceptance
-from trainmark.results.comparison import Row, Subject, compare_subjects
+from trainmark.results.acceptance.baseline import subjects_of
+from trainmark.results.acceptance.verdicts import Acceptance, is_acceptance, read_acceptance
+from trainmark.results.comparison import Problem, Row, Side, Subject, compare_subjects, unmatched
 from trainmark.results.grouping import group_runs
 from trainmark.results.likeness import differences
 from trainmark.results.runs import Run, find_runs
 from trainmark.results.series import series_of
-from trainmark.results.throughputs import Timed, find_throughputs
+from trainmark.results.throughputs import Timed, find_failed_throughputs, find_throughputs, size_of
 
 #: A normal distribution's 90th percentile, and its median distance from the middle.
 _P90, _MAD = 1.2816, 0.6745
 
 
-def compare_paths(old: Path, new: Path, tolerance: float) -> list[Row]:
-    (old_kind, before), (new_kind, after) = _read_subjects(old), _read_subjects(new)
-    if old_kind != new_kind:
-        raise InputError(f"{old} holds {old_kind}, and {new} {new_kind}. Name two of one kind.")
-    if rows := compare_subjects(before, after, tolerance, any_size=not is_acceptance(old)):
-        return rows
-    raise InputError(
-        f"Nothing can be compared: {old} has {_listed(before)}, and {new} has {_listed(after)}. "
-        "Measure the same benchmark at the same size."
-    )
+class _Side(NamedTuple):
+    #: What kind of thing the path holds.
+    kind: str
+    subjects: list[Subject]
+    failures: list[Problem]
 
 
-def _listed(subjects: list[Subject]) -> str:
-    return abridge(f"{own.benchmark} ({own.size})" for own in subjects) or "no rate"
+def compare_paths(old: Path, new: Path, tolerance: float) -> tuple[list[Row], list[Problem]]:
+    before, after = _read_side(old, "old"), _read_side(new, "new")
+    if before.kind != after.kind:
+        raise InputError(
+            f"{old} holds {before.kind}, and {new} {after.kind}. Name two of one kind."
+        )
+    failures = [*before.failures, *after.failures]
+    if not (failures or _benchmarks(before) & _benchmarks(after)):
+        raise InputError(
+            f"Nothing can be compared: {old} has {abridge(sorted(_benchmarks(before)))}, and {new} "
+            f"has {abridge(sorted(_benchmarks(after)))}. Measure the same benchmark."
+        )
+    any_size = not is_acceptance(old)
+    rows = compare_subjects(before.subjects, after.subjects, tolerance, any_size)
+    return rows, [*failures, *unmatched(before.subjects, after.subjects, any_size)]
 
 
-def _read_subjects(path: Path) -> tuple[str, list[Subject]]:
-    """What kind of thing `path` holds, and its rates."""
+def _benchmarks(side: _Side) -> set[str]:
+    return {subject.benchmark for subject in side.subjects}
+
+
+def _read_side(path: Path, side: Side) -> _Side:
     if not path.exists():
         raise InputError(f"{path} does not exist. Name runs, throughput results or an acceptance.")
     if is_acceptance(path):
         acceptance = read_acceptance(path)
-        return "an acceptance", subjects_of(acceptance.figures, acceptance.nodes)
-    if timed := find_throughputs(path):
-        kind, subjects = "throughput results", _of_throughputs(timed)
+        subjects = subjects_of(acceptance.figures, acceptance.nodes)
+        return _Side("an acceptance", subjects, _failed_checks(acceptance, side))
+    timed, untimed = find_throughputs(path), find_failed_throughputs(path)
+    if timed or untimed:
+        failures = [
+            Problem(side, failed.benchmark, size_of(failed), failed.status, failed.message)
+            for failed in untimed
+        ]
+        found = _Side("throughput results", _of_throughputs(timed), failures)
     else:
-        groups = group_runs(find_runs([path]), pool=True)
-        kind, subjects = "runs", list(filter(None, map(_of_runs, groups)))
-    counts = Counter((own.benchmark, own.size) for own in subjects)
-    for (benchmark, size), count in counts.items():
-        if count > 1:
-            unlike = (
-                own.traits for own in subjects if (own.benchmark, own.size) == (benchmark, size)
-            )
+        found = _side_of_runs(find_runs([path]), side)
+    _refuse_unlike_sets(path, found.subjects)
+    return found
+
+
+def _refuse_unlike_sets(path: Path, subjects: list[Subject]) -> None:
+    by_size = defaultdict(list)
+    for subject in subjects:
+        by_size[subject.benchmark, subject.size].append(subject.traits)
+    for (benchmark, _), traits in by_size.items():
+        if len(traits) > 1:
             raise InputError(
-                f"{path} holds {count} sets of {benchmark} that differ in "
-                f"{', '.join(differences(unlike)) or 'their dates'}. Name one of them."
+                f"{path} holds {len(traits)} sets of {benchmark} that differ in "
+                f"{', '.join(differences(traits)) or 'their dates'}. Name one of them."
             )
-    return kind, subjects
+
+
+def _failed_checks(acceptance: Acceptance, side: Side) -> list[Problem]:
+    """One for each name, since a check may fail on thousands of devices."""
+    by_name = defaultdict(list)
+    for check in acceptance.checks:
+        if check.status == "failed":
+            by_name[check.name].append(check)
+    return [
+        Problem(side, name, abridge((check.where for check in same), 2), "failed", same[0].detail)
+        for name, same in by_name.items()
+    ]
+
+
+def _side_of_runs(runs: list[Run], side: Side) -> _Side:
+    subjects = [
+        _of_runs(sound)
+        for group in group_runs(runs, pool=True)
+        if (sound := [run for run in group if not _has_failed(run)])
+    ]
+    failures = [
+        Problem(side, _name(run), _size(run), run.flaw.replace("_", " "), _ending(run))
+        for run in filter(_has_failed, runs)
+    ]
+    return _Side("runs", subjects, failures)
+
+
+def _has_failed(run: Run) -> bool:
+    """A run that `--max-steps` has cut short did all that was asked of it."""
+    if not run.result:
+        return bool(run.flaw)
+    max_steps = run.config["options"].get("max_steps") if run.config else None
+    is_cut_short = run.result.status == "not_converged" and run.result.steps == max_steps
+    return not (run.result.status == "success" or is_cut_short)
+
+
+def _name(run: Run) -> str:
+    return run.result.benchmark if run.result else run.benchmark
+
+
+def _size(run: Run) -> str:
+    return size_of(run.result) if run.result else run.system_name
+
+
+def _ending(run: Run) -> str:
+    return f"{run.path.name}: {run.result.message}" if run.result else run.path.name
 
 
 def _of_throughputs(results: list[Timed]) -> list[Subject]:
@@ -76,30 +142,26 @@ def _of_throughputs(results: list[Timed]) -> list[Subject]:
                 f"{first.sample_unit}/s",
                 repeats,
                 first.traits,
+                first.work,
                 (times.get("p90", 1) / times.get("p50", 1) - 1) / _P90,
             )
         )
     return subjects
 
 
-def _of_runs(runs: list[Run]) -> Subject | None:
+def _of_runs(runs: list[Run]) -> Subject:
     first = runs[0]
-    if results := [run.result for run in runs if run.result and run.result.samples_per_s > 0]:
-        rates = [own.samples_per_s for own in results]
-        rate = sum(own.samples_trained for own in results) / sum(own.wall_s for own in results)
-        own = results[0]
-        size = f"{own.device_count} x {own.batch_size} in {own.precision}"
-        unit = f"{own.sample_unit}/s"
-        return Subject(
-            own.benchmark, size, rate, unit, rates, first.traits.merged, _unsteadiness(first)
-        )
+    traits, work = first.traits.merged, first.traits.work
+    if results := [run.result for run in runs if run.result]:
+        rates = [result.samples_per_s for result in results]
+        samples = sum(result.samples_trained for result in results)
+        rate = samples / sum(result.wall_s for result in results)
+        unit, unsteadiness = f"{results[0].sample_unit}/s", _unsteadiness(first)
+        return Subject(_name(first), _size(first), rate, unit, rates, traits, work, unsteadiness)
     # A bare log has no rate, but the inverse of its time is one.
-    if rates := [60 / run.minutes for run in runs if run.minutes]:
-        rate = statistics.harmonic_mean(rates)
-        return Subject(
-            first.benchmark, first.system_name, rate, "runs/hour", rates, first.traits.merged
-        )
-    return None
+    rates = [60 / run.minutes for run in runs if run.minutes]
+    rate = statistics.harmonic_mean(rates)
+    return Subject(_name(first), _size(first), rate, "runs/hour", rates, traits, work)
 
 
 def _unsteadiness(run: Run) -> float:

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, PositiveFloat
+from pydantic import ConfigDict, Field, PositiveFloat
 
 from trainmark.config.launcher import compress_hosts
+from trainmark.config.record import Record
 from trainmark.files import MEBIBYTE, read_json_masked, visible_entries
+from trainmark.results.likeness import work_among
 from trainmark.results.result import Result
 
 _LIMIT_BYTES = 256 * MEBIBYTE
@@ -30,7 +32,16 @@ class Timed(Result):
 
     @property
     def size(self) -> str:
-        return f"{self.device_count} x {self.batch_size} in {self.precision}"
+        return size_of(self)
+
+    @property
+    def work(self) -> dict[str, str]:
+        """The traits that say what was computed."""
+        what = {
+            "model": self.model + " (quick recipe)" * ("--quick" in self.command),
+            "data": (self.data or {}).get("fingerprint"),
+        }
+        return work_among(self.benchmark, self.settings | what)
 
     @property
     def traits(self) -> dict[str, str]:
@@ -46,17 +57,53 @@ class Timed(Result):
         return {key: str(value) for key, value in values.items() if value is not None}
 
 
+class Untimed(Record):
+    """A measurement that ran out of memory, diverged or was stopped."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    benchmark: str
+    status: str
+    message: str
+    device_count: int
+    batch_size: int
+    precision: str
+
+
+def size_of(result: Result | Untimed) -> str:
+    return f"{result.device_count} x {result.batch_size} in {result.precision}"
+
+
 def find_throughputs(path: Path) -> list[Timed]:
     """Those that succeeded, in the file or anywhere in the folder."""
-    found = []
+    return [
+        Timed.parse(entry, file)
+        for file, entry in _entries(path)
+        if entry.get("status") == "success" and entry.get("steps")
+    ]
+
+
+def find_failed_throughputs(path: Path) -> list[Untimed]:
+    return [
+        Untimed.parse(entry, file)
+        for file, entry in _entries(path)
+        if entry.get("status") != "success"
+    ]
+
+
+def _entries(path: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
     for file in _files(path, 0):
         values = read_json_masked(file, _LIMIT_BYTES)
-        results = values.get("runs", [values]) if isinstance(values, dict) else []
-        for own in results if isinstance(results, list) else []:
-            is_timed = isinstance(own, dict) and "repeat_samples_per_s" in own
-            if is_timed and own.get("status") == "success" and own.get("steps"):
-                found.append(Timed.parse(own, file))
-    return found
+        entries = values.get("runs", [values]) if isinstance(values, dict) else []
+        for entry in entries if isinstance(entries, list) else []:
+            if isinstance(entry, dict) and _is_measurement(entry):
+                yield file, {"benchmark": values.get("benchmark"), **entry}
+
+
+def _is_measurement(entry: dict[str, Any]) -> bool:
+    # A batch of a sweep that did not fit has its shape, and no times.
+    did_not_fit = {"status", "batch_size"} <= entry.keys() and "wall_s" not in entry
+    return did_not_fit or "repeat_samples_per_s" in entry
 
 
 def _files(path: Path, depth: int) -> Iterator[Path]:

@@ -1,9 +1,10 @@
 """What `accept` has read and measured. A reading that could not be taken is `None`."""
 
+import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
-from typing import Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from pydantic import Field
 
@@ -16,6 +17,13 @@ Level = Literal["survey", "gpu", "node", "pair", "cross", "sweep", "soak"]
 SURVEY, ALL_REDUCE = "survey", "all_reduce"
 #: Among a measurement's settings, where it was not of the benchmark's own model.
 OTHER_MODEL = "other model"
+#: The message for which an all-reduce's bandwidth is promised.
+FULL_MESSAGE_BYTES = 1 << 30
+#: These move while the hardware stays the same.
+_DEVICE_HEALTH = {
+    *("ecc_corrected", "ecc_uncorrected", "remapped_rows", "awaits_remapping"),
+    *("remapping_failed", "multiplies_correctly", "seeded_outcomes"),
+}
 
 
 class Device(Record):
@@ -67,6 +75,13 @@ class Node(Record):
     def kind(self) -> tuple[int, str]:
         return len(self.devices), ", ".join(sorted({own.name for own in self.devices}))
 
+    @property
+    def configuration(self) -> dict[str, Any]:
+        """What is installed and how it is set, without the counters of errors."""
+        counters = {"devices": {"__all__": _DEVICE_HEALTH}, "ports": {"__all__": {"link_errors"}}}
+        # The kernel reserves a little more or less memory at each boot.
+        return self.model_dump(exclude=counters) | {"memory_gb": round(self.memory_gb)}
+
 
 class Readings(Record):
     """One GPU's medians under load."""
@@ -100,6 +115,8 @@ class Measurement(Record):
     failure: str = ""
     ended_ms: int = 0
     node: Node | None = None
+    #: Of a survey. They tell GPUs apart that have no serial number.
+    gpu_uuids: tuple[str, ...] = ()
     #: For each repeat: samples a second in total, or an all-reduce's bus bandwidth in GB/s.
     rates: tuple[float, ...] = ()
     rate_times_ms: tuple[int, ...] = ()
@@ -160,12 +177,13 @@ class Evidence:
 
     @property
     def usual_node(self) -> Node | None:
-        """Of the commonest kind. GPUs come first, as a node that lost them looks like a CPU."""
+        """Has the commonest model of device, and as many as the best sizeable group has."""
         nodes = list(self.nodes.values())
-        counts = Counter(node.kind for node in nodes)
-        return max(
-            nodes, key=lambda own: (not own.is_cpu, counts[own.kind], own.kind), default=None
-        )
+        # A node that has lost its GPUs looks like a CPU.
+        nodes = [node for node in nodes if not node.is_cpu] or nodes
+        model = commonest(node.kind[1] for node in nodes)
+        count = best_of_many(len(node.devices) for node in nodes if node.kind[1] == model)
+        return next((node for node in nodes if node.kind == (count, model)), None)
 
     @property
     def like_hosts(self) -> list[str]:
@@ -176,6 +194,17 @@ class Evidence:
             for host, node in self.nodes.items()
             if usual and node.kind == usual.kind and len(node.devices) >= (node.wanted_devices or 1)
         ]
+
+
+def sizeable(members: int, share: float = 0.1) -> int:
+    """How many of `members` may set the standard for all. Among more than five, one may not."""
+    return 1 if members <= 5 else max(2, math.ceil(share * members))
+
+
+def best_of_many(values: Iterable[Value | None]) -> Value | None:
+    """The greatest known value that a sizeable group reaches, however many fall short of it."""
+    known: list[Any] = [value for value in values if value is not None]
+    return sorted(known)[-sizeable(len(known))] if known else None
 
 
 def commonest(values: Iterable[Value | None]) -> Value | None:

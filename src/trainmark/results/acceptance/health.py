@@ -10,6 +10,7 @@ from trainmark.results.acceptance.evidence import (
     Evidence,
     Member,
     Node,
+    best_of_many,
     commonest,
 )
 from trainmark.results.acceptance.verdicts import Check, Finding, Status
@@ -77,7 +78,7 @@ def _presence(evidence: Evidence) -> Iterator[Check]:
 
 def _usual_device(devices: Sequence[Device]) -> Device:
     keys = ("pcie_width", "pcie_generation", "nvlinks_up", "power_limit_w")
-    values = {key: commonest(getattr(own, key) for own in devices) for key in keys}
+    values = {key: best_of_many(getattr(own, key) for own in devices) for key in keys}
     return Device.model_validate({"index": 0, "name": "", **values})
 
 
@@ -162,7 +163,8 @@ def _ports(evidence: Evidence, nodes: dict[str, Node]) -> Iterator[Check]:
         )
         for host, node in nodes.items()
     }
-    usual = commonest(active.values()) or ()
+    best = best_of_many((sum(rates), rates) for rates in active.values())
+    usual = best[1] if best else ()
     for host, node in nodes.items():
         found = _describe_rates(active[host])
         idle = [f"{own.name} is {own.state}" for own in node.ports if own.state != "ACTIVE"]

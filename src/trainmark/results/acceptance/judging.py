@@ -6,14 +6,15 @@ from dataclasses import dataclass, field
 
 from trainmark.config.launcher import compress_hosts
 from trainmark.results.acceptance.arithmetic import arithmetic_checks
+from trainmark.results.acceptance.baseline import baseline_checks
+from trainmark.results.acceptance.coverage import model_checks, speed_checks
 from trainmark.results.acceptance.evidence import Evidence, Level, Node
-from trainmark.results.acceptance.health import health_checks, versions_of
-from trainmark.results.acceptance.promises import Expectations, baseline_checks, promise_checks
+from trainmark.results.acceptance.health import health_checks
+from trainmark.results.acceptance.promises import Expectations, Extent, promise_checks
 from trainmark.results.acceptance.scaling import figures_of, sweep_checks
 from trainmark.results.acceptance.soak import lowest_curve, soak_checks
 from trainmark.results.acceptance.speed import Race
-from trainmark.results.acceptance.verdicts import Acceptance, Check, Figure, Suspect
-from trainmark.results.comparison import Subject, compare_subjects
+from trainmark.results.acceptance.verdicts import Acceptance, Check, Suspect, rehearsal_reasons
 
 PEER_LEVELS: tuple[Level, ...] = ("gpu", "node", "pair")
 _TOLERANCE, _LOOSE_TOLERANCE = 0.05, 0.15
@@ -26,6 +27,11 @@ class Terms:
     expected: Expectations = field(default_factory=Expectations)
     baseline: Acceptance | None = None
     quick: bool = False
+    #: The keys of the recipes that the user changed.
+    changed_keys: tuple[str, ...] = ()
+    #: What the user asked for by name. A default may leave out what the cluster cannot do.
+    named_benchmarks: tuple[str, ...] = ()
+    wants_pairs: bool = False
 
     def tolerance(self, evidence: Evidence) -> float:
         """CPUs also serve the operating system, and they set the pace of a GPU's quick models."""
@@ -36,20 +42,34 @@ class Terms:
 
 def judge(evidence: Evidence, terms: Terms, command: Sequence[str] = ()) -> Acceptance:
     tolerance, figures = terms.tolerance(evidence), figures_of(evidence)
-    checks = [*promise_checks(terms.expected, figures, tolerance)]
-    if earlier := terms.baseline:
-        old, new = subjects_of(earlier.figures, earlier.nodes), subjects_of(figures, evidence.nodes)
-        checks += baseline_checks(compare_subjects(old, new, tolerance))
-    checks += [*health_checks(evidence), *arithmetic_checks(evidence)]
-    for level in PEER_LEVELS:
-        for work in evidence.works(level):
-            checks += Race(evidence, level, work, tolerance).checks()
-    checks += [*sweep_checks(evidence), *soak_checks(evidence, tolerance)]
+    rehearsal_because = rehearsal_reasons(terms.quick, terms.changed_keys, evidence.nodes)
+    node = evidence.usual_node
+    whole = Extent(len(evidence.hosts), len(node.devices) if node else 0)
+    of_terms = [*promise_checks(terms.expected, figures, tolerance, whole, bool(rehearsal_because))]
+    if terms.baseline:
+        of_terms += baseline_checks(terms.baseline, figures, evidence.nodes, tolerance)
+    of_peers = [
+        check
+        for level in PEER_LEVELS
+        for work in evidence.works(level)
+        for check in Race(evidence, level, work, tolerance).checks()
+    ]
+    checks = [
+        *model_checks(rehearsal_because, figures, terms.named_benchmarks),
+        *speed_checks([*of_terms, *of_peers], figures, terms.wants_pairs),
+        *of_terms,
+        *health_checks(evidence),
+        *arithmetic_checks(evidence),
+        *of_peers,
+        *sweep_checks(evidence),
+        *soak_checks(evidence, tolerance),
+    ]
 
     statuses, suspects = {check.status for check in checks}, _suspects(checks, evidence.nodes)
-    unsure = "inconclusive" in statuses or not figures
+    is_unsure = "inconclusive" in statuses
     return Acceptance(
-        verdict="fail" if "failed" in statuses else "inconclusive" if unsure else "pass",
+        verdict="fail" if "failed" in statuses else "inconclusive" if is_unsure else "pass",
+        rehearsal_because=rehearsal_because,
         ended_ms=max(own.ended_ms for own in evidence.measurements),
         tolerance=tolerance,
         suspects=tuple(suspects),
@@ -94,16 +114,3 @@ def _suspects(checks: list[Check], nodes: dict[str, Node]) -> list[Suspect]:
             )
         )
     return sorted(suspects, key=lambda own: own.ratio or 0)
-
-
-def subjects_of(figures: Sequence[Figure], nodes: dict[str, Node]) -> list[Subject]:
-    values: dict[str, set[str]] = defaultdict(set)
-    for node in nodes.values():
-        for name, value in {"device": node.kind[1], **versions_of(node)}.items():
-            values[name].add(value)
-    system = {name: ", ".join(sorted(own)) for name, own in values.items()}
-    system["hosts"] = compress_hosts(nodes)
-    return [
-        Subject(own.benchmark, own.size, own.rate, own.unit, own.repeats, system | own.settings)
-        for own in figures
-    ]

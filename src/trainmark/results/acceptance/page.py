@@ -19,6 +19,7 @@ def acceptance_page(acceptance: Acceptance) -> str:
     return html_page(
         "acceptance.html",
         verdict=acceptance.verdict,
+        is_rehearsal=bool(acceptance.rehearsal_because),
         headline=tables.headline(acceptance),
         sentences=tables.sentences(acceptance),
         exclude=acceptance.exclude,

@@ -2,10 +2,12 @@
 
 import math
 import statistics
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
 from scipy import special
+
+from trainmark.results.acceptance.evidence import sizeable
 
 Key = TypeVar("Key", bound=Hashable)
 MOST_ATTEMPTS = 5
@@ -16,14 +18,22 @@ _MUST_FIND = 1.6
 _CLEARING_ERRORS = 3.2
 #: From this many members on, their differences in one attempt give a first idea of the noise.
 _CROWD = 8
+#: A group sets the standard if it has this share of the members, and leads by this many
+#: tolerances. Like devices differ a little, so a smaller group needs a clearer lead.
+_LEADING_GROUPS = ((0.2, 1), (0.1, 2))
+#: Chance gives no member a lead of this many tolerances, so all the others may be slow.
+_UNEXPLAINED_LEAD = 4
 _MAD_TO_DEVIATION, _ERROR_OF_MEDIAN = 1.4826, 1.2533
 
 
+#: A member that is `unsure` or far `ahead` calls for another attempt, if any is left.
+Verdict = Literal["fine", "slow", "unsure", "ahead"]
+
+
 class Standing(NamedTuple):
-    #: Its rate over that of the median member.
+    #: Its rate over the median of the best sizeable group.
     ratio: float
-    #: An `unsure` member calls for another attempt, if any is left.
-    verdict: Literal["fine", "slow", "unsure"]
+    verdict: Verdict
     #: The standard error of the ratio.
     noise: float
 
@@ -38,16 +48,18 @@ def standings(
     if not history:
         return {}
     centres = {key: _centre(values) for key, values in history.items()}
-    usual = statistics.median_high(centres.values())
+    usual = _standard(centres.values(), tolerance)
     deviation, freedom = _noise(attempts, history)
     certain = -float(special.stdtrit(freedom, _FALSE_ALARM / len(history)))
-    limit, must_find = math.log1p(-tolerance), math.log1p(-min(0.9, _MUST_FIND * tolerance))
+    limit, must_find = _log_gap(tolerance), _log_gap(_MUST_FIND * tolerance)
 
     def judged(key: Key) -> Standing:
         gap, count = centres[key] - usual, len(history[key])
         error = deviation / math.sqrt(count)
-        verdict: Literal["fine", "slow", "unsure"] = "unsure"
-        if gap >= limit:
+        verdict: Verdict = "unsure"
+        if -gap < _log_gap(_UNEXPLAINED_LEAD * tolerance):
+            verdict = "ahead"
+        elif gap >= limit:
             is_clear = gap - _CLEARING_ERRORS * error > must_find
             verdict = "fine" if is_clear or (is_last and 2 * error < tolerance) else "unsure"
         elif count > 1 and sorted(history[key])[count // 2] - usual < limit / 2:
@@ -57,6 +69,21 @@ def standings(
         return Standing(math.exp(gap), verdict, error)
 
     return {key: judged(key) for key in history}
+
+
+def _log_gap(shortfall: float) -> float:
+    """The logarithm of a ratio that falls short of 1 by this share."""
+    return math.log1p(-min(0.9, shortfall))
+
+
+def _standard(centres: Collection[float], tolerance: float) -> float:
+    """The median of all, unless a sizeable group is clearly faster; then that group's median."""
+    standard = statistics.median_high(centres)
+    for share, tolerances in _LEADING_GROUPS:
+        gap, least = _log_gap(tolerances * tolerance), sizeable(len(centres), share)
+        while len(leaders := [centre for centre in centres if standard - centre < gap]) >= least:
+            standard = statistics.median_low(leaders)
+    return standard
 
 
 def _relative_log_rates(

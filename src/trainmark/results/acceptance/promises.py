@@ -1,23 +1,22 @@
-"""Holds the measured figures against a vendor's promises, and against an earlier acceptance."""
+"""Holds the measured figures against a vendor's promises."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
 from trainmark.config.record import Record
 from trainmark.errors import InputError, suggest
 from trainmark.files import read_toml
-from trainmark.results.acceptance.evidence import ALL_REDUCE, OTHER_MODEL
+from trainmark.results.acceptance.evidence import ALL_REDUCE, FULL_MESSAGE_BYTES, OTHER_MODEL
 from trainmark.results.acceptance.verdicts import WHOLE_CLUSTER, Check, Figure, Finding, Status
-from trainmark.results.comparison import Row, relative_error
+from trainmark.results.comparison import relative_error
 from trainmark.wording import format_rate
 
-PROMISE, BASELINE = "promise", "baseline"
+PROMISE = "promise"
 _Positive = Annotated[float, Field(gt=0, strict=True)]
-_BY_VERDICT: dict[str, Status] = {"slower": "failed", "inconclusive": "inconclusive"}
 
 
 class _Top(Record):
@@ -38,6 +37,12 @@ class Expectations:
     tolerance: float | None = None
     #: By benchmark, then by key.
     promised: dict[str, dict[str, float]] = field(default_factory=dict)
+
+
+class Extent(NamedTuple):
+    nodes: int
+    #: On each node.
+    devices: int
 
 
 def read_expectations(path: Path, benchmarks: Collection[str]) -> Expectations:
@@ -64,38 +69,56 @@ def read_expectations(path: Path, benchmarks: Collection[str]) -> Expectations:
 
 
 def promise_checks(
-    expected: Expectations, figures: Sequence[Figure], tolerance: float
+    expected: Expectations,
+    figures: Sequence[Figure],
+    tolerance: float,
+    whole: Extent,
+    is_rehearsal: bool,
 ) -> Iterator[Check]:
     for benchmark, table in expected.promised.items():
-        sizes = [own for own in figures if own.benchmark == benchmark]
+        sizes = [figure for figure in figures if figure.benchmark == benchmark]
         for key, promised in table.items():
             name = f"{PROMISE}: {benchmark}.{key}"
-            figure, measured = _measured(key, sizes)
-            if figure is None or measured is None:
+            wanted = whole._replace(nodes=1) if key == "samples_per_s_per_device" else whole
+            reached = [figure for figure in sizes if figure.nodes <= wanted.nodes]
+            if not reached or (measured := _measured(key, reached[-1])) is None:
                 missing = Finding("inconclusive", f"{promised:g} was promised, but not measured")
                 yield missing.on(name, WHOLE_CLUSTER)
                 continue
-            ratio, status = measured / promised, _status(measured / promised, figure, tolerance)
+            figure = reached[-1]
             detail = f"promised {promised:g}, measured {format_rate(measured)} on {figure.size}"
             if model := figure.settings.get("model"):
                 detail += f", with {model}"
-            if OTHER_MODEL in figure.settings:
-                status, detail = "inconclusive", f"{detail}, which is not the benchmark's model"
-            yield Finding(status, detail).on(name, WHOLE_CLUSTER, value=measured, ratio=ratio)
+            if shortfalls := _shortfalls(figure, wanted, is_rehearsal):
+                # It gets no ratio, since a share of the promise would be read as a result.
+                unjudged = f"{detail}; not judged, since {' and '.join(shortfalls)}"
+                yield Finding("inconclusive", unjudged).on(name, WHOLE_CLUSTER)
+                continue
+            ratio = measured / promised
+            finding = Finding(_status(ratio, figure, tolerance), detail)
+            yield finding.on(name, WHOLE_CLUSTER, value=measured, ratio=ratio)
 
 
-def _measured(key: str, sizes: list[Figure]) -> tuple[Figure | None, float | None]:
-    if key == "samples_per_s_per_device":
-        sizes = [own for own in sizes if own.nodes == 1]
-    if not sizes:
-        return None, None
-    largest = sizes[-1]
+def _measured(key: str, figure: Figure) -> float | None:
     values = {
-        "samples_per_s_per_device": largest.rate / largest.device_count,
-        "scaling_efficiency": largest.scaling_efficiency,
-        "bus_gb_per_s": largest.rate,
+        "samples_per_s_per_device": figure.rate / figure.device_count,
+        "scaling_efficiency": figure.scaling_efficiency,
+        "bus_gb_per_s": figure.rate,
     }
-    return largest, values[key]
+    return values[key]
+
+
+def _shortfalls(figure: Figure, wanted: Extent, is_rehearsal: bool) -> list[str]:
+    """How the measurement falls short of what a promise is about."""
+    message_bytes = max(figure.bandwidths, default=FULL_MESSAGE_BYTES)
+    is_smaller = figure.device_count < wanted.nodes * wanted.devices
+    reasons = {
+        "this is a rehearsal": is_rehearsal,
+        "that is not the benchmark's model": OTHER_MODEL in figure.settings,
+        f"the promise is for {wanted.nodes} x {wanted.devices} devices": is_smaller,
+        "the messages were smaller than 1 GiB": message_bytes < FULL_MESSAGE_BYTES,
+    }
+    return [reason for reason, applies in reasons.items() if applies]
 
 
 def _status(ratio: float, figure: Figure, tolerance: float) -> Status:
@@ -103,16 +126,3 @@ def _status(ratio: float, figure: Figure, tolerance: float) -> Status:
         return "passed"
     is_sure = ratio * (1 + 3 * relative_error(figure.repeats)) < 1
     return "failed" if is_sure else "inconclusive"
-
-
-def baseline_checks(rows: Sequence[Row]) -> Iterator[Check]:
-    if not rows:
-        nothing = Finding("inconclusive", "it has no benchmark in common at the same size")
-        yield nothing.on(BASELINE, WHOLE_CLUSTER)
-    for row in rows:
-        detail = f"earlier {format_rate(row.old)}, now {format_rate(row.new)} {row.unit}"
-        if row.changed:
-            detail += f"; changed: {'; '.join(row.changed)}"
-        finding = Finding(_BY_VERDICT.get(row.verdict, "passed"), detail)
-        name = f"{BASELINE}: {row.benchmark} on {row.size}"
-        yield finding.on(name, WHOLE_CLUSTER, value=row.new, unit=row.unit, ratio=row.ratio)

@@ -37,7 +37,10 @@ class Race:
         for own in evidence.of(level, work):
             attempts[own.attempt] |= {} if own.failure else {own.member: own.rates}
         self.standings = standings(list(attempts.values()), self.tolerance)
-        self.usual_rate = statistics.median_high([own.rate for own in self._done] or [0.0])
+        slow = self.slow
+        #: What explains a slow member is sought against these, which may be a minority.
+        self._healthy = [done for done in self._done if done.member not in slow]
+        self.usual_rate = statistics.median_high([done.rate for done in self._healthy] or [0.0])
         self.broken = {
             member for member in self._tries if len(self._failures(member)) >= FAILURES_ALLOWED
         }
@@ -52,7 +55,11 @@ class Race:
 
     @property
     def undecided(self) -> set[Member]:
-        unsure = {member for member, own in self.standings.items() if own.verdict == "unsure"}
+        unsure = {
+            member
+            for member, standing in self.standings.items()
+            if standing.verdict in ("unsure", "ahead")
+        }
         just_failed = {member for member, own in self._tries.items() if own[-1].failure}
         return (unsure | just_failed) - self.broken
 
@@ -68,7 +75,8 @@ class Race:
             failure = next(iter(self._tries.values()))[-1].failure
             yield Finding("failed", f"it ran on no member: {failure}").on(name, WHOLE_CLUSTER)
             return
-        usual = _usual_readings(self._done), commonest(own.tuned_kernels for own in self._done)
+        kernels = commonest(done.tuned_kernels for done in self._healthy)
+        usual = _usual_readings(self._healthy), kernels
         for member, tries in self._tries.items():
             standing, done = self.standings.get(member), [own for own in tries if not own.failure]
             finding = self._finding(member, standing, done, *usual)
@@ -109,7 +117,10 @@ class Race:
             cause, sign = self._likely_cause(done[-1], usual, kernels or ())
             return Finding("failed", f"{detail}; {sign}", cause)
         if standing.verdict == "unsure":
-            return Finding("inconclusive", f"{detail}, but the noise is {standing.noise:.1%}")
+            noise = f"but the noise is {standing.noise:.1%}; repeat it on otherwise idle nodes"
+            return Finding("inconclusive", f"{detail}, {noise}")
+        if standing.verdict == "ahead":
+            return Finding("inconclusive", f"{detail}, so nearly all the others may be slow")
         if failures:
             return Finding("warning", f"{detail}, but it failed once: {failures[0]}")
         return Finding("passed", detail)

@@ -5,42 +5,60 @@ from collections import Counter, defaultdict
 
 from trainmark.config.launcher import compress_hosts
 from trainmark.errors import abridge
+from trainmark.results.acceptance.baseline import BASELINE
+from trainmark.results.acceptance.coverage import REAL_MODELS
 from trainmark.results.acceptance.evidence import ALL_REDUCE, OTHER_MODEL, Node
 from trainmark.results.acceptance.health import versions_of
-from trainmark.results.acceptance.promises import BASELINE, PROMISE
+from trainmark.results.acceptance.promises import PROMISE
 from trainmark.results.acceptance.verdicts import Acceptance, Check, Figure, Status
 from trainmark.results.formats import Table
 from trainmark.wording import counted, format_moment, format_rate
 
-_MOST_ROWS = 40
+_MOST_ROWS, _MOST_REASONS = 40, 3
 _STATUSES: tuple[Status, ...] = ("passed", "failed", "inconclusive", "warning", "not checked")
 _HEADLINES = {"pass": "Passed", "fail": "Failed", "inconclusive": "Inconclusive"}
 
 
 def headline(acceptance: Acceptance) -> str:
-    return f"{_HEADLINES[acceptance.verdict]}, {format_moment(acceptance.ended_ms)}"
+    verdict = _HEADLINES[acceptance.verdict] + " rehearsal" * bool(acceptance.rehearsal_because)
+    return f"{verdict}, {format_moment(acceptance.ended_ms)}"
 
 
 def sentences(acceptance: Acceptance) -> list[str]:
+    """What stands under the headline, with the reasons for the verdict first."""
     devices = Counter(own.name for node in acceptance.nodes.values() for own in node.devices)
     found = ", ".join(f"{count:,} x {name}" for name, count in devices.items()) or "no device"
     counts = Counter(check.status for check in acceptance.checks)
     tally = ", ".join(f"{counts[status]:,} {status}" for status in _STATUSES if counts[status])
     lines = [
+        *reasons(acceptance),
         f"It covers {counted(len(acceptance.hosts), 'node')}, with {found}.",
         f"Checks: {tally}. The tolerance is {100 * acceptance.tolerance:g}%.",
     ]
     if skipped := [own.name for own in acceptance.checks if own.status == "not checked"]:
         lines.append(f"Not checked everywhere: {abridge(dict.fromkeys(skipped), 12)}.")
-    if not any(map(_is_promise, acceptance.checks)):
-        has_peers = any(check.ratio for check in acceptance.checks if check.name != "soak")
-        lines.append(
-            "No figure was promised, so the devices were held only against each other."
-            if has_peers
-            else "Speed was not judged, as there was no peer, promise or baseline."
-        )
-    if acceptance.verdict == "inconclusive":
-        lines.append("Nothing failed for certain. Repeat it while the nodes are otherwise idle.")
+    has_peers = any(check.ratio for check in acceptance.checks if check.name != "soak")
+    if has_peers and not any(map(_is_promise, acceptance.checks)):
+        lines.append("No figure was promised, so the devices were held only against each other.")
+    return lines
+
+
+def reasons(acceptance: Acceptance) -> list[str]:
+    """Why it is no pass: a sentence for each of the first checks that decided it."""
+    lines = []
+    if because := acceptance.rehearsal_because:
+        lines.append(f"A rehearsal cannot pass and is not to be signed: {'; '.join(because)}.")
+    deciding = "failed" if acceptance.verdict == "fail" else "inconclusive"
+    by_name: dict[str, list[Check]] = defaultdict(list)
+    for check in acceptance.checks:
+        if check.status == deciding and check.name != REAL_MODELS:
+            by_name[check.name].append(check)
+    for first, *others in list(by_name.values())[:_MOST_REASONS]:
+        place = f" ({first.where}{f', and {len(others):,} more' * bool(others)})"
+        name = first.name + place * bool(first.hosts)
+        lines.append(f"{deciding.capitalize()}: {name}: {first.detail.rstrip('.')}.")
+    if rest := list(by_name)[_MOST_REASONS:]:
+        lines.append(f"Also {deciding}: {abridge(rest)}.")
     return lines
 
 

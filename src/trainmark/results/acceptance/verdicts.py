@@ -1,12 +1,13 @@
 """The contents of `accept.json`."""
 
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from pydantic import Field
 
 from trainmark.config.record import Record
-from trainmark.errors import InputError
+from trainmark.errors import InputError, abridge
 from trainmark.files import MEBIBYTE, read_json
 from trainmark.results.acceptance.evidence import Level, Member, Node
 
@@ -97,6 +98,8 @@ class Figure(Record):
 class Acceptance(Record):
     format_version: int = FORMAT_VERSION
     verdict: Literal["pass", "fail", "inconclusive"]
+    #: Empty unless it was a rehearsal, which never passes and is not signed.
+    rehearsal_because: tuple[str, ...] = ()
     ended_ms: int
     tolerance: float
     suspects: tuple[Suspect, ...]
@@ -111,6 +114,19 @@ class Acceptance(Record):
     command: tuple[str, ...]
 
 
+def rehearsal_reasons(
+    quick: bool, changed_keys: Collection[str], nodes: Mapping[str, Node]
+) -> tuple[str, ...]:
+    """Why the work was not that which vendors quote. Empty for a real acceptance."""
+    has_no_gpu = bool(nodes) and all(node.is_cpu for node in nodes.values())
+    reasons = {
+        "--quick trains small stand-in models": quick,
+        "it ran on no GPU, so it trained small stand-in models": has_no_gpu and not quick,
+        f"the recipes were changed ({abridge(changed_keys)})": bool(changed_keys),
+    }
+    return tuple(reason for reason, applies in reasons.items() if applies)
+
+
 def is_acceptance(path: Path) -> bool:
     return path.name == ACCEPTANCE_FILE or (path / ACCEPTANCE_FILE).exists()
 
@@ -123,4 +139,12 @@ def read_acceptance(path: Path) -> Acceptance:
     version = values.get("format_version") if isinstance(values, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(f"{file} was written by a newer trainmark. Upgrade to read it.")
-    return Acceptance.parse(values, file)
+    acceptance = Acceptance.parse(values, file)
+    return acceptance if "rehearsal_because" in values else _marked_if_rehearsal(acceptance)
+
+
+def _marked_if_rehearsal(acceptance: Acceptance) -> Acceptance:
+    """Version 0.1.0 did not mark rehearsals, but its command shows them."""
+    options = {word.partition("=")[0] for word in acceptance.command}
+    reasons = rehearsal_reasons("--quick" in options, options & {"--set"}, acceptance.nodes)
+    return acceptance.replace(rehearsal_because=reasons)

@@ -13,6 +13,8 @@ from trainmark.results.acceptance.verdicts import ACCEPTANCE_FILE, Acceptance, C
 from trainmark.results.formats import csv_text, write_text
 
 REPORT_FILE = "report.html"
+#: All that is written beside `accept.json`.
+SUMMARY_FILES = (REPORT_FILE, "checks.csv", "inventory.csv", "junit.xml", "metrics.prom")
 _CHECK_COLUMNS = ("name", "status", "hosts", "device", "value", "unit", "ratio", "cause", "detail")
 _DEVICE_COLUMNS = ("host", "index", "name", "serial", "pci_address", "firmware", "driver")
 _JUNIT_RESULTS = {"failed": Failure, "inconclusive": Error, "not checked": Skipped}

@@ -14,7 +14,7 @@ from trainmark.tasks.measure import probes
 from trainmark.tasks.measure.accept.error_watch import ErrorWatch
 from trainmark.tasks.measure.accept.jobs import Job, Request
 from trainmark.tasks.measure.accept.plans import plan_for
-from trainmark.tasks.measure.accept.survey import survey
+from trainmark.tasks.measure.accept.survey import gpu_uuids, survey
 from trainmark.tasks.measure.doctor import check_fabric
 from trainmark.tasks.measure.sweep import Pace, Variant
 from trainmark.tasks.measure.throughput import time_variants
@@ -34,7 +34,8 @@ def measure(request: Request, job: Job, placement: Placement) -> Measurement:
     locator = request.benchmarks.get(job.work) or request.benchmarks[request.heaviest]
     plan = plan_for(locator, request.options, placement.nodes, placement.local_size)
     if job.work == SURVEY:
-        return job.measurement(node=survey(plan, request.options.devices))
+        node = survey(plan, request.options.devices)
+        return job.measurement(node=node, gpu_uuids=gpu_uuids(node))
     with join(plan, placement) as ranks:
         if job.work == ALL_REDUCE:
             values = _all_reduce(ranks)

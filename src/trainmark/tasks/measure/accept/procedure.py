@@ -126,6 +126,8 @@ class Procedure:
         hosts = self._healthy_hosts()
         smallest = 4 if self._evidence.of("pair", work) else 2
         sizes = {*(2**power for power in range(len(hosts).bit_length())), len(hosts)}
+        earlier = self._terms.baseline.figures if self._terms.baseline else ()
+        sizes |= {figure.nodes for figure in earlier if figure.nodes <= len(hosts)}
         for members in side_by_side([size for size in sizes if size >= smallest], hosts):
             self._run_twice_at_most("sweep", work, members)
 

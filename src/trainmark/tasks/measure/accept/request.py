@@ -1,16 +1,18 @@
 """Checks what the user asked for, before anything runs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from trainmark.config.benchmarks import Benchmark, builtin_folders, find_benchmark
 from trainmark.config.hardware import usable_cores
 from trainmark.config.options import Options
+from trainmark.config.platforms import find_platform
 from trainmark.errors import InputError
 from trainmark.results.acceptance.evidence import ALL_REDUCE, SURVEY, Level
-from trainmark.results.acceptance.judging import Terms
+from trainmark.results.acceptance.judging import PEER_LEVELS, Terms
 from trainmark.results.acceptance.promises import Expectations, read_expectations
-from trainmark.results.acceptance.verdicts import read_acceptance
+from trainmark.results.acceptance.verdicts import Acceptance, read_acceptance
+from trainmark.results.likeness import work_among
 from trainmark.tasks.measure.accept.jobs import Request
 from trainmark.tasks.measure.accept.plans import is_cpu, plan_for
 
@@ -18,7 +20,7 @@ from trainmark.tasks.measure.accept.plans import is_cpu, plan_for
 def read_request(
     options: Options,
     names: Sequence[str] | None,
-    each: Sequence[Level],
+    each: Sequence[Level] | None,
     soak_s: float,
     expect: Path | None,
     baseline: Path | None,
@@ -27,7 +29,8 @@ def read_request(
     chosen = [find_benchmark(name) for name in names or ()]
     known = {*builtin_folders(), *(own.name for own in chosen)}
     expected = read_expectations(expect, known) if expect else Expectations()
-    benchmarks = {own.name: own for own in chosen or _default_benchmarks(expected)}
+    earlier = read_acceptance(baseline) if baseline else None
+    benchmarks = {own.name: own for own in chosen or _default_benchmarks(expected, earlier)}
     for name in expected.promised.keys() - {*benchmarks, ALL_REDUCE}:
         raise InputError(f"{expect}: [{name}] would not be measured. Add it to --benchmarks.")
     for name in benchmarks.keys() & {SURVEY, ALL_REDUCE}:
@@ -46,12 +49,33 @@ def read_request(
         options=options.replace(out=options.out.absolute()),
         benchmarks={name: own.locator for name, own in benchmarks.items()},
         heaviest=heaviest.name,
-        each=tuple(each),
+        each=tuple(each or PEER_LEVELS),
         soak_s=soak_s,
     )
-    return request, Terms(expected, read_acceptance(baseline) if baseline else None, options.quick)
+    terms = Terms(
+        expected=expected,
+        baseline=earlier,
+        quick=options.quick,
+        changed_keys=_changed_keys(options, benchmarks.values()),
+        named_benchmarks=tuple(benchmark.name for benchmark in chosen),
+        wants_pairs="pair" in (each or ()),
+    )
+    return request, terms
 
 
-def _default_benchmarks(expected: Expectations) -> list[Benchmark]:
+def _default_benchmarks(expected: Expectations, baseline: Acceptance | None) -> list[Benchmark]:
+    """Those of MLPerf, and any other that a promise or the baseline has."""
+    earlier = baseline.figures if baseline else ()
+    wanted = {*expected.promised, *(figure.benchmark for figure in earlier)}
     builtin = map(find_benchmark, builtin_folders())
-    return [own for own in builtin if own.manifest.mlperf_name or own.name in expected.promised]
+    return [found for found in builtin if found.manifest.mlperf_name or found.name in wanted]
+
+
+def _changed_keys(options: Options, benchmarks: Iterable[Benchmark]) -> tuple[str, ...]:
+    """By `--set`, or by a platform's file where it changes the work."""
+    keys = list(options.settings)
+    if options.platform:
+        for benchmark in benchmarks:
+            _, config = find_platform(options.platform, benchmark)
+            keys += work_among(benchmark.name, config.recipe)
+    return tuple(dict.fromkeys(keys))

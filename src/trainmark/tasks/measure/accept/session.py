@@ -14,10 +14,10 @@ from trainmark.claims import Claim
 from trainmark.cluster.signals import StopRequest, handling_stop_signals
 from trainmark.config.launcher import Placement, expand_hosts
 from trainmark.errors import InputError, RunError, StoppedError
-from trainmark.files import make_folder
+from trainmark.files import make_folder, refuse_to_replace
 from trainmark.results.acceptance.judging import Terms, judge
 from trainmark.results.acceptance.verdicts import ACCEPTANCE_FILE, Acceptance
-from trainmark.results.acceptance.writing import write_acceptance
+from trainmark.results.acceptance.writing import SUMMARY_FILES, write_acceptance
 from trainmark.tasks.measure.accept.agent import Agent
 from trainmark.tasks.measure.accept.fleet import Fleet
 from trainmark.tasks.measure.accept.jobs import Request
@@ -27,6 +27,8 @@ from trainmark.tasks.measure.accept.procedure import Procedure
 from trainmark.tasks.measure.accept.progress import showing_progress
 
 _ROUNDS_FOLDER = "rounds"
+#: Marks the summaries as this acceptance's, should it be killed while it writes them.
+_WRITING_MARK = "rounds/judged"
 
 
 @contextmanager
@@ -90,12 +92,20 @@ def _accept(
     with Claim(out):
         if (out / ACCEPTANCE_FILE).exists():
             raise InputError(f"{out} holds an acceptance that has ended. Choose another --out.")
+        _refuse_foreign_files(out)
         run = showing_progress(partial(fleet.run, request, limit_s))
         journal = Journal(out / _ROUNDS_FOLDER, request, run)
         evidence = Procedure(request, terms, fleet.hosts, journal.run).carry_out()
         acceptance = judge(evidence, terms, command)
+        _refuse_foreign_files(out)
+        (out / _WRITING_MARK).touch()
         write_acceptance(acceptance, out)
     return acceptance
+
+
+def _refuse_foreign_files(out: Path) -> None:
+    if not (out / _WRITING_MARK).exists():
+        refuse_to_replace(out / name for name in SUMMARY_FILES)
 
 
 def _node_names(placement: Placement) -> list[str]:

@@ -41,6 +41,11 @@ def survey(plan: Plan, asked: int | None) -> Node:
     )
 
 
+def gpu_uuids(node: Node) -> tuple[str, ...]:
+    gpus = () if node.is_cpu else node.devices
+    return tuple(str(torch.cuda.get_device_properties(gpu.index).uuid) for gpu in gpus)
+
+
 def _cpu_shares(count: int, processor: str) -> list[Device]:
     if count > (owned := len(os.sched_getaffinity(0))):
         raise InputError(f"It has {counted(owned, 'core')} for {count} devices. Lower --devices.")
