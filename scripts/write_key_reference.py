@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from trainmark.config.benchmarks import Manifest, Memory, builtin_folders, find_benchmark
+from trainmark.config.benchmarks import Disk, Manifest, Memory, builtin_folders, find_benchmark
 from trainmark.config.downloads import Download
 from trainmark.config.platforms import Platform, PlatformConfig
 from trainmark.config.recipe import EngineSettings, Recipe
@@ -33,6 +33,7 @@ A config says how one benchmark runs on one platform. It is a `[benchmarks.NAME]
 platform file, or `configs/PLATFORM.toml` in the benchmark's folder."""
 MANIFEST = "[Adding a benchmark](adding-a-benchmark.md) shows a whole file."
 MEMORY = "These describe 16-bit training, and decide the batch on hardware that has no config."
+DISK = "`plan` and `doctor` go by these sizes. A run measures its own model."
 DOWNLOADS = "Each `[[downloads]]` table describes one file."
 _LONGEST_VALUE = 40
 
@@ -104,6 +105,7 @@ def page() -> str:
         section("### Configs", CONFIG, PlatformConfig),
         section("## benchmark.toml", MANIFEST, Manifest),
         section("### Memory", MEMORY, Memory),
+        section("### Disk", DISK, Disk),
         section("### Downloads", DOWNLOADS, Download),
     ]
     return "\n".join(sections)

@@ -37,6 +37,7 @@ _PASTERS = 12
 
 class MaskRcnn(Workload[MaskRcnnRecipe, Batch]):
     _tunable = Tunable(operators=True, compile=True)
+    _output_files = ("bbox.json", "segm.json")
     _results: dict[str, Results] | None = None
 
     def build_model(self) -> nn.Module:

@@ -29,6 +29,7 @@ _BETAS = (0.9, 0.95)
 
 class Spark(Workload[SparkRecipe, Batch]):
     _tunable = Tunable(operators=True, layout=True, compile=True, has_collectives=True)
+    _output_files = ("appendix.json", "reconstructions.png", "pretrain_log.txt")
     _log: records.PretrainLog | None = None
     _picture: Image.Image | None = None
     #: At the end of the current step.

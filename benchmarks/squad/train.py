@@ -46,6 +46,7 @@ _MEDIAN_LENGTH, _LENGTH_SPREAD = 162, 0.36
 
 class Squad(Workload[SquadRecipe, Batch]):
     _tunable = Tunable(operators=True, compile=True, compiles_by_layer=True)
+    _output_files = ("predictions.json", "nbest_predictions.json", "null_odds.json")
     _foreign_tokenizer: Any = None
     _answers: dict[str, Answer] | None = None
 

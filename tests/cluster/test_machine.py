@@ -88,9 +88,24 @@ def test_doctor_gives_each_fault_its_fix(cli, monkeypatch):
     fixes = {
         item["check"]: item["fix"] for item in ran.json["findings"] if item["status"] == "failed"
     }
-    assert (ran.code, list(fixes)) == (1, ["shared memory", "disk", "data"])
+    assert (ran.code, list(fixes)) == (1, ["shared memory", "data", "disk"])
     assert "--ipc=host" in fixes["shared memory"]
     assert "needs 1 GPU" in cli("doctor", "--platform=P100").err
+
+
+def test_doctor_wants_room_for_the_benchmarks_real_checkpoints(cli, monkeypatch):
+    """Llama has 8.03 billion weights, and a checkpoint 12 bytes for each."""
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=150e9))
+    monkeypatch.setattr("trainmark.tasks.measure.doctor._check_arithmetic", lambda *_: [])
+
+    def disk(*words):
+        ran = cli("doctor", *words, "--loader=torch", "--json")
+        (finding,) = [item for item in ran.json["findings"] if item["check"] == "disk"]
+        return ran.code, finding["status"], finding["detail"].partition("checkpoints of ")[2]
+
+    assert disk("llama31_8b", "--runs=1") == (1, "failed", "llama31_8b (192.7 GB)")
+    assert disk("--precision=bf16") == (0, "warning", "llama31_8b (337.3 GB)")
+    assert disk("bert") == (0, "ok", "")
 
 
 def test_a_slow_member_is_named():

@@ -6,6 +6,9 @@ from contextlib import suppress
 from trainmark import api
 from trainmark.cli.arguments import Parser, options_of
 from trainmark.cli.command import Command, Output, save_on_main, table
+from trainmark.config.benchmarks import builtin_folders, find_benchmark
+from trainmark.config.record import Precision
+from trainmark.config.room import known_footprint, peak_bytes
 from trainmark.errors import InputError, RunError
 from trainmark.tasks.definitions import Doctor
 from trainmark.tasks.job import execute
@@ -14,16 +17,29 @@ from trainmark.wording import counted
 
 
 def _configure(parser: Parser) -> None:
-    parser.add_options(
-        ["platform", "nodes", "devices", "precision", "loader", "data", "out", "json"]
+    parser.add_argument(
+        "benchmark", nargs="?", metavar="BENCH", help="fail unless --out has room for its runs"
     )
+    parser.add_options(
+        ["platform", "nodes", "devices", "precision", "loader", "data", "out", "runs", "json"]
+    )
+
+
+def _disk_needs(named: str | None, runs: int | None, precision: Precision) -> dict[str, int]:
+    """Of the full recipes: the named benchmark's, or else each one's."""
+    needs = {}
+    for benchmark in map(find_benchmark, [named] if named else builtin_folders()):
+        if footprint := known_footprint(benchmark, benchmark.recipe(quick=False), precision):
+            needs[benchmark.name] = peak_bytes(footprint, runs or benchmark.manifest.runs)
+    return needs
 
 
 def _perform(arguments: argparse.Namespace) -> Output:
     # Only the plan's hardware is used, so any benchmark serves.
     plan = api.make_plan("resnet50", options_of(arguments, quick=True))
+    needs = _disk_needs(arguments.benchmark, arguments.runs, plan.base_precision)
     try:
-        findings = execute(Doctor(), plan)
+        findings = execute(Doctor(needs, are_planned=bool(arguments.benchmark)), plan)
     except (InputError, RunError) as error:
         findings = [Finding("start", "failed", "", "the ranks could not start", str(error))]
     failed = [finding for finding in findings if finding.status == "failed"]

@@ -7,6 +7,7 @@ from typing import Any
 from trainmark.cli.command import table
 from trainmark.config.plan import Plan
 from trainmark.config.starting_weights import needs_starting_weights, usual_place
+from trainmark.config.step_limit import LIMIT_IN_WORDS
 from trainmark.results.published import CITATION, PublishedTime
 from trainmark.wording import counted, format_value
 
@@ -101,14 +102,29 @@ def _training(plan: Plan, values: dict[str, Any]) -> Rows:
         ("learning rate", f"{plan.recipe.learning_rate:g}"),
         ("warm-up", counted(values["warmup_steps"], "step")),
         ("decay", decay_text),
-        ("length", f"at most {counted(values['max_steps'], 'step')}"),
+        ("length", _length(plan, values["max_steps"])),
+        ("checkpoints", _checkpoints(plan)),
     ]
 
 
+def _length(plan: Plan, max_steps: int) -> str:
+    length = f"at most {counted(max_steps, 'step')}"
+    is_limited = plan.step_limit(plan.recipe.train_samples)
+    return f"{length}, which is {LIMIT_IN_WORDS}" if is_limited else length
+
+
+def _checkpoints(plan: Plan) -> str:
+    minutes, steps = plan.recipe.engine.checkpoint_minutes, plan.options.checkpoint_every
+    occasions = [f"every {counted(steps, 'step')}"] if steps else []
+    occasions += [f"{minutes:g} minutes after the last"] if minutes else []
+    return ", ".join([*occasions, "on a signal"])
+
+
 def _estimates(values: dict[str, Any], trials: int) -> Rows:
-    memory, minutes = values["memory_gb"], values["walltime_minutes"]
+    memory, disk, minutes = values["memory_gb"], values["disk_gb"], values["walltime_minutes"]
     return [
         ("memory", f"an estimated {memory:g} GB on each device" if memory else "not estimated"),
+        ("disk", f"{disk:g} GB for {counted(trials, 'trial')}" if disk else "not estimated"),
         ("WALLTIME", f"{minutes} minutes, a generous estimate for {counted(trials, 'trial')}"),
     ]
 

@@ -11,6 +11,7 @@ from trainmark.cli.obstacles import look_at_files
 from trainmark.cli.plan_text import alerts, describe_plan
 from trainmark.config.estimates import memory_gb, trial_minutes
 from trainmark.config.plan import Plan
+from trainmark.config.room import disk_gb
 from trainmark.results.published import PublishedTime, published_times
 from trainmark.results.result import Result
 from trainmark.wording import (
@@ -112,6 +113,7 @@ def _plan(arguments: argparse.Namespace) -> Output:
             *plan.not_submittable_because,
         ],
         "memory_gb": memory_gb(plan),
+        "disk_gb": disk_gb(plan, trials),
         "walltime_minutes": trials * trial_minutes(plan),
         "published": [time._asdict() for time in times],
     }

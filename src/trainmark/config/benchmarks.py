@@ -38,6 +38,15 @@ class Memory(Record):
     per_sample_gb: NonNegativeFloat = 0
 
 
+class Disk(Record):
+    """What the full recipe's own model takes on the disk, for `plan` and `doctor`."""
+
+    #: One checkpoint, with the optimizer's state.
+    checkpoint_gb: NonNegativeFloat
+    #: The final weights.
+    weights_gb: NonNegativeFloat
+
+
 class Manifest(Record):
     """The contents of `benchmark.toml`."""
 
@@ -101,6 +110,8 @@ class Manifest(Record):
     pass_cost_samples: NonNegativeFloat = 0
     #: An estimate of GPU memory, with the keys of the next table.
     memory: Memory = Memory()
+    #: The sizes of what a run writes, with the keys listed under disk.
+    disk: Disk | None = None
     #: The values of the full recipe.
     recipe: dict[str, Any]
     #: The values that `--quick` changes.

@@ -13,6 +13,7 @@ from trainmark.config.platforms import Platform
 from trainmark.config.recipe import Recipe, Schedule
 from trainmark.config.record import KernelMode, Loader, Precision, Record, Scaling, Source
 from trainmark.config.sharded_recipe import ShardedRecipe
+from trainmark.config.step_limit import step_limit
 
 FORMAT_VERSION = 1
 
@@ -103,7 +104,12 @@ class Plan(Record):
         return next((path for path in paths if path.exists()), None)
 
     def schedule(self, train_samples: int) -> Schedule:
-        return self.recipe.schedule(train_samples).cut(self.options.max_steps)
+        last_step = self.options.max_steps or self.step_limit(train_samples)
+        return self.recipe.schedule(train_samples).cut(last_step)
+
+    def step_limit(self, train_samples: int) -> int | None:
+        """Where a run that has missed its target is given up, if before its schedule ends."""
+        return step_limit(self.benchmark, self.recipe, self.options, train_samples)
 
     def meets_targets(self, metrics: Mapping[str, float]) -> bool:
         # A recipe's own `meets_targets` may take only the metrics.

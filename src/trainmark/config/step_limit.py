@@ -5,8 +5,9 @@ from trainmark.config.convergence import reference_steps
 from trainmark.config.options import Options
 from trainmark.config.recipe import Recipe
 
-#: No run of MLPerf's references needed half as many times its point's mean.
-TIMES_THE_REFERENCE = 3
+#: Of its mean. That leaves twice the steps that its slowest run took.
+_TIMES_THE_REFERENCE = 3
+LIMIT_IN_WORDS = f"about {_TIMES_THE_REFERENCE} times what MLPerf's reference needs"
 #: Whoever sets one of these has said how long to train.
 _LENGTH_KEYS = {"training_steps", "epochs"}
 
@@ -26,7 +27,7 @@ def step_limit(
     if needed is None:
         return None
     schedule = recipe.schedule(train_samples)
-    late = (step for step in schedule.evaluation_steps if step >= TIMES_THE_REFERENCE * needed)
+    late = (step for step in schedule.evaluation_steps if step >= _TIMES_THE_REFERENCE * needed)
     limit = next(late, schedule.max_steps)
     return limit if limit < schedule.max_steps else None
 

@@ -66,6 +66,8 @@ class Workload(ABC, Generic[RecipeT, BatchT]):
 
     _tunable = Tunable()
     _layout = torch.channels_last
+    #: What it may write into `output_folder`. A user's file of such a name is kept from harm.
+    _output_files: tuple[str, ...] = ()
 
     def __init__(self, plan: Plan, ranks: Ranks, seed: int) -> None:
         self.plan = plan

@@ -183,3 +183,11 @@ def write_weights(
     header = {"format": "pt", "format_version": str(FORMAT_VERSION), **(metadata or {})}
     with replacing(path) as partial:
         partial.write_bytes(safetensors.torch.save(plain, header))
+
+
+def were_written_by_trainmark(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return "format_version" in (file.metadata() or {})
+    except (OSError, safetensors.SafetensorError):
+        return False

@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -71,7 +72,7 @@ class RunFolder:
         """Room that is given back when the run ends, so that a full disk still takes its result."""
         return self.path / ".reserve"
 
-    def reopen(self, step: int, evaluated_step: int) -> None:
+    def reopen(self, step: int, evaluated_step: int, other_files: Iterable[Path]) -> None:
         """Keep the last attempt's files in `attempt_<i>/`, and rewind the metrics to `step`."""
         names = (self.path / f"attempt_{index}" for index in itertools.count())
         attempt = next(name for name in names if not name.exists())
@@ -83,9 +84,12 @@ class RunFolder:
             self.metrics,
             self.telemetry,
             self.result,
+            *other_files,
         ):
-            if file.exists():
-                shutil.copy2(file, attempt)
+            if file.is_file():
+                copy = attempt / file.relative_to(self.path)
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copy2(file, copy)
         self.result.unlink(missing_ok=True)
         self.metrics.touch()
         with (

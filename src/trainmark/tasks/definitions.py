@@ -69,10 +69,15 @@ class Diagnose(Task[Timings]):
 
 @dataclass(frozen=True)
 class Doctor(Task[list[Finding]]):
+    #: By benchmark, the bytes that its runs need in `--out`.
+    needs: dict[str, int]
+    #: Whether they are all to be run, so that too little room is a failure and no mere warning.
+    are_planned: bool
+
     def perform(self, plan: Plan, ranks: "JoinedRanks") -> list[Finding]:
         from trainmark.tasks.measure.doctor import examine
 
-        return examine(plan, ranks)
+        return examine(plan, ranks, self.needs, self.are_planned)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The `evaluate` task: scores weights with the same code as a run."""
 
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from trainmark.cluster.ranks import Ranks
 from trainmark.config.plan import Plan
 from trainmark.engine.state import check_counted
 from trainmark.engine.workload import make_workload
+from trainmark.tasks.outputs import writing_outputs
 
 
 def score_weights(plan: Plan, ranks: Ranks, output_folder: Path | None) -> dict[str, Any]:
@@ -21,10 +22,13 @@ def score_weights(plan: Plan, ranks: Ranks, output_folder: Path | None) -> dict[
     if ranks.is_main:
         workload.note = lambda message: print(message, file=sys.stderr)
         workload.output_folder = output_folder
-    model = workload.build_model().eval()
-    if plan.compile:
-        workload.compile(model)
-    with closing(workload):
+    with ExitStack() as stack:
+        if workload.output_folder:
+            stack.enter_context(writing_outputs(workload.output_folder, workload._output_files))
+        model = workload.build_model().eval()
+        if plan.compile:
+            workload.compile(model)
+        stack.enter_context(closing(workload))
         data = workload.open_data()
         with torch.no_grad(), autocast(ranks.device, plan.precision):
             evaluation = workload.evaluate(model)

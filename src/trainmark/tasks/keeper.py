@@ -1,7 +1,9 @@
 """Looks after a run's folder: one writer, room on the disk, and a checkpoint on a bad day."""
 
 import os
+import re
 import shlex
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Self
@@ -13,7 +15,7 @@ from trainmark.cluster.ranks import JoinedRanks
 from trainmark.config.checkpoint_names import step_of
 from trainmark.config.plan import Plan
 from trainmark.config.recipe import Footprint
-from trainmark.config.room import needed_bytes
+from trainmark.config.room import peak_bytes, saves_periodically
 from trainmark.config.run_sets import SetPlace
 from trainmark.engine.checkpoints import Checkpoints
 from trainmark.engine.clock import Clock
@@ -21,12 +23,19 @@ from trainmark.engine.state import RunState
 from trainmark.engine.trainer import Trainer
 from trainmark.errors import InputError
 from trainmark.files import free_bytes, write_json
+from trainmark.models.weights import were_written_by_trainmark
 from trainmark.observe.events import Observer, Stepped
 from trainmark.results.folder import RunFolder
 from trainmark.results.result import read_result
 from trainmark.wording import counted, format_bytes
 
 _RESERVE_BYTES, _RESERVE_BYTES_PER_RANK = 64 << 10, 1 << 10
+#: What a run's end writes into `checkpoints/`.
+_WEIGHTS = re.compile(r"(model(-[0-9]{5}-of-[0-9]{5})?|encoder)\.safetensors")
+_BESIDE_WEIGHTS = (
+    *("config.json", "model.safetensors.index.json"),
+    *("vocab.txt", "tokenizer_config.json"),
+)
 
 
 class Keeper(Observer):
@@ -68,12 +77,21 @@ class Keeper(Observer):
                 raise InputError(f"{folder.path} has already finished. Start a new run.")
         return folder
 
+    def reopen(self, state: RunState, output_files: Iterable[str]) -> None:
+        """Keep all that this attempt will write again, except weights that trainmark wrote."""
+        checkpoints = self.folder.checkpoints
+        weights = [path for path in checkpoints.glob("*") if _WEIGHTS.fullmatch(path.name)]
+        others = [path for path in weights if not were_written_by_trainmark(path)]
+        others += [checkpoints / name for name in _BESIDE_WEIGHTS]
+        others += [self.folder.path / name for name in output_files]
+        self.folder.reopen(state.step, state.evaluated_step, others)
+
     def check_room(self, footprint: Footprint, used_bytes: int) -> None:
         """`used_bytes` is what the run's earlier checkpoints take, which it may give up."""
         more = self._runs_after
-        needed = needed_bytes(self._plan, footprint, 1 + more)
+        needed = peak_bytes(footprint, 1 + more)
         there = free_bytes(self.folder.checkpoints) + used_bytes
-        if there < needed:
+        if there < needed and saves_periodically(self._plan):
             weights = f" and the weights of {counted(more, 'more run')}" if more else ""
             raise InputError(
                 f"{self.folder.path.parent} has room for {format_bytes(there)}, but two "

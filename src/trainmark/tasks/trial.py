@@ -16,7 +16,7 @@ from trainmark.cluster.system import describe_system
 from trainmark.cluster.telemetry import GpuTelemetry
 from trainmark.config.departures import RESUMED
 from trainmark.config.plan import Plan
-from trainmark.config.step_limit import TIMES_THE_REFERENCE, step_limit
+from trainmark.config.step_limit import LIMIT_IN_WORDS
 from trainmark.data.waiting import waiting_for_data
 from trainmark.engine.checkpoints import Checkpoints
 from trainmark.engine.clock import Clock
@@ -151,7 +151,7 @@ class Trial:
         # The reference says nothing about other data or other starting weights.
         expected_steps = None if unofficial else steps_to_converge(plan, data.train_samples).steps
         self._loop = Loop(trainer, state, clock, schedule, self._observers, self._stop, checkpoints)
-        self._describe_run(data.train_samples)
+        self._describe_run(data.train_samples, workload._output_files)
         start = RunStart(
             seed=state.seed,
             schedule=schedule,
@@ -183,11 +183,10 @@ class Trial:
                 "The target was met only at the last step, which is not one at which the rules "
                 "evaluate. So this run does not count."
             )
-        limit = step_limit(plan.benchmark, recipe, plan.options, data.train_samples)
-        if status == "not_converged" and step == limit:
+        if status == "not_converged" and step == plan.step_limit(data.train_samples):
             message += (
-                f" That is {TIMES_THE_REFERENCE} times what MLPerf's reference needs, so the run "
-                f"was stopped. {self._keeper.how_to_resume} --max-steps {2 * step}"
+                f" That is {LIMIT_IN_WORDS}, so the run was stopped. "
+                f"{self._keeper.how_to_resume} --max-steps {2 * step}"
             )
         can_grow = "training_steps" in recipe._changeable and step == schedule.max_steps
         if status == "not_converged" and can_grow:
@@ -266,10 +265,10 @@ class Trial:
                 f"The checkpoint is at step {state.step:,}. Raise --max-steps past it."
             )
 
-    def _describe_run(self, train_samples: int) -> None:
+    def _describe_run(self, train_samples: int, output_files: tuple[str, ...]) -> None:
         if self._ranks.is_main:
             if self._keeper.has_earlier_attempt:
-                self._folder.reopen(self._state.step, self._state.evaluated_step)
+                self._keeper.reopen(self._state, output_files)
             write_json(self._folder.config, self._plan.describe(train_samples))
             write_json(self._folder.system, self._system)
 

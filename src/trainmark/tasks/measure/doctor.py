@@ -22,17 +22,20 @@ from trainmark.data.dali import run_graph
 from trainmark.errors import abridge
 from trainmark.tasks.measure import probes
 from trainmark.tasks.measure.findings import Finding, laggards
+from trainmark.wording import format_bytes
 
 _GIB = 2**30
 _SHARED_MEMORY = Path("/dev/shm")
 _CORES_PER_GPU = 4
-# Two checkpoints of BERT-large and its final weights; and what a quick run writes.
-_AMPLE_DISK_GIB, _LEAST_DISK_GIB = 10, 0.2
+# What a quick run writes.
+_LEAST_DISK_BYTES = 200_000_000
 _LEAST_SHARED_GIB = 0.1
 
 
-def examine(plan: Plan, ranks: Ranks) -> list[Finding]:
+def examine(plan: Plan, ranks: Ranks, needs: dict[str, int], are_planned: bool) -> list[Finding]:
     own = [*_check_node(plan, ranks)] if ranks.local_rank == 0 else []
+    if ranks.is_main:
+        own.append(_check_disk(plan.options.out, needs, are_planned))
     findings = [finding for node in ranks.gather(own) for finding in node]
     hosts = ranks.gather(socket.gethostname())
     findings += _check_arithmetic(plan, ranks, hosts)
@@ -76,14 +79,6 @@ def _check_node(plan: Plan, ranks: Ranks) -> Iterator[Finding]:
             free < plan.devices,
             free < _LEAST_SHARED_GIB,
         )
-    if ranks.is_main:
-        out = next(path for path in (plan.options.out, *plan.options.out.parents) if path.exists())
-        free, is_writable = shutil.disk_usage(out).free / _GIB, os.access(out, os.W_OK)
-        detail = f"{free:,.1f} GiB free in {out}" if is_writable else f"{out} is not writable"
-        fix = f"Free {_AMPLE_DISK_GIB} GiB there, or choose another --out."
-        yield judge(
-            "disk", detail, fix, free < _AMPLE_DISK_GIB, free < _LEAST_DISK_GIB or not is_writable
-        )
     if plan.data:
         if not os.access(plan.data, os.R_OK):
             yield judge("data", f"{plan.data} cannot be read", "Mount it on this node.", fail=True)
@@ -95,6 +90,21 @@ def _check_node(plan: Plan, ranks: Ranks) -> Iterator[Finding]:
     yield judge(
         "cores", f"{ranks.cores} for each device", fix, on_gpu and ranks.cores < _CORES_PER_GPU
     )
+
+
+def _check_disk(out: Path, needs: dict[str, int], are_planned: bool) -> Finding:
+    host, folder = socket.gethostname(), next(p for p in (out, *out.parents) if p.exists())
+    if not os.access(folder, os.W_OK):
+        return Finding("disk", "failed", host, f"{folder} is not writable", "Choose another --out.")
+    free = shutil.disk_usage(folder).free
+    detail = f"{format_bytes(free)} free in {folder}"
+    short = [f"{name} ({format_bytes(size)})" for name, size in needs.items() if size > free]
+    if not short and free >= _LEAST_DISK_BYTES:
+        return Finding("disk", "ok", host, detail)
+    if short:
+        detail += f", too little for the checkpoints of {abridge(short)}"
+    status = "failed" if are_planned or free < _LEAST_DISK_BYTES else "warning"
+    return Finding("disk", status, host, detail, "Free space there, or choose another --out.")
 
 
 def _dali_fault(device: torch.device) -> str:
