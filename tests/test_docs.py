@@ -42,6 +42,22 @@ def test_every_command_shown_is_one_that_the_parser_takes():
             assert resolve(arguments.benchmark, options_of(arguments)).batch_size > 0
 
 
+def test_every_help_page_ends_with_examples_that_the_parser_takes(cli):
+    def with_subcommands(parser):
+        yield parser
+        for action in parser._actions:
+            for inner in action.choices.values() if isinstance(action.choices, dict) else ():
+                yield from with_subcommands(inner)
+
+    for parser in with_subcommands(build_parser()):
+        examples = parser.format_help().split("\nexamples:\n")[1].splitlines()
+        assert all(example.strip().startswith(parser.prog) for example in examples)
+        for example in examples:
+            build_parser().parse_args(shlex.split(example)[1:])
+    bare = cli()
+    assert (bare.code, bare.out) == (0, build_parser().format_help())
+
+
 def test_the_scripts_behind_the_figures_still_load():
     loading = "import acceptance, baselines, compare, ours, scale"
     ran = execute([sys.executable, "-c", loading], cwd=ROOT / "perf", PYTHONPATH=ROOT / "tests")

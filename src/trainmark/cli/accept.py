@@ -42,7 +42,8 @@ def _configure(parser: Parser) -> None:
         metavar="TIME",
         help="a measurement that takes longer has hung (default: 20m)",
     )
-    parser.add_options(["quick", "platform", "devices", "precision", "kernels", "set", "json"])
+    add("--quick", action="store_true", help="rehearse with small models; it cannot pass")
+    parser.add_options(["platform", "devices", "precision", "kernels", "set", "json"])
 
 
 def _accept(arguments: argparse.Namespace) -> Output:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NoReturn, get_args
 
+from trainmark.cli.examples import examples_of
 from trainmark.config.benchmarks import builtin_folders
 from trainmark.config.options import Options, parse_settings
 from trainmark.config.platforms import builtin_platforms
@@ -93,6 +94,8 @@ MEASURING_OPTIONS = (
 class Parser(argparse.ArgumentParser):
     def __init__(self, **keywords: Any) -> None:
         super().__init__(**{"allow_abbrev": False, **keywords})
+        self.epilog = examples_of(self.prog)
+        self.formatter_class = argparse.RawDescriptionHelpFormatter
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")

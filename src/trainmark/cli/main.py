@@ -38,6 +38,9 @@ def _invoke(argv: Arguments, closing_line: ClosingLine | None) -> int:
     place, as_json = _placement(), False
     try:
         words = list(argv())
+        if not words:
+            _show(build_parser().format_help().rstrip())
+            return 0
         arguments = build_parser().parse_args(words)
         arguments.words = masked_values(words)
         as_json = bool(getattr(arguments, "json", False))
