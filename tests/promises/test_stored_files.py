@@ -77,6 +77,7 @@ def test_todays_code_is_not_packaged_as_that_of_a_releases_runs(release, cli):
 def test_a_throughput_result_is_reported_and_compared_with_a_new_one(release, cli):
     assert cli("report", "timed", "--out=report.md").code == 0
     assert format_rate(release["samples_per_s"]) in Path("report.md").read_text()
+    assert "| compiled | false |" in Path("report.md").read_text()
     now = cli(*THROUGHPUT, "--out=now", "--json").json
     (row,) = cli("compare", "timed", "now", "--json").json["rows"]
     assert [row["old"], row["new"]] == pytest.approx(

@@ -11,6 +11,7 @@ from trainmark.config.record import Record
 from trainmark.files import MEBIBYTE, read_json_masked, visible_entries
 from trainmark.results.likeness import work_among
 from trainmark.results.result import Result
+from trainmark.wording import format_value
 
 _LIMIT_BYTES = 256 * MEBIBYTE
 _MAX_DEPTH = 4
@@ -54,7 +55,7 @@ class Timed(Result):
             "hosts": compress_hosts(str(rank.get("host")) for rank in self.ranks),
             **self.versions,
         }
-        return {key: str(value) for key, value in values.items() if value is not None}
+        return {key: format_value(value) for key, value in values.items() if value is not None}
 
 
 class Untimed(Record):
