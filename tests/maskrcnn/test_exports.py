@@ -161,7 +161,7 @@ def test_rotated_photos_are_counted_and_named(cli):
     write(document(), splits=["val"], exif=rotation)
     checked = cli("data", "check", "maskrcnn", "--data=set", "--json").json
     assert checked["images_with_exif_rotation"] == 2
-    assert "val2017/1.jpg" in checked["warnings"][0]
+    assert "val2017/1.jpg" in checked["warnings"][-1]
 
 
 @given(st.integers(0, 9999), st.integers(1, 400))

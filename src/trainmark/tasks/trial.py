@@ -3,7 +3,7 @@
 import socket
 import time
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,7 @@ from trainmark.results.likeness import own_traits
 from trainmark.results.result import Result, Status
 from trainmark.tasks.keeper import Keeper
 from trainmark.tasks.summary import describe_rank, summarise
+from trainmark.tasks.verification import data_faults
 
 _MOST_SET_UP_MINUTES = 30
 
@@ -276,11 +277,25 @@ class Trial:
         own = describe_rank(self._plan, self._clock, self._state.step - self._first_step)
         self._keeper.give_back_room()
         energy_j = self._telemetry.finish(self._folder.telemetry)
+        if status != "interrupted":
+            self._verify_data()
         result = self._summarise(status, message, self._ranks.gather(own), energy_j)
         if self._ranks.is_main:
             self._log_stop(result)
             write_json(self._folder.result, result.model_dump())
         return result
+
+    def _verify_data(self) -> None:
+        data = self._state.data
+        assert data is not None
+        faults = data_faults(self._plan, data, self._ranks, self._stop, self._note)
+        if not faults:
+            return
+        self._departures += faults
+        self._state.data = replace(data, unofficial_because=data.unofficial_because or faults[0])
+        self._note(f"Warning: {'; '.join(faults)}. Run `trainmark data check`.")
+        for observer in self._observers:
+            observer.departures_found(tuple(self._departures))
 
     def _summarise(
         self, status: Status, message: str, per_rank: list[dict[str, Any]], energy_j: float | None
