@@ -12,7 +12,7 @@ from trainmark.results.acceptance.health import versions_of
 from trainmark.results.acceptance.promises import PROMISE
 from trainmark.results.acceptance.verdicts import Acceptance, Check, Figure, Status
 from trainmark.results.formats import Table
-from trainmark.wording import counted, format_moment, format_rate
+from trainmark.wording import counted, format_moment, format_rate, format_stored_value
 
 _MOST_ROWS, _MOST_REASONS = 40, 3
 _STATUSES: tuple[Status, ...] = ("passed", "failed", "inconclusive", "warning", "not checked")
@@ -170,7 +170,7 @@ def _parts(node: Node) -> dict[str, str]:
 def settings_table(acceptance: Acceptance) -> Table:
     settings = {_work(own): own.settings for own in acceptance.figures}
     rows = [
-        (work, ", ".join(f"{key} {value}" for key, value in own.items()))
+        (work, ", ".join(f"{key} {format_stored_value(value)}" for key, value in own.items()))
         for work, own in settings.items()
     ]
     rows += [
