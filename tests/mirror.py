@@ -7,18 +7,28 @@ import re
 import shutil
 import sys
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import numpy as np
 
 from support import ROOT
 
+#: Answers that are not the file, and whether they state their length.
+IMPOSTORS = {
+    "login page": (b"<!DOCTYPE html>\n<html>Please log in</html>", True),
+    "denial": (b"Access denied", True),
+    "denial without length": (b"Access denied", False),
+    "flood": (bytes(3_000_000), False),
+}
+
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        server, path = self.server, self.server.folder / self.path.rpartition("/")[2]
+        server, address = self.server, urlsplit(self.path)
+        path, server.query = server.folder / address.path.rpartition("/")[2], address.query
         fault = server.faults.pop(0) if server.faults else ""
         wanted = re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", ""))
         first = int(wanted[1]) if wanted and "ignore ranges" not in fault else 0
@@ -26,18 +36,29 @@ class Handler(BaseHTTPRequestHandler):
         if not path.is_file() or fault == "busy":
             return self.send_error(503 if fault else 404)
         whole = path.read_bytes()
+        if fault in IMPOSTORS:
+            return self.send_impostor(*IMPOSTORS[fault])
         if first >= len(whole) > 0:
             return self.send_error(416)
         body = whole[first:]
         self.send_response(206 if first else 200)
         if first:
             self.send_header("Content-Range", f"bytes {first}-{len(whole) - 1}/{len(whole)}")
-        self.send_header("Content-Length", str(len(body)))
+        if "no length" not in fault:
+            self.send_header("Content-Length", str(len(body)))
         self.end_headers()
         if "wrong bytes" in fault:
             body = body[::-1]
         self.wfile.write(body[: len(body) // 2] if "cut" in fault else body)
         return None
+
+    def send_impostor(self, body, has_length):
+        self.send_response(200)
+        if has_length:
+            self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        with suppress(OSError):
+            self.wfile.write(body)
 
     def log_message(self, *ignored):
         pass

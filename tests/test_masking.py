@@ -48,7 +48,7 @@ def test_text_without_a_secret_is_unchanged(text):
     assert masked(text) == text
 
 
-@given(st.text(min_size=1), st.text(string.ascii_letters + string.punctuation))
+@given(st.binary(min_size=1), st.lists(st.sampled_from("a1" + string.punctuation)).map("".join))
 def test_any_password_and_signature_is_masked(encoded, bare):
     secret = quote(encoded, safe="") + "0"
     assert masked(f"https://bob:{secret}@host/a?s={secret}") == "https://***@host/a?***"
@@ -86,7 +86,9 @@ def test_no_command_shows_a_secret(cli, command, address):
 
 def test_a_run_stores_no_secret_and_resumes_when_it_is_given_again(cli, toy, tmp_path):
     source = f"--set=fault={SIGNED}"
-    ran = toy(source, f"--weights={LOGIN}", "--max-steps=2", "--checkpoint-every=2")
+    ran = toy(
+        source, f"--weights={LOGIN}", f"--org={LOGIN}", "--max-steps=2", "--checkpoint-every=2"
+    )
     folder = ran.json["run_folder"]
     assert "--weights=https://***@127.0.0.1/model.pt" in ran.json["command"]
     toy("--resume", folder, "--max-steps=4").refused("--set fault=")

@@ -30,8 +30,6 @@ _RENAMES = (
 
 def convert_checkpoint(source: Path, out: Path) -> dict[str, Any]:
     prefix = _prefix(source)
-    if (out / "model.safetensors").exists():
-        raise InputError(f"{out} already holds weights. Choose another --out.")
     tensors = _read(prefix)
     digest = hashlib.md5(usedforsecurity=False)
     for part in sorted(prefix.parent.iterdir()):

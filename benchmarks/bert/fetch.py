@@ -27,6 +27,7 @@ from trainmark.processes import worker_pool
 
 _TEXT_NAME = re.compile(r"part-\d+-of-\d+|eval\.txt")
 _BYTES_PER_WORKER = 2 << 30
+_WEIGHTS_FILES = ("model.safetensors", "config.json", "vocab.txt", "tokenizer_config.json")
 #: TensorFlow finds a checkpoint's data by a name that MLCommons' copy does not have.
 _CHECKPOINT_NAMES = {
     "model.ckpt-28252-003.data-00000-of-00001": "model.ckpt-28252.data-00000-of-00001",
@@ -35,7 +36,7 @@ _CHECKPOINT_NAMES = {
 
 
 def arrange_data(plan: Plan, files: dict[str, Path], scratch: Path, out: Path) -> dict[str, Any]:
-    if not (out / "weights" / "model.safetensors").exists():
+    if not all((out / "weights" / name).exists() for name in _WEIGHTS_FILES):
         _convert_weights(files, scratch / "checkpoint", out / "weights")
     vocabulary = read_vocabulary(files["vocab.txt"])
     texts = _unpack(files["results_text.tar.gz"], scratch / "text")

@@ -67,9 +67,6 @@ def prepare_data(plan: Plan, out: Path) -> dict[str, Any]:
         _work_off(pool, jobs, workers, vocabulary, recipe, seed)
     train_shards = sorted((out / "train").glob("*.hdf5"))
     if not train_shards or not any((out / ".held_out").glob("*.hdf5")):
-        (out / MANIFEST).unlink()
-        for folder in ("train", "eval", ".held_out"):
-            shutil.rmtree(out / folder)
         raise files.too_few_documents()
     counts = {
         "train_shards": len(train_shards),
@@ -93,8 +90,6 @@ def _begin(out: Path, manifest: dict[str, Any]) -> dict[str, Any] | None:
         done: dict[str, Any] | None = earlier.get("complete")
         if done:
             return done
-    elif (out / "train").exists() or (out / "eval").exists():
-        raise InputError(f"{out} already holds data. Choose another --out.")
     write_json(out / MANIFEST, manifest)
     for folder in ("train", "eval", ".held_out"):
         (out / folder).mkdir(exist_ok=True)

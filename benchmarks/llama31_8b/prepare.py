@@ -11,8 +11,7 @@ from trainmark.data.text.documents import read_texts
 from trainmark.data.text.megatron import writing_indexed
 from trainmark.data.text.packaged import TEXT
 from trainmark.data.text.sources import find_texts
-from trainmark.errors import InputError
-from trainmark.files import MEBIBYTE, visible_entries
+from trainmark.files import MEBIBYTE
 
 # About what gives the evaluation's sequences; but at most a tenth of the documents is held out.
 _EVAL_BYTES, _LEAST_STRIDE = 64 * MEBIBYTE, 10
@@ -22,8 +21,6 @@ _BATCH_CHARACTERS = 4 * MEBIBYTE
 def prepare_data(plan: Plan, out: Path) -> dict[str, Any]:
     """Like MLPerf's own data, it has no token between documents."""
     recipe = cast(LlamaRecipe, plan.recipe)
-    if any(entry.name.endswith(".idx") for entry in visible_entries(out)):
-        raise InputError(f"{out} already holds data. Choose another --out.")
     tokenizer = read_tokenizer(recipe.tokenizer)
     vocab_size = max(tokenizer.get_vocab().values()) + 1
     files = find_texts(plan.data or TEXT)

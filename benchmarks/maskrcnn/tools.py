@@ -89,12 +89,10 @@ def _infer_missing_sizes(truth: Source, predictions: list[_Prediction]) -> None:
 def prepare_data(plan: Plan, out: Path) -> dict[str, Any]:
     if plan.data:
         raise InputError("COCO needs no preparing: unzip it, and pass the folder to `run --data`.")
-    if taken := [name for name in ("annotations", "train2017", "val2017") if (out / name).exists()]:
-        raise InputError(f"{out / taken[0]} already exists. Choose another --out.")
-    (out / "annotations").mkdir()
+    (out / "annotations").mkdir(exist_ok=True)
     for split in scenes.COUNTS:
         document, encoded = scenes.compose(split)
-        (out / f"{split}2017").mkdir()
+        (out / f"{split}2017").mkdir(exist_ok=True)
         for image, file in zip(document["images"], encoded, strict=True):
             (out / f"{split}2017" / image["file_name"]).write_bytes(file)
         write_json(out / "annotations" / f"instances_{split}2017.json", document)

@@ -1,8 +1,9 @@
 """`data fetch` and `prepare`: unpacks the ILSVRC archives, or converts shards to RecordIO."""
 
+import os
 import shutil
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
@@ -20,29 +21,48 @@ from trainmark.wording import format_bytes
 
 _TRAIN_ARCHIVE, _VAL_ARCHIVE = "ILSVRC2012_img_train.tar", "ILSVRC2012_img_val.tar"
 _DEVKIT = "ILSVRC2012_devkit_t12.tar.gz"
+_USES = {"train": "training", "val": "validation"}
+_MOST_LISTED = 100
 
 
 def prepare_data(plan: Plan, out: Path) -> dict[str, Any]:
-    for name in ("train", "val", "train.rec", "val.rec"):
-        if (out / name).exists():
-            raise InputError(f"{out / name} already exists. Choose another --out.")
+    _reopen(out)
     if plan.data is None:
         counts = [_write_quick(split, _staging(out, split)) for split in ("train", "val")]
-    elif not (plan.data / _TRAIN_ARCHIVE).exists() and (shards := _find_shards(plan.data)):
-        return _convert(shards, out)
-    else:
-        counts = _unpack_archives(
-            plan.data / _TRAIN_ARCHIVE, plan.data / _VAL_ARCHIVE, plan.data, out
-        )
-    return _finish(out, counts)
+        return _finish(out, counts)
+    archives = plan.data / _TRAIN_ARCHIVE, plan.data / _VAL_ARCHIVE
+    if not archives[0].exists() and (shards := _find_shards(plan.data)):
+        used = {split: place.paths for split, place in shards.items()}
+        return {"inputs": _listing(used, plan.data), **_convert(shards, out)}
+    counts = _unpack_archives(*archives, plan.data, out)
+    used = {"train": [archives[0]], "val": [archives[1]]}
+    return {"inputs": _listing(used, plan.data), **_finish(out, counts)}
 
 
 def arrange_data(plan: Plan, files: dict[str, Path], scratch: Path, out: Path) -> dict[str, Any]:
-    for split in ("train", "val"):
-        if (out / split).exists():  # an earlier attempt was stopped at its very end
-            (out / split).rename(_staging(out, split))
+    _reopen(out)
     archives = files[_TRAIN_ARCHIVE], files[_VAL_ARCHIVE]
     return _finish(out, _unpack_archives(*archives, files[_DEVKIT].parent, out))
+
+
+def _listing(used: Mapping[str, Sequence[Path]], root: Path) -> list[dict[str, Any]]:
+    return [
+        {
+            "use": _USES[split],
+            "reason": "",
+            "count": len(paths),
+            "names": [os.path.relpath(path, root) for path in paths[:_MOST_LISTED]],
+        }
+        for split, paths in used.items()
+    ]
+
+
+def _reopen(out: Path) -> None:
+    """An earlier attempt may have been stopped at its very end, or lost some images since."""
+    for split in ("train", "val"):
+        if (out / split).exists():
+            shutil.rmtree(_staging(out, split), ignore_errors=True)
+            (out / split).rename(_staging(out, split))
 
 
 def _finish(out: Path, counts: list[int]) -> dict[str, Any]:

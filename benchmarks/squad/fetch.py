@@ -1,31 +1,15 @@
-"""`data fetch`: puts the questions and the pretrained model where a run looks for them."""
+"""`data fetch`: verifies the pretrained model, whose files have no published checksum."""
 
-import shutil
 from pathlib import Path
 from typing import Any
 
 from trainmark.config.plan import Plan
-from trainmark.errors import InputError
-from trainmark.files import make_folder
-
-_MODEL = "bert-large-uncased"
-_MODEL_FILES = ("model.safetensors", "config.json", "vocab.txt")
+from trainmark.data.text.vocabulary import read_vocabulary
 
 
 def arrange_data(plan: Plan, files: dict[str, Path], scratch: Path, out: Path) -> dict[str, Any]:
-    from trainmark.benchmarks.bert.weights import read_pretrained
+    from trainmark.benchmarks.bert.weights import check_fits, read_pretrained
 
-    weights = out / "weights" / _MODEL
-    make_folder(weights)
-    for name, path in files.items():
-        target = (weights if name in _MODEL_FILES else out) / name
-        if path != target:
-            shutil.copyfile(path, target)
-    # Not all of the model's files have a checksum, so it is verified by reading it.
-    try:
-        read_pretrained(weights)
-    except InputError:
-        for name in _MODEL_FILES:
-            (scratch / name).unlink(missing_ok=True)
-        raise
+    weights = files["model.safetensors"].parent
+    check_fits(read_pretrained(weights).architecture, read_vocabulary(files["vocab.txt"]))
     return {"weights": str(weights)}

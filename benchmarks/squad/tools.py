@@ -85,8 +85,6 @@ def prepare_data(plan: Plan, out: Path) -> dict[str, Any]:
     if plan.data:
         raise InputError("SQuAD files need no preparing: pass their folder to `run --data`.")
     paths = {split: out / f"{split}-generated.json" for split in ("train", "dev")}
-    if any(path.exists() for path in paths.values()):
-        raise InputError(f"{out} already holds generated questions. Choose another --out.")
     counts = {}
     for split, path in paths.items():
         questions = load_split(plan, split).questions

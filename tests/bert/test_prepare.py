@@ -109,7 +109,7 @@ def test_preparing_holds_out_whole_articles_and_can_be_restarted(cli, tmp_path):
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "complete": None}))
     held_out.unlink()
     cli("run", "bert", "--quick", "--data=set").refused("half prepared")
-    assert cli(*command).json == counts
+    assert cli(*command).json == counts | {"mended": ["eval/part_eval.hdf5", "prepared.json"]}
     assert train.stat().st_mtime_ns == written
     cli(*command, "--seed=2").refused("other seed")
     result = cli("run", "bert", "--quick", "--data=set", "--max-steps=1", "--json").json
@@ -149,3 +149,15 @@ def test_a_raw_dump_is_not_taken_for_text(cli, tmp_path, start):
     (tmp_path / "dump.xml.bz2").write_bytes(bz2.compress(f"{start}\n<text>A b.</text>".encode()))
     ran = cli("data", "prepare", "bert", "--quick", "--data=dump.xml.bz2", "--out=made")
     ran.refused("dump.xml.bz2", "WikiExtractor")
+
+
+def test_shards_that_a_release_made_are_made_again_from_edited_text(cli, tmp_path):
+    command = ["data", "prepare", "bert", "--quick", "--data=raw.txt", "--out=set", "--workers=1"]
+    (tmp_path / "raw.txt").write_text("The cat sat. It ran.\n\n" * 3)
+    assert cli(*command).code == 0
+    shard = tmp_path / "set/train/part_00000.hdf5"
+    before = shard.read_bytes()
+    (tmp_path / "set/.trainmark-prepared-bert.json").unlink()
+    cli(*command, "--seed=2").refused("other seed")
+    (tmp_path / "raw.txt").write_text("The dog sat. It ran.\n\n" * 3)
+    assert (cli(*command).code, shard.read_bytes() == before) == (0, False)

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import os
 import random
 import shutil
 import tarfile
+from pathlib import Path
 
 import pytest
 from mirror import serving, stand_in_for, write_coco_archives
@@ -43,7 +45,7 @@ def fetch(cli, server, tmp_path):
     [
         ([], [0]),
         (["cut"] * 4, [0, 50_000, 75_000, 87_500, 93_750]),
-        (["cut", "ignore ranges"], [0, 50_000, 0]),
+        (["cut", "ignore ranges"], [0, 50_000]),
         (["busy", "busy"], [0, 0, 0]),
         (["wrong bytes"], [0, 0]),
         (["cut and wrong bytes"], [0, 50_000, 0]),
@@ -66,6 +68,9 @@ def test_a_bad_connection_still_gives_the_right_file(fetch, server, tmp_path, fa
         ("bytes = 99_999", "", "100,000 bytes instead of 99,999"),
         ("", "cut and ignore ranges", "Cannot download"),
         ("", "busy", "503"),
+        ("", "login page", "login page"),
+        ("", "cut with no length", "does not state the file's length"),
+        ("bytes = 100_000", "flood", "more than the published 100,000 bytes"),
     ],
 )
 def test_a_bad_or_half_download_is_never_taken_as_finished(
@@ -75,6 +80,7 @@ def test_a_bad_or_half_download_is_never_taken_as_finished(
     ran = fetch(published=published)
     assert (ran.code, words in ran.err) == (1, True), ran.err
     assert list((tmp_path / "set").rglob("set.bin")) == []
+    assert sum(path.stat().st_size for path in (tmp_path / "set").rglob("set.bin*")) <= 100_000
     cli("run", TOY, "--data=set").refused("has not finished")
 
 
@@ -83,6 +89,92 @@ def test_a_second_command_goes_on_from_the_first_ones_bytes(fetch, server, tmp_p
     assert fetch().code == 1
     assert (fetch().code, server.requests[-1]) == (0, ("set.bin", 50_000))
     assert (tmp_path / "set/set.bin").read_bytes() == CONTENTS
+
+
+@pytest.mark.parametrize("published", [SUM, f"{SUM}\nbytes = 100_000", ""])
+@pytest.mark.parametrize("answer", ["login page", "denial", "denial without length"])
+def test_a_proxys_answer_costs_no_partial_download(fetch, server, tmp_path, answer, published):
+    server.faults += ["cut", answer, answer, answer]
+    assert fetch(published=published).code == 1
+    assert (fetch(published=published).code, server.requests[-1]) == (0, ("set.bin", 50_000))
+    assert (tmp_path / "set/set.bin").read_bytes() == CONTENTS
+
+
+def test_an_endless_answer_costs_no_partial_download(fetch, server):
+    server.faults += ["cut", "flood"]
+    assert fetch(published="bytes = 100_000").code == 0
+    assert [offset for _, offset in server.requests] == [0, 50_000, 50_000]
+
+
+@pytest.mark.parametrize("extra", [b"", b"more"])
+@pytest.mark.parametrize("scheme", ["http", "file"])
+def test_a_partial_file_that_is_whole_or_too_long_is_settled(
+    fetch, server, tmp_path, scheme, extra
+):
+    assert fetch(name="gone.bin").code == 1
+    (tmp_path / "set/.downloads/set.bin.partial").write_bytes(CONTENTS + extra)
+    mirror = server.url if scheme == "http" else server.folder.as_uri()
+    assert fetch("--mirror", mirror).code == 0
+    assert (tmp_path / "set/set.bin").read_bytes() == CONTENTS
+
+
+def test_a_mirrors_login_and_signature_are_used_and_never_shown(fetch, server, tmp_path):
+    mirror = server.url.replace("//", "//bob:hunter2@") + "?sig=hunter2"
+    ran = [fetch("--mirror", mirror, name=name) for name in ("gone.bin", "set.bin")]
+    assert ([each.code for each in ran], server.query) == ([1, 0], "sig=hunter2")
+    ran += [fetch("--mirror", bad) for bad in ("bob:hunter2@x", "http://bob:a hunter2@127.0.0.1")]
+    assert [each.code for each in ran[2:]] == [2, 2]
+    assert not any("hunter2" in each.out + each.err for each in ran)
+    assert not any(b"hunter2" in path.read_bytes() for path in (tmp_path / "set").iterdir())
+
+
+def as_a_release_left_it(folder):
+    (folder / ".trainmark-fetched.json").unlink()
+
+
+def zero_unnoticed(path):
+    before = path.stat()
+    path.write_bytes(bytes(before.st_size))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, zero_unnoticed])
+@pytest.mark.parametrize(("published", "is_old"), [(SUM, False), ("", False), (SUM, True)])
+def test_a_lost_or_damaged_file_is_fetched_again(
+    fetch, server, tmp_path, damage, published, is_old
+):
+    assert fetch(published=published).code == 0
+    if is_old:
+        as_a_release_left_it(tmp_path / "set")
+    assert ("mended" in fetch(published=published).json, len(server.requests)) == (False, 1)
+    damage(tmp_path / "set/set.bin")
+    assert fetch(published=published).json["mended"] == ["set.bin"]
+    assert (tmp_path / "set/set.bin").read_bytes() == CONTENTS
+    assert ("mended" in fetch(published=published).json, len(server.requests)) == (False, 2)
+
+
+def test_a_users_folder_of_downloads_is_never_deleted(fetch, tmp_path):
+    mine = tmp_path / "set/.downloads/thesis.txt"
+    mine.parent.mkdir(parents=True)
+    mine.touch()
+    fetch().refused(".downloads", "did not write")
+    mine.parent.rename(tmp_path / "aside")
+    assert fetch().code == 0
+    (tmp_path / "aside").rename(mine.parent)
+    assert fetch().code == 0
+    (tmp_path / "set/set.bin").unlink()
+    fetch().refused(".downloads", "did not write")
+    assert mine.exists()
+
+
+def test_a_file_brought_in_the_folder_itself_stays_the_users(fetch, server, tmp_path):
+    brought = shutil.copytree(server.folder, tmp_path / "set") / "set.bin"
+    (tmp_path / "link").symlink_to("set")
+    assert [fetch("--data=link").code, fetch("--data=link").code] == [0, 0]
+    assert (brought.read_bytes(), brought.is_symlink()) == (CONTENTS, False)
+    brought.write_text("edited")
+    fetch().refused("set.bin has the sha256 sum")
+    assert (brought.read_text(), server.requests) == ("edited", [])
 
 
 def test_an_absent_file_is_named_without_retrying(fetch, server):
@@ -128,11 +220,28 @@ def test_coco_is_unpacked_into_a_folder_that_trains(cli, server, tmp_path):
     good = (server.folder / "R-50.pkl").read_bytes()
     command = ["data", "fetch", stand_in_for("maskrcnn", server.folder, tmp_path), "--out=coco"]
     (server.folder / "R-50.pkl").write_text("<html>Log in to the proxy</html>")
+    assert "login page" in cli(*command, "--mirror", server.url).err
+    (server.folder / "R-50.pkl").write_bytes(good[:-20])
     cli(*command, "--mirror", server.url).refused("Cannot read", "R-50.pkl")
     (server.folder / "R-50.pkl").write_bytes(good)
+    mine = tmp_path / "coco/annotations/instances_val2017.json"
+    mine.parent.mkdir()
+    mine.write_text("mine")
+    cli(*command, "--mirror", server.url).refused(mine, "did not write")
+    assert mine.rename(mine.with_name("mine.json")).read_text() == "mine"
     assert cli(*command, "--mirror", server.url).code == 0
-    names = {path.name for path in (tmp_path / "coco").iterdir()}
-    assert names == {".trainmark.json", "R-50.pkl", "annotations", "train2017", "val2017"}
+    names = {path.name for path in (tmp_path / "coco").iterdir() if ".trainmark" not in path.name}
+    assert names == {"R-50.pkl", "annotations", "train2017", "val2017"}
+
+    server.requests.clear()
+    (tmp_path / "coco/R-50.pkl").unlink()
+    assert cli(*command, "--mirror", server.url).code == 0
+    assert server.requests == [("R-50.pkl", 0)]
+    image = next((tmp_path / "coco/val2017").iterdir())
+    contents = image.read_bytes()
+    zero_unnoticed(image)
+    assert cli(*command, "--mirror", server.url).code == 0
+    assert (image.read_bytes(), mine.with_name("mine.json").exists()) == (contents, True)
     result = cli("run", "maskrcnn", "--quick", "--data=coco", "--max-steps=1", "--json").json
     assert (result["steps"], result["eval_samples"]) == (1, 16)
 
@@ -153,6 +262,11 @@ def test_imagenet_says_where_to_log_in_and_unpacks_what_is_brought(cli, tmp_path
     cli(*command).refused("login", "image-net.org", "--data")
     assert cli(*command, "--data=raw").json["eval_samples"] == 2
     images = list((tmp_path / "set").glob("*/*/*.JPEG"))
+    assert [image.read_text() == image.parent.name for image in images] == [True] * 4
+    assert cli(*command).json["eval_samples"] == 2
+    images[0].unlink()
+    cli(*command).refused("Missing or damaged", images[0].name, "login")
+    assert cli(*command, "--data=raw").code == 0
     assert [image.read_text() == image.parent.name for image in images] == [True] * 4
 
 
@@ -184,7 +298,16 @@ def test_squad_starts_from_the_model_that_was_fetched(cli, server, tmp_path, mon
         document = {"data": [{"paragraphs": [{"context": "a b", "qas": [asked]}]}]}
         (server.folder / f"{name}.json").write_text(json.dumps(document))
     stand_in = stand_in_for("squad", server.folder, tmp_path)
-    assert cli("data", "fetch", stand_in, "--out=set", "--mirror", server.url).code == 0
+    command = ["data", "fetch", stand_in, "--out=set", "--mirror", server.url]
+    (server.folder / "vocab.txt").write_text(QUICK_VOCABULARY.read_text()[:5000])
+    cli(*command).refused("the model has 2,048", "fetch again")
+    shutil.copy(QUICK_VOCABULARY, server.folder)
+    assert cli(*command).code == 0
+    vocabulary = tmp_path / "set/weights/bert-large-uncased/vocab.txt"
+    as_a_release_left_it(tmp_path / "set")
+    vocabulary.write_text("<html>Please log in</html>")
+    assert cli(*command).code == 0
+    assert vocabulary.read_bytes() == QUICK_VOCABULARY.read_bytes()
     monkeypatch.setattr("huggingface_hub.hf_hub_download", None)
     assert cli("run", "squad", "--data=set", "--max-steps=1", "--json").json["steps"] == 1
     checked = cli("data", "check", "squad", "--data=set", "--json").json
@@ -197,3 +320,18 @@ def test_data_check_reads_the_starting_weights(cli, tmp_path):
     ran = cli("data", "check", "maskrcnn", "--quick", "--weights=R-50.pkl", "--json")
     (problem,) = ran.json["problems"]
     assert (ran.code, "R-50.pkl" in problem) == (1, True)
+
+
+def test_unpacking_that_a_release_began_is_finished(cli, server, tmp_path):
+    write_coco_archives(server.folder)
+    command = ["data", "fetch", stand_in_for("maskrcnn", server.folder, tmp_path), "--out=coco"]
+    shutil.copytree(server.folder, tmp_path / "coco/.downloads", ignore=lambda *_: ["tree"])
+    receipt = {"command": "data fetch", "source": "maskrcnn", "outcome": None}
+    (tmp_path / "coco/.trainmark.json").write_text(json.dumps(receipt))
+    original = next((server.folder / "tree/val2017").iterdir())
+    half = tmp_path / "coco/val2017" / original.name
+    half.parent.mkdir()
+    half.write_bytes(original.read_bytes()[:100])
+    assert cli(*command, "--mirror", server.url).code == 0
+    assert (half.read_bytes(), server.requests) == (original.read_bytes(), [])
+    assert "mended" not in cli(*command, "--mirror", server.url, "--json").json

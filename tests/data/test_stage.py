@@ -54,3 +54,40 @@ def test_other_files_are_never_overwritten_or_mixed_in(stage, tmp_path, monkeypa
     stage().refused("holds empty")
     monkeypatch.setattr(staging, "free_bytes", lambda path: 1000)
     stage("small").refused("needs 3.0 MB", "1.0 kB free")
+
+
+def test_a_pipe_and_links_into_the_copy_are_left_out(stage, tmp_path):
+    os.mkfifo(tmp_path / "set/pipe")
+    (tmp_path / "set/copy").symlink_to("../local")
+    assert stage().json["files"] == 3
+    (tmp_path / "set/copied").symlink_to("../local/empty")
+    again = stage().json
+    assert (again["files"], again["left_out"]) == (3, ["copied", "copy", "pipe"])
+
+
+def test_a_snapshot_of_the_copy_keeps_its_bytes(stage, tmp_path):
+    assert stage().code == 0
+    (tmp_path / "snapshot").hardlink_to(tmp_path / "local/empty")
+    (tmp_path / "set/empty").write_text("filled")
+    assert stage().json["copied_files"] == 1
+    assert [(tmp_path / name).read_text() for name in ("snapshot", "local/empty")] == ["", "filled"]
+
+
+def test_what_the_user_adds_to_the_copy_is_not_replaced(stage, tmp_path):
+    assert stage().code == 0
+    (tmp_path / "local/notes").write_text("mine")
+    (tmp_path / "set/notes").write_text("theirs")
+    stage().refused("local/notes", "did not write")
+    (tmp_path / "local/notes").unlink()
+    (tmp_path / "local/a b").rename(tmp_path / "moved")
+    (tmp_path / "local/a b").symlink_to("../moved")
+    (tmp_path / "moved/small").write_text("mine")
+    stage().refused("local/a b", "did not write")
+    assert (tmp_path / "moved/small").read_text() == "mine"
+
+
+def test_a_copy_that_a_release_made_is_brought_up_to_date(stage, tmp_path):
+    assert stage().code == 0
+    (tmp_path / "local/.trainmark-staged.json").unlink()
+    (tmp_path / "set/empty").write_text("filled")
+    assert stage().json["copied_files"] == 1

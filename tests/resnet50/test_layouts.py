@@ -261,7 +261,7 @@ def test_prepared_quick_folders_equal_the_packaged_set(cli, tmp_path):
     written, packaged = open_dataset(tmp_path / "set", 10), open_dataset(None, 10)
     assert (len(written.train), written.classes) == (4096, packaged.classes)
     assert all(written.val.read(index) == packaged.val.read(index) for index in range(1000))
-    cli("data", "prepare", "resnet50", "--quick", "--out=set").refused("already exists")
+    cli("data", "prepare", "resnet50", "--quick", "--out=set", "--seed=1").refused("other seed")
 
 
 def test_the_ilsvrc_archives_are_unpacked(cli, flat):

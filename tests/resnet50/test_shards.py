@@ -107,7 +107,9 @@ def test_the_others_are_converted(cli, truth, tmp_path, form):
     ran = cli("data", "check", "resnet50", "--data=set")
     ran.refused("trainmark data prepare resnet50 --data")
     assert ran.err.count("\n") == 1
-    assert cli("data", "prepare", "resnet50", "--data=set", "--out=made").code == 0
+    used = cli("data", "prepare", "resnet50", "--data=set", "--out=made", "--json").json["inputs"]
+    assert sorted(group["use"] for group in used) == ["training", "validation"]
+    assert all((tmp_path / "set" / name).is_file() for group in used for name in group["names"])
     assert contents(tmp_path / "made") == list(truth.values())
 
 

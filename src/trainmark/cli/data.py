@@ -6,38 +6,90 @@ import sys
 from typing import Any
 
 from trainmark import api
-from trainmark.cli.arguments import Parser, options_of
+from trainmark.cli.arguments import OPTIONS, Parser, options_of
 from trainmark.cli.command import Command, Output, table
 from trainmark.config.benchmarks import find_benchmark
 from trainmark.config.launcher import Placement, launched_placement
 from trainmark.config.options import Options
 from trainmark.config.plan import Plan
 from trainmark.config.resolve import resolve
+from trainmark.data.receipt import MOVING
 from trainmark.data.staging import stage
 from trainmark.errors import InputError
-from trainmark.files import make_folder
 from trainmark.tasks.check import complete_check
 from trainmark.tasks.fetch import Fetch
+from trainmark.tasks.prepare import Preparation
 from trainmark.wording import counted, format_bytes
 
-_ACTIONS = (
-    "fetch downloads the official data; prepare builds data from raw files; check verifies it; "
-    "stage copies it to this node's own disk"
-)
+_OPTIONS = {
+    **{name: OPTIONS[name] for name in ("data", "out", "quick", "model", "weights", "seed")},
+    **{name: OPTIONS[name] for name in ("workers", "set", "json")},
+    "tokenizer": {"metavar": "SOURCE"},
+    "mirror": {"metavar": "URL"},
+    "dry-run": {"action": "store_true"},
+}
+_WORKERS = "(default: one for each core)"
+#: What each action does, and its options with what they mean there.
+_ACTIONS = {
+    "fetch": (
+        "Download the official data and starting weights, or verify and mend an earlier download",
+        {
+            "out": "the folder for the data set",
+            "data": "a folder with files that you have already downloaded",
+            "mirror": "get each file by its name from this address instead of the publisher's",
+            "dry-run": "only list the files and the room that they need",
+            "workers": f"processes that make bert's shards {_WORKERS}",
+        },
+    ),
+    "prepare": (
+        "Build a data set from raw files, or convert BERT's TensorFlow checkpoint",
+        {
+            "data": "the raw file, or a folder of them",
+            "out": "the folder for the data set",
+            "quick": "use the quick recipe, and without --data the data inside the package",
+            "model": "for bert: the model whose vocabulary to use",
+            "weights": "for bert: weights whose vocabulary to use; without --data, a TensorFlow "
+            "checkpoint to convert",
+            "tokenizer": "for llama31_8b: a tokenizer.json, folder or hub name",
+            "seed": "for bert: the seed of the masks and sentence pairs",
+            "workers": f"processes that make bert's shards {_WORKERS}",
+            "set": OPTIONS["set"]["help"],
+        },
+    ),
+    "check": (
+        "Read every sample and the starting weights, and name whatever is damaged",
+        {
+            "data": "the data set",
+            "quick": "check for the quick recipe, and without --data the data inside the package",
+            "model": "the model that the data must fit, if it is not the recipe's",
+            "weights": "the starting weights: a file, a folder or a hub name",
+            "workers": f"processes or threads that read the samples {_WORKERS}",
+            "set": OPTIONS["set"]["help"],
+        },
+    ),
+    "stage": (
+        "Copy a data set to this node's own disk, and verify the copy",
+        {"data": "the folder to copy", "out": "a new or empty folder, or an earlier copy"},
+    ),
+}
 _NAMES_SHOWN = 10
 
 
 def _configure(parser: Parser) -> None:
-    parser.add_argument("action", choices=["fetch", "prepare", "check", "stage"], help=_ACTIONS)
-    parser.add_benchmark()
-    parser.add_options(
-        ["data", "out", "quick", "model", "weights", "seed", "workers", "set", "json"]
-    )
-    parser.add_argument(
-        "--tokenizer", metavar="SOURCE", help="for llama31_8b: a tokenizer.json, folder or hub name"
-    )
-    parser.add_argument("--mirror", metavar="URL", help="fetch each file by its name from there")
-    parser.add_argument("--dry-run", action="store_true", help="only list what fetch would get")
+    _add_options(parser, shown={}, default=None)
+    actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION")
+    for name, (summary, options) in _ACTIONS.items():
+        action = actions.add_parser(name, help=summary, description=summary)
+        action.add_benchmark()
+        # Without a default, so that an option may also stand before the action.
+        _add_options(action, options | {"json": OPTIONS["json"]["help"]}, argparse.SUPPRESS)
+
+
+def _add_options(parser: Parser, shown: dict[str, str], default: object) -> None:
+    """All actions take the same options, so that a script can pass one list to each of them."""
+    hidden = {name: argparse.SUPPRESS for name in _OPTIONS if name not in shown}
+    for name, text in (shown | hidden).items():
+        parser.add_argument(f"--{name}", **{**_OPTIONS[name], "help": text, "default": default})
 
 
 def _perform(arguments: argparse.Namespace) -> Output:
@@ -81,11 +133,11 @@ def _describe_files(listing: dict[str, Any]) -> str:
 
 def _prepare(plan: Plan) -> dict[str, Any]:
     prepare = api.benchmark_tool(plan, "prepare_data", "data prepare")
-    if plan.data or not plan.options.weights:
+    # Its own unfinished work is no reason to refuse the input, where both are in one folder.
+    is_going_on = plan.data == plan.options.out and (plan.data / MOVING).exists()
+    if (plan.data or not plan.options.weights) and not is_going_on:
         api.require_data(plan)
-    make_folder(plan.options.out)
-    report: dict[str, Any] = prepare(plan, plan.options.out)
-    return report
+    return Preparation(plan, prepare).perform()
 
 
 def _check(plan: Plan) -> dict[str, Any]:

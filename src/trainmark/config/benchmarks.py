@@ -81,6 +81,9 @@ class Manifest(Record):
     published_files: str | None = None
     #: The function behind `trainmark data prepare`.
     prepare_data: str | None = None
+    #: Patterns for the files and folders that it makes at the top of `--out`. If a user's file
+    #: matches one, the command refuses before the work, and otherwise only after it.
+    prepared_names: tuple[str, ...] = ()
     #: The function behind `trainmark evaluate --predictions`.
     score_predictions: str | None = None
     #: The files that `trainmark data fetch` gets, each with the keys listed under downloads.

@@ -1,50 +1,51 @@
-"""Downloads one file through libcurl. A file gets its name only when it is whole and right."""
+"""Downloads one file through libcurl. A file gets its name only when it is whole and right.
 
+No answer may touch the bytes that are already there before it has shown itself to be the file.
+"""
+
+import re
 import ssl
 import sys
 import time
 from pathlib import Path
+from typing import IO
 
 import pycurl
 
 from trainmark import __version__
 from trainmark.config.downloads import Download
 from trainmark.data.checksums import difference
-from trainmark.errors import RunError
+from trainmark.errors import RunError, explain
 from trainmark.observe.long_work import Report, showing_progress
 
 #: After each try in a row that got no further than an earlier one.
 _PAUSES_S = (1, 2, 5, 15, 30)
 _STALL_S = 60
-_TIMEOUT, _BAD_RANGE, _TOO_MANY_REQUESTS = 408, 416, 429
+_WHOLE_FILE, _TIMEOUT, _BAD_RANGE, _TOO_MANY_REQUESTS = 200, 408, 416, 429
 _HOPELESS = (
     pycurl.E_UNSUPPORTED_PROTOCOL,
     pycurl.E_URL_MALFORMAT,
     pycurl.E_FILE_COULDNT_READ_FILE,
     pycurl.E_PEER_FAILED_VERIFICATION,
-    pycurl.E_WRITE_ERROR,
 )
 
 
 class _TransferError(Exception):
-    def __init__(self, code: int, text: str, status: int) -> None:
+    def __init__(self, text: str, is_final: bool = False, is_past_end: bool = False) -> None:
         super().__init__(text.rstrip("."))
-        self.cannot_resume = code in (pycurl.E_RANGE_ERROR, pycurl.E_BAD_DOWNLOAD_RESUME)
-        self.cannot_resume |= status == _BAD_RANGE
-        is_refused = 400 <= status < 500 and status not in (_TIMEOUT, _TOO_MANY_REQUESTS)
-        self.is_final = code in _HOPELESS or is_refused
+        self.is_final, self.is_past_end = is_final, is_past_end
 
 
-def partial_of(path: Path) -> Path:
-    return path.with_name(f"{path.name}.partial")
+class _WrongAnswerError(_TransferError):
+    """What the server sends is not the file."""
 
 
 def download(published: Download, url: str, path: Path) -> None:
-    partial = partial_of(path)
+    partial = path.with_name(f"{path.name}.partial")
     # The second round is for bytes that went wrong on the way, or in an earlier attempt.
     for _ in range(2):
         with showing_progress(f"Downloading {published.name}") as report:
-            _complete(url, partial, report)
+            _complete(published, url, partial, report)
         fault = difference(partial, published)
         if fault is None:
             partial.replace(path)
@@ -57,23 +58,26 @@ def download(published: Download, url: str, path: Path) -> None:
     )
 
 
-def _complete(url: str, partial: Path, report: Report) -> None:
+def _complete(published: Download, url: str, partial: Path, report: Report) -> None:
     partial.touch()
-    furthest, pauses = partial.stat().st_size, iter(_PAUSES_S)
-    while True:
-        offset = partial.stat().st_size
+    if published.bytes and partial.stat().st_size > published.bytes:
+        partial.write_bytes(b"")
+    furthest, pauses, from_start = partial.stat().st_size, iter(_PAUSES_S), False
+    while partial.stat().st_size != published.bytes:
+        offset = 0 if from_start else partial.stat().st_size
         try:
-            _append(url, partial, offset, report)
+            _Transfer(published, partial, offset).perform(url, report)
         except _TransferError as error:
-            if error.cannot_resume and offset:
-                partial.write_bytes(b"")
-            elif partial.stat().st_size > furthest and not error.is_final:
+            from_start = error.is_past_end and offset > 0
+            if from_start:
+                continue
+            if partial.stat().st_size > furthest and not error.is_final:
                 furthest, pauses = partial.stat().st_size, iter(_PAUSES_S)
             elif error.is_final or (pause := next(pauses, None)) is None:
                 raise RunError(
-                    f"Cannot download {url}: {error}. Check the network, https_proxy and the free "
-                    "space, and run the command again to go on. On a machine without a network, "
-                    "name a folder that holds the file with --data."
+                    f"Cannot download {url}: {error}. Check the network and https_proxy, and run "
+                    "the command again to go on. On a machine without a network, name a folder "
+                    "that holds the file with --data."
                 ) from None
             else:
                 time.sleep(pause)
@@ -81,16 +85,47 @@ def _complete(url: str, partial: Path, report: Report) -> None:
             return
 
 
-def _append(url: str, partial: Path, offset: int, report: Report) -> None:
-    def on_progress(total: int, done: int, *uploaded: int) -> None:
-        report(offset + done, total and offset + total)
+class _Transfer:
+    """One request for the bytes from `offset` on."""
 
-    curl = pycurl.Curl()
-    with partial.open("ab") as file:
+    def __init__(self, published: Download, partial: Path, offset: int) -> None:
+        self._published, self._partial, self._offset = published, partial, offset
+        #: Takes an answer that begins anew, until that has proved better than `partial`.
+        self._rival = partial.with_name(f"{partial.name}.anew")
+        self._protocol, self._status = "file", 0
+        self._headers: dict[str, str] = {}
+        self._file: IO[bytes] | None = None
+        self._objection: Exception | None = None
+
+    def perform(self, url: str, report: Report) -> None:
+        self._rival.unlink(missing_ok=True)
+        try:
+            self._request(url, report)
+            self._check_end()
+        except _WrongAnswerError:
+            if self._file and not self._rival.exists():
+                self._file.truncate(self._offset)
+            raise
+        except _TransferError:
+            if self._rival.exists() and self._rival.stat().st_size > self._partial.stat().st_size:
+                self._rival.replace(self._partial)
+            raise
+        else:
+            if self._rival.exists():
+                self._rival.replace(self._partial)
+        finally:
+            if self._file:
+                self._file.close()
+            self._rival.unlink(missing_ok=True)
+
+    def _request(self, url: str, report: Report) -> None:
+        def on_progress(total: int, done: int, *uploaded: int) -> None:
+            report(self._offset + done, total and self._offset + total)
+
         options = {
             pycurl.URL: url,
-            pycurl.WRITEDATA: file,
-            pycurl.RESUME_FROM_LARGE: offset,
+            pycurl.HEADERFUNCTION: self._on_header,
+            pycurl.WRITEFUNCTION: self._on_block,
             pycurl.USERAGENT: f"trainmark/{__version__}",
             pycurl.FOLLOWLOCATION: True,
             pycurl.FAILONERROR: True,
@@ -100,15 +135,98 @@ def _append(url: str, partial: Path, offset: int, report: Report) -> None:
             pycurl.NOPROGRESS: False,
             pycurl.XFERINFOFUNCTION: on_progress,
         }
+        if self._offset:
+            options[pycurl.RANGE] = f"{self._offset}-"
         # Python's own choice, which follows SSL_CERT_FILE.
         if authorities := ssl.get_default_verify_paths().cafile:
             options[pycurl.CAINFO] = authorities
+        curl = pycurl.Curl()
         try:
             for option, value in options.items():
                 curl.setopt(option, value)
             curl.perform()
         except pycurl.error as error:
-            code, text = error.args
-            raise _TransferError(code, text, curl.getinfo(pycurl.RESPONSE_CODE)) from None
+            raise self._objection or self._failure(*error.args) from None
         finally:
             curl.close()
+
+    def _failure(self, code: int, text: str) -> _TransferError:
+        is_refused = self._status // 100 == 4 and self._status not in (_TIMEOUT, _TOO_MANY_REQUESTS)
+        is_past_end = self._status == _BAD_RANGE or code == pycurl.E_BAD_DOWNLOAD_RESUME
+        return _TransferError(text, code in _HOPELESS or is_refused, is_past_end)
+
+    def _on_header(self, raw: bytes) -> None:
+        line = raw.decode("latin-1").strip().lower()
+        # A proxy's answer and each redirection come first, with headers of their own.
+        if start := re.match(r"(http/\S+) +(\d{3})", line):
+            self._protocol, self._status, self._headers = start[1], int(start[2]), {}
+        else:
+            name, _, value = line.partition(":")
+            self._headers[name] = value.strip()
+
+    def _on_block(self, block: bytes) -> int:
+        """Return how many bytes were taken. Any other number ends the transfer."""
+        try:
+            self._file = self._file or self._open_for(block)
+            size = self._published.bytes
+            if size and self._file.tell() + len(block) > size:
+                raise _WrongAnswerError(f"it sends more than the published {size:,} bytes")
+            self._file.write(block)
+            self._file.flush()
+        except _TransferError as error:
+            self._objection = error
+        except OSError as error:
+            self._objection = RunError(f"{explain(error, self._partial)} Then fetch again.")
+        return 0 if self._objection else len(block)
+
+    def _open_for(self, first_block: bytes) -> IO[bytes]:
+        if self._status == _WHOLE_FILE:
+            self._offset = 0
+        has_published_size = self._check_start(first_block)
+        if self._offset:
+            return self._partial.open("ab")
+        # With the published size it is the file, for which there may not be room twice.
+        is_safe = has_published_size or not self._partial.stat().st_size
+        return (self._partial if is_safe else self._rival).open("wb")
+
+    def _check_start(self, first_block: bytes) -> bool:
+        """Refuse an answer that is not the file. Return whether it states the published size."""
+        published, size = self._published, self._announced_size()
+        if size is not None and size == published.bytes:
+            return True
+        start = b"" if self._offset else first_block
+        if published.is_web_page(start, self._headers.get("content-type", "")):
+            raise _WrongAnswerError("the answer is a web page, such as a proxy's login page")
+        if size is not None and published.bytes:
+            raise _WrongAnswerError(f"it has {size:,} bytes instead of {published.bytes:,}")
+        if not (published.bytes or published.checksum or self._marks_its_end()):
+            raise _WrongAnswerError(
+                "the server does not state the file's length, so half of it would pass for all"
+            )
+        return False
+
+    def _announced_size(self) -> int | None:
+        if self._status == _WHOLE_FILE:
+            size = self._headers.get("content-length", "")
+        else:
+            size = self._headers.get("content-range", "").rpartition("/")[2]
+        return int(size) if size.isdecimal() else None
+
+    def _marks_its_end(self) -> bool:
+        """HTTP/1 may end an answer by closing the connection, just as a broken one ends."""
+        is_framed = self._headers.keys() & {"content-length", "transfer-encoding"}
+        return bool(is_framed) or not self._protocol.startswith("http/1")
+
+    def _check_end(self) -> None:
+        if self._file is None:
+            # A file:// address gives nothing past its end, where a server would say so.
+            raise _TransferError("the answer is empty", is_past_end=self._protocol == "file")
+        size = self._published.bytes or self._announced_size()
+        if size and self._file.tell() < size:
+            raise _TransferError(f"it ends after {self._file.tell():,} of {size:,} bytes")
+        if self._rival.exists() and self._file.tell() < self._partial.stat().st_size:
+            is_proved = self._published.checksum and not difference(self._rival, self._published)
+            if not is_proved:
+                raise _WrongAnswerError(
+                    f"the answer is shorter than what has already arrived in {self._partial}"
+                )

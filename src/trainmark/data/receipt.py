@@ -1,4 +1,4 @@
-"""What `data fetch` and `data stage` leave in a folder, so that half of one is never used."""
+"""What the `data` commands leave in a folder, so that half of one is never used."""
 
 from pathlib import Path
 from typing import Any, Self
@@ -8,6 +8,8 @@ from trainmark.errors import InputError
 from trainmark.files import read_json, write_json
 
 RECEIPT = ".trainmark.json"
+#: Exists while `data prepare`, whose folder may have a receipt already, moves files into place.
+MOVING = ".trainmark-moving"
 
 
 class Receipt(Record):
@@ -33,7 +35,11 @@ class Receipt(Record):
 def refuse_unfinished(folder: Path) -> None:
     receipt = Receipt.found_in(folder)
     if receipt and receipt.outcome is None:
-        raise InputError(
-            f"`trainmark {receipt.command}` has not finished writing {folder}. "
-            "Run that command again, and it goes on where it stopped."
-        )
+        command = receipt.command
+    elif (folder / MOVING).exists():
+        command = "data prepare"
+    else:
+        return
+    raise InputError(
+        f"`trainmark {command}` has not finished writing {folder}. Run that command again."
+    )

@@ -1,28 +1,25 @@
 """Copies a data set to another disk, and verifies the copy by reading it back from that disk."""
 
-import itertools
 import os
+import stat
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from trainmark.claims import CLAIM_FILE, Claim
+from trainmark.data.delivery import refuse_other_than_folders
+from trainmark.data.ledger import Ledger
+from trainmark.data.parallel import blocks_of, crc_of, for_each_file, in_threads
 from trainmark.data.receipt import RECEIPT, Receipt
 from trainmark.errors import InputError, RunError, abridge
-from trainmark.files import MEBIBYTE, evict, free_bytes, make_folder, walk_files
-from trainmark.observe.long_work import showing_progress
+from trainmark.files import evict, free_bytes, make_folder, refuse_to_replace, walk_files
 from trainmark.wording import format_bytes
 
-# A parallel file system serves small files fastest when many are asked for at once.
-_THREADS = 32
-_FILES_AT_ONCE = 4096
-Value = TypeVar("Value")
+_LEDGER = ".trainmark-staged.json"
+_BOOKKEEPING = (RECEIPT, _LEDGER, CLAIM_FILE, f".{RECEIPT}.partial", f".{_LEDGER}.partial")
 
 
 class _File(NamedTuple):
-    name: str
     size: int
     modified_ns: int
 
@@ -37,30 +34,38 @@ def stage(source: Path, target: Path) -> dict[str, Any]:
 
 
 def _fill(source: Path, target: Path, receipt: Receipt) -> dict[str, Any]:
-    files, present = _listing(source), _listing(target)
-    if foreign := {file.name for file in present} - {file.name for file in files}:
+    files, left_out = _originals(source, target.resolve())
+    present = _copies(target)
+    if foreign := present.keys() - files.keys():
         raise InputError(
             f"{target} holds {abridge(sorted(foreign))}, which {source} does not. "
             "Remove that, or choose another --out."
         )
-    missing = sorted(set(files) - set(present))
-    total = sum(file.size for file in files)
-    needed = total - sum(file.size for file in present)
+    missing = {name: file.size for name, file in files.items() if present.get(name) != file}
+    refuse_other_than_folders(target, missing)
+    # A copy that a release made has no ledger, and could hold nothing but the source's names.
+    if earlier := Ledger.read(target / _LEDGER):
+        refuse_to_replace(target / name for name in sorted(missing.keys() - earlier.files.keys()))
+    total = sum(file.size for file in files.values())
+    needed = total - sum(file.size for file in present.values())
     if needed > (free := free_bytes(target)):
         raise InputError(
             f"The copy needs {format_bytes(needed)}, but {target} has {format_bytes(free)} free. "
             "Make room, or choose another --out."
         )
     receipt.leave_in(target)
-    for folder in {(target / file.name).parent for file in missing}:
+    Ledger.of_unverified(files).write(target / _LEDGER)
+    for folder in {(target / name).parent for name in missing}:
         folder.mkdir(parents=True, exist_ok=True)
-    sums = _for_each(
-        f"Copying to {target}", missing, lambda file: _copy(source / file.name, target / file.name)
+    sums = for_each_file(
+        f"Copying to {target}", missing, lambda name: _copy(source / name, target / name)
     )
     os.sync()
-    sum_of = dict(zip(missing, sums, strict=True))
-    _for_each("Verifying the copy", missing, lambda file: _verify(target, file, sum_of[file]))
-    outcome = {"files": len(files), "bytes": total, "copied_files": len(missing)}
+    for_each_file(
+        "Verifying the copy", missing, lambda name: _verify(target / name, files[name], sums[name])
+    )
+    outcome: dict[str, Any] = {"files": len(files), "bytes": total, "copied_files": len(missing)}
+    outcome["left_out"] = left_out
     receipt.replace(outcome=outcome).leave_in(target)
     return outcome
 
@@ -71,60 +76,61 @@ def _check_target(source: Path, target: Path, receipt: Receipt) -> None:
     if target.resolve().is_relative_to(source.resolve()):
         raise InputError(f"--out {target} lies inside the data set. Choose another.")
     earlier = Receipt.found_in(target)
-    is_own = earlier is not None and earlier.is_for_the_work_of(receipt)
-    if not is_own and target.exists() and any(name != CLAIM_FILE for name in walk_files(target)):
+    is_a_copy = earlier is not None and earlier.is_for_the_work_of(receipt)
+    names = walk_files(target) if target.exists() and not is_a_copy else ()
+    if any(name != CLAIM_FILE for name in names):
         raise InputError(f"{target} holds other files. Choose a new or empty --out.")
 
 
-def _listing(root: Path) -> list[_File]:
+def _originals(source: Path, target: Path) -> tuple[dict[str, _File], list[str]]:
+    """The files to copy, and the names of pipes, sockets, devices and links into the copy."""
+    names = sorted(name for name in walk_files(source) if name not in _BOOKKEEPING)
+    folders = {name.rpartition("/")[0] for name in names}
+    in_copy = {name for name in folders if (source / name).resolve().is_relative_to(target)}
+
+    def describe(name: str) -> _File | None:
+        path = source / name
+        status = path.lstat()
+        if stat.S_ISLNK(status.st_mode):
+            if not path.exists():
+                raise InputError(f"{path} is a link to nothing. Mend it, or remove it.")
+            if path.resolve().is_relative_to(target):
+                return None
+            status = path.stat()
+        return _File(status.st_size, status.st_mtime_ns) if stat.S_ISREG(status.st_mode) else None
+
+    names = [name for name in names if name.rpartition("/")[0] not in in_copy]
+    described = dict(zip(names, in_threads(describe, names), strict=True))
+    left_out = [name for name, file in described.items() if not file]
+    left_out += [name for name in in_copy if name.rpartition("/")[0] not in in_copy]
+    return {name: file for name, file in described.items() if file}, sorted(left_out)
+
+
+def _copies(target: Path) -> dict[str, _File]:
     def describe(name: str) -> _File:
-        status = (root / name).stat()
-        return _File(name, status.st_size, status.st_mtime_ns)
+        status = (target / name).lstat()
+        return _File(status.st_size, status.st_mtime_ns)
 
-    names = [name for name in walk_files(root) if name not in (RECEIPT, CLAIM_FILE)]
-    return list(_in_threads(describe, names))
-
-
-def _in_threads(work: Callable[[Any], Value], items: Sequence[Any]) -> Iterator[Value]:
-    """A few thousand at a time, so that memory stays level and an error ends the work soon."""
-    with ThreadPoolExecutor(_THREADS) as pool:
-        for first in range(0, len(items), _FILES_AT_ONCE):
-            yield from pool.map(work, items[first : first + _FILES_AT_ONCE])
-
-
-def _for_each(title: str, files: list[_File], work: Callable[[_File], Value]) -> list[Value]:
-    outcomes, total = [], sum(file.size for file in files)
-    ends = itertools.accumulate(file.size for file in files)
-    with showing_progress(title) as report:
-        for outcome, done in zip(_in_threads(work, files), ends, strict=True):
-            outcomes.append(outcome)
-            report(done, total)
-    return outcomes
-
-
-def _blocks(path: Path) -> Iterator[bytes]:
-    with path.open("rb", buffering=0) as file:
-        while block := file.read(MEBIBYTE):
-            yield block
+    names = [name for name in walk_files(target) if name not in _BOOKKEEPING]
+    return dict(zip(names, in_threads(describe, names), strict=True))
 
 
 def _copy(source: Path, target: Path) -> int:
     checksum = 0
-    with target.open("wb") as file:
-        for block in _blocks(source):
+    # A new file, because the old one may share its bytes with a snapshot, or be a link.
+    target.unlink(missing_ok=True)
+    with target.open("xb") as file:
+        for block in blocks_of(source):
             checksum = zlib.crc32(block, checksum)
             file.write(block)
     return checksum
 
 
-def _verify(target: Path, file: _File, wanted: int) -> None:
-    path, checksum = target / file.name, 0
+def _verify(path: Path, original: _File, wanted: int) -> None:
     evict(path)
-    for block in _blocks(path):
-        checksum = zlib.crc32(block, checksum)
-    if (checksum, path.stat().st_size) != (wanted, file.size):
+    if (crc_of(path), path.stat().st_size) != (wanted, original.size):
         raise RunError(
             f"{path} differs from its original. Either that changed meanwhile, or this disk is "
             "faulty. Run the command again, and look in dmesg if it recurs."
         )
-    os.utime(path, ns=(file.modified_ns, file.modified_ns))
+    os.utime(path, ns=(original.modified_ns, original.modified_ns))

@@ -11,6 +11,7 @@ from mlperf_logging.mllog.mllog import MLLogger
 from trainmark.config.plan import Plan
 from trainmark.config.rulesets import round_of
 from trainmark.files import replacing
+from trainmark.masking import masked_values
 from trainmark.observe.events import Evaluated, Moment, Observer, RunStart
 from trainmark.results.logs import DEPARTURES_KEY, RULESET_KEY, TRAITS_KEY, line_for
 from trainmark.results.result import Result
@@ -46,7 +47,7 @@ class MLLog(Observer):
 
         So the opening events are written now, each with the time at which it happened.
         """
-        for key, value in self._opening(start).items():
+        for key, value in masked_values(self._opening(start)).items():
             self._log.event(key, value, time_ms=start.init_start_ms)
         self._log.start("init_start", time_ms=start.init_start_ms)
         self._log.end("init_stop", time_ms=start.run_start_ms)
