@@ -86,7 +86,7 @@ FLAGS = (
     Flag("-pt", "pretrained", None, False, "Start from --checkpoint_file, or published weights"),
     Flag("-bt", "benchmark_train", None, False, "Time a few steps on made-up data"),
     Flag("-bts", "benchmark_train_steps", int, 60, "Timed steps of --benchmark_train"),
-    Flag("-dn", "data_name", str, None, "The data's name in the log; BERT reads ./data/squad"),
+    Flag("-dn", "data_name", str, None, "A label for the log; squad reads ./data/squad"),
     Flag("-tdf", "train_data_file", str, None, "SQuAD JSON to train on", "bert"),
     Flag("-edf", "eval_data_file", str, None, "SQuAD JSON to evaluate on", "bert"),
     Flag("-msl", "max_seq_length", int, 384, "Tokens in a window", "bert"),

@@ -13,6 +13,8 @@ from trainmark.files import safe_name
 
 _DEFAULT_BATCH, _DEFAULT_SHARE = 64, 0.9
 _SQUAD_FOLDER = Path("data/squad")
+#: Any other --data_name is only a label for the log.
+_DATA_SET = re.compile("squad|imagenet|ilsvrc", re.IGNORECASE)
 _SQUAD_KEYS = {
     "max_seq_length": "max_length",
     "doc_stride": "doc_stride",
@@ -227,7 +229,7 @@ def _refuse_named_data(flags: Flags, is_bert: bool) -> None:
         evaluation_flag = "eval_image_folder"
         fix = "Name the images with --imagenet or --train_image_folder."
     fix += " To time synthetic data instead, add --synthetic_data."
-    if name and not name.lower().startswith("synth"):
+    if _DATA_SET.search(name or ""):
         lack = f"{_SQUAD_FOLDER} does not exist" if is_bert else "no folder is named"
         raise InputError(f"--data_name is {name}, but {lack}. {fix}")
     if flags.peek(evaluation_flag):
