@@ -86,6 +86,14 @@ def test_a_throughput_result_is_reported_and_compared_with_a_new_one(release, cl
 
 
 @from_the_second
+@pytest.mark.parametrize("name", ["line", "bert"])
+def test_a_run_counts_as_the_same_work_as_a_new_one(release, cli, name):
+    cli("run", *RUNS[name], "--platform=CPU", f"--max-steps={CHECKPOINT_STEP}", "--out=now")
+    compared = cli("compare", f"runs/{name}", "now", "--json").json
+    assert (len(compared["rows"]), compared["problems"]) == (1, [])
+
+
+@from_the_second
 def test_an_acceptance_opens_whole(release, cli):
     stored = json.loads(Path("accepted/accept.json").read_text())
     opened = read_acceptance(Path("accepted")).model_dump(mode="json")
