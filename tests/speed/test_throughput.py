@@ -72,7 +72,8 @@ def test_stress_runs_until_stopped():
     job.send_signal(signal.SIGINT)
     result = json.loads(job.communicate()[0])
     assert "samples/s total" in lines[-1]
-    assert (job.returncode, result["status"], result["slowdown"] >= 0) == (0, "success", True)
+    assert (result["status"], result["slowdown"] >= 0) == ("success", True)
+    assert job.returncode == (result["slowdown"] > 0.15)
     assert _slowdown([100, 101, 99, 50, 100, 100, 80, 80, 81]) == pytest.approx(0.2)
 
 
@@ -163,7 +164,7 @@ def test_each_row_of_a_compiled_sweep_gets_code_for_its_own_shape(cli, monkeypat
 
 
 def test_a_stress_test_ends_after_its_duration_and_fails_on_a_slowdown(cli, monkeypatch):
-    options = ["throughput", TOY, "--duration=0.2s", "--steps=2", "--tolerance=10%", "--json"]
+    options = ["throughput", TOY, "--duration=0.2s", "--steps=2", "--json"]
     monkeypatch.setattr("trainmark.tasks.measure.throughput._slowdown", lambda rates: 0.41)
     ran = cli(*options)
     assert (ran.code, ran.json["status"], ran.json["repeat_ends_s"][-1] >= 0.2) == (

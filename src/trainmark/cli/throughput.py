@@ -84,7 +84,7 @@ def _configure(parser: Parser) -> None:
         "--tolerance",
         type=share,
         metavar="SHARE",
-        help="exit with 1 if it slows down, or a rank lags, by more, such as 0.05",
+        help="exit with 1 if it slows down, or a rank lags, by more (--stress: 0.15)",
     )
 
 
@@ -139,7 +139,9 @@ def _throughput(arguments: argparse.Namespace) -> Output:
     if arguments.out:
         save_on_main(out, "throughput", values)
     lags = [lag for result in results for lag in _lags(result, arguments.tolerance or _NOTABLE_LAG)]
-    exit_code = EXIT_CODES[worst["status"]] or int(bool(lags and arguments.tolerance))
+    exit_code = EXIT_CODES[worst["status"]] or int(
+        bool(lags and (is_stress or arguments.tolerance))
+    )
     complaint = " ".join(filter(None, [worst["message"], *lags]))
     return Output(values, text or describe_result(results[0]), exit_code, complaint)
 
