@@ -21,6 +21,7 @@ def official(tmp_path, samples, write, monkeypatch):
     monkeypatch.setattr(check, "OFFICIAL_EVAL_DIGEST", digest_of(samples(5, seed=1)))
 
 
+@pytest.mark.system
 def test_another_evaluation_set_of_the_official_size(cli, official, tmp_path, samples, write):
     def run():
         options = ["--max-steps=1", "--loader=torch", "--workers=0"]
