@@ -124,6 +124,12 @@ def test_a_checkpoint_that_tensorflow_wrote_converts_exactly(score, tmp_path):
     (tmp_path / "tf1" / "bert_config.json").write_text(json.dumps({"num_attention_heads": 1}))
     score("--weights=tf1/model.ckpt-28252").refused("Convert it once")
     command = ["data", "prepare", "bert", "--weights=tf1/model.ckpt-28252", "--out=made", "--json"]
+    mine = tmp_path / "made/config.json"
+    mine.parent.mkdir()
+    mine.write_text("{}")
+    execute([*TRAINMARK, *command], **extra).refused(mine, "did not write")
+    assert (list(mine.parent.iterdir()), mine.read_text()) == ([mine], "{}")
+    mine.unlink()
     assert execute([*TRAINMARK, *command], **extra).json["mlperf_checkpoint"] is False
     converted = read_pretrained(tmp_path / "made").tensors
     torch.testing.assert_close(converted, dict(model.named_parameters()), rtol=0, atol=0)
@@ -146,7 +152,14 @@ def test_fetching_leaves_shards_and_weights_that_a_run_takes(cli, tmp_path):
     with serving(files) as server:
         command = ["data", "fetch", stand_in_for("bert", files, tmp_path), "--mirror", server.url]
         cli(*command, "--out=set").refused("needs tensorflow")
+        assert execute([*TRAINMARK, *command, "--out=set"], **extra).code == 0
+        lost = ["train/part_00001_of_00500.hdf5", "weights/vocab.txt"]
+        contents = [(tmp_path / "set" / name).read_bytes() for name in lost]
+        for name in lost:
+            (tmp_path / "set" / name).unlink()
         fetched = execute([*TRAINMARK, *command, "--out=set", "--json"], **extra).json
+    assert fetched["mended"] == lost
+    assert [(tmp_path / "set" / name).read_bytes() for name in lost] == contents
     assert (fetched["status"], fetched.get("train_shards")) == ("success", 2), fetched
     ran = cli("run", "bert", "--data=set", "--max-steps=1", "--global-batch-size=4", "--json")
     assert f"Starting from {tmp_path}/set/weights" in ran.err
