@@ -115,3 +115,12 @@ def test_a_crash_shows_no_secret(tmp_path):
     (broken / "recipe.py").write_text(f"raise ValueError({LOGIN!r})")
     ran = execute([*TRAINMARK, "plan", broken, "--platform=CPU"])
     assert ("ValueError" in ran.err, SECRET in ran.err) == (True, False)
+
+
+@pytest.mark.system
+def test_an_acceptance_stores_no_secret(cli, tmp_path):
+    options = ["--quick", "--devices=1", "--each=gpu", "--benchmarks", TOY, f"--set=fault={LOGIN}"]
+    ran = cli("accept", "--out=accepted", *options)
+    figures = json.loads(Path("accepted/accept.json").read_text())["figures"]
+    assert "https://***@127.0.0.1/model.pt" in [each["settings"].get("fault") for each in figures]
+    assert (SECRET in ran.out + ran.err, files_with_the_secret(tmp_path)) == (False, [])

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from trainmark.cluster.failures import decode_failure
 from trainmark.config.launcher import JOB_FOLDER_VARIABLE
+from trainmark.masking import masked
 from trainmark.results.acceptance.evidence import Measurement
 from trainmark.tasks.measure.accept.jobs import MEASUREMENT_FILE, ORDER_FILE, Order
 from trainmark.tasks.measure.accept.post import Report
@@ -67,7 +68,7 @@ class Crew:
         if whole := [report for report in reports if report]:
             text = str(decode_failure(whole[0]))
         else:
-            text = self._log(rank).read_text(errors="replace")
+            text = masked(self._log(rank).read_text(errors="replace"))
         if "Traceback" in text:
             text = next(line for line in reversed(text.splitlines()) if line.strip())
         return " ".join(text.split())[-_MESSAGE_LENGTH:] or f"its process ended with code {code}"

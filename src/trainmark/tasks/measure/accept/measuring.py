@@ -9,6 +9,7 @@ from trainmark.config.launcher import Placement
 from trainmark.config.plan import Plan
 from trainmark.config.sharded_recipe import ShardedRecipe
 from trainmark.errors import RunError
+from trainmark.masking import masked
 from trainmark.results.acceptance.evidence import ALL_REDUCE, OTHER_MODEL, SURVEY, Measurement
 from trainmark.tasks.measure import probes
 from trainmark.tasks.measure.accept.error_watch import ErrorWatch
@@ -85,7 +86,7 @@ def _training(plan: Plan, ranks: JoinedRanks, job: Job, quick: bool) -> dict[str
             "batch": str(plan.batch_size),
             "precision": plan.precision,
             **({OTHER_MODEL: "yes"} if is_other else {}),
-            **{key: str(value) for key, value in plan.options.settings.items()},
+            **{key: masked(str(value)) for key, value in plan.options.settings.items()},
         },
         "tuned_kernels": [own["name"] for own in result["kernels"] if own["chosen"] == "tuned"],
         "first_loss": result["first_loss"],
