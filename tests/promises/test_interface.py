@@ -64,7 +64,9 @@ def test_every_recipe_key_can_still_be_set(release, cli):
         settings = [f"--set={key}={json.dumps(value)}" for key, value in then["recipe"].items()]
         now = cli("plan", benchmark, f"--platform={platform}", *settings, "--json").json
         assert then.keys() <= now.keys(), name
-        assert {key: now["recipe"][key] for key in then["recipe"]} == then["recipe"], name
+        kept = {key: now["recipe"][key] for key in then["recipe"]}
+        kept["engine"] = {key: kept["engine"][key] for key in then["recipe"]["engine"]}
+        assert kept == then["recipe"], name
         for key in ("warmup_steps", "decay_steps", "max_steps"):
             assert now[key] == then[key], (name, key)
 

@@ -51,7 +51,7 @@ class EngineSettings(Record):
     evaluate: bool = True
     #: Save a checkpoint this long after the last one, or never if it is 0. The default leaves
     #: five minutes of each hour for an evaluation and for the save itself.
-    checkpoint_minutes: NonNegativeFloat = 55
+    checkpoint_minutes: NonNegativeFloat = 55.0
     #: Keep `epoch_<n>.pt` wherever an evaluation is scheduled at the end of an epoch.
     epoch_checkpoints: bool = False
     #: The path of such a file, which is continued in a new run folder and for more epochs.
