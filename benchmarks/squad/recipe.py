@@ -15,6 +15,8 @@ _SPECIAL_TOKENS = 4
 
 
 class SquadRecipe(EncoderRecipe):
+    # Platforms with large batches warm up for longer, which is still the same work.
+    tunable: ClassVar[frozenset[str]] = frozenset({"warmup_share"})
     _paths: ClassVar[frozenset[str]] = frozenset(
         {"vocabulary", "train_file", "eval_file", "train_cache", "eval_cache"}
     )

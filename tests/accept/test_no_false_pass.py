@@ -8,6 +8,7 @@ import pytest
 
 from simulated_cluster import PORT, RATE, SimulatedCluster
 from support import TOY
+from trainmark.config.benchmarks import builtin_folders
 from trainmark.config.options import Options
 from trainmark.config.platforms import builtin_platforms
 from trainmark.results.acceptance import tables
@@ -73,8 +74,9 @@ def test_a_rehearsal_judges_no_promise_and_has_no_lines_to_sign(accept, tmp_path
 
 
 def test_no_platform_of_ours_makes_a_rehearsal():
+    names = list(builtin_folders())
     for platform in builtin_platforms():
-        _, terms = read_request(Options(platform=platform), None, None, 0, None, None, False)
+        _, terms = read_request(Options(platform=platform), names, None, 0, None, None, False)
         assert terms.changed_keys == ()
 
 

@@ -118,6 +118,16 @@ def test_the_last_good_checkpoint_never_gives_way(toy, small_disk):
     assert ("Cannot write" in resumed.err, saved_steps()) == (True, [2])
 
 
+def test_what_a_killed_save_left_behind_counts_as_room(toy, small_disk):
+    toy(*STATEFUL, "--max-steps=2")
+    small_disk(2.5)
+    shards = CHECKPOINTS / "step_000000003.shards"
+    shards.mkdir()
+    (shards / "0.pt").write_bytes(bytes(3 * (CHECKPOINTS / "step_000000002.pt").stat().st_size))
+    resumed = toy("--resume", FOLDER, "--max-steps=4")
+    assert (resumed.code, saved_steps()) == (3, [2, 4])
+
+
 def test_a_run_without_room_for_its_checkpoints_does_not_start(toy, small_disk):
     # Most of so small a file is not tensors, so far less than two files is left.
     small_disk(0.05)

@@ -139,6 +139,17 @@ def test_runs_of_another_model_get_no_verdict(cli, runs, tmp_path):
     assert (ran.code, "different work" in ran.out, "verdict" in ran.out) == (1, True, False)
 
 
+def test_starting_weights_at_another_path_are_the_same_work(cli, runs, tmp_path):
+    for name in ("here", "there"):
+        file = shutil.copytree(runs / "run_0", tmp_path / name) / "config.json"
+        config = json.loads(file.read_text())
+        config["options"]["weights"] = f"/{name}/R-50.pkl"
+        file.write_text(json.dumps(config))
+    ran = cli("compare", "here", "there", "--json")
+    (row,) = ran.json["rows"]
+    assert (ran.code, row["changed"]) == (0, ["weights: /here/R-50.pkl -> /there/R-50.pkl"])
+
+
 def test_what_crashed_in_an_acceptance_is_listed(cli, tmp_path):
     old, new = (SimulatedCluster(2, gpus=2, noise=0.003) for _ in range(2))
     new.fails = lambda job: job.work == "resnet50" or len(job.hosts) > 1

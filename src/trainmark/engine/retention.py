@@ -78,7 +78,9 @@ class Retention:
         for path in self._written:
             files.remove(path)
 
-    def used_bytes(self) -> int:
+    def reclaimable_bytes(self) -> int:
+        """What the run's checkpoints take. What a killed save left behind is removed at once."""
+        files.remove_unfinished(self._folder)
         return sum(map(files.size_on_disk, self._checkpoints()))
 
     def _checkpoints(self) -> list[Path]:

@@ -151,7 +151,9 @@ def _of_throughputs(results: list[Timed]) -> list[Subject]:
 
 def _of_runs(runs: list[Run]) -> Subject:
     first = runs[0]
-    traits, work = first.traits.merged, first.traits.work
+    traits = first.traits.merged
+    # Each system keeps the starting weights at a path of its own.
+    work = {key: value for key, value in first.traits.work.items() if key != "weights"}
     if results := [run.result for run in runs if run.result]:
         rates = [result.samples_per_s for result in results]
         samples = sum(result.samples_trained for result in results)

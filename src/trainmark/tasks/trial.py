@@ -128,7 +128,7 @@ class Trial:
         self._checkpoints = checkpoints = Checkpoints(self._folder.checkpoints, trainer, self._note)
         self._footprint = trainer.footprint()
         if ranks.is_main:
-            self._keeper.check_room(self._footprint, checkpoints.retention.used_bytes())
+            self._keeper.check_room(self._footprint, checkpoints.retention.reclaimable_bytes())
         self._restore(trainer, checkpoints)
         self._system = describe_system(plan, ranks) | {
             "kernels": trainer.kernels.describe(),
