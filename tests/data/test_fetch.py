@@ -12,6 +12,7 @@ import pytest
 from mirror import serving, stand_in_for, write_coco_archives
 
 from support import TOY
+from trainmark.claims import Claim
 from trainmark.config.benchmarks import builtin_folders
 from trainmark.data import download
 
@@ -151,6 +152,22 @@ def test_a_lost_or_damaged_file_is_fetched_again(
     assert fetch(published=published).json["mended"] == ["set.bin"]
     assert (tmp_path / "set/set.bin").read_bytes() == CONTENTS
     assert ("mended" in fetch(published=published).json, len(server.requests)) == (False, 2)
+
+
+def test_an_edit_to_a_fetched_file_is_never_lost(fetch, tmp_path):
+    assert fetch().code == 0
+    (tmp_path / "set/set.bin").write_text("edited")
+    assert "set/.trainmark-replaced/0" in fetch().err
+    assert (tmp_path / "set/.trainmark-replaced/0/set.bin").read_text() == "edited"
+    assert (tmp_path / "set/set.bin").read_bytes() == CONTENTS
+
+
+def test_verifying_writes_nothing_so_other_jobs_can_do_it_at_once(fetch, tmp_path):
+    assert fetch().code == 0
+    with Claim(tmp_path / "set"):
+        assert fetch().code == 0
+        (tmp_path / "set/set.bin").unlink()
+        fetch().refused("is still writing")
 
 
 def test_a_users_folder_of_downloads_is_never_deleted(fetch, tmp_path):

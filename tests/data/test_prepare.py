@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from support import TOY
+from trainmark.claims import Claim
 
 FUNCTION = """
 import os
@@ -56,6 +57,30 @@ def test_finished_work_is_verified_and_only_what_is_wrong_is_replaced(prepare, t
     edit_unnoticed("set/parts/bee", "BEE")
     assert prepare().json["mended"] == ["parts/ant", "parts/bee"]
     assert (contents("set"), Path("set/index.txt").stat().st_ino) == (whole, intact)
+
+
+def test_an_edit_to_a_prepared_file_is_never_lost(prepare):
+    assert prepare().code == 0
+    Path("set/index.txt").write_text("first edit")
+    assert "set/.trainmark-replaced/0" in prepare().err
+    Path("set/index.txt").write_text("second edit")
+    Path("set/parts/bee").write_text("has no successor")
+    Path("raw").write_text("cow")
+    assert prepare().code == 0
+    assert contents("set") == {"index.txt": b"cow", "parts/cow": b"cow"}
+    assert contents("set/.trainmark-replaced") == {
+        "0/index.txt": b"first edit",
+        "1/index.txt": b"second edit",
+        "1/parts/bee": b"has no successor",
+    }
+
+
+def test_verifying_writes_nothing_so_other_jobs_can_do_it_at_once(prepare):
+    assert prepare().code == 0
+    with Claim(Path("set")):
+        assert prepare().code == 0
+        Path("set/index.txt").unlink()
+        prepare().refused("is still writing")
 
 
 def test_input_edited_at_the_same_size_is_prepared_again(prepare):

@@ -3,7 +3,9 @@
 A benchmark's code never writes to `--out` itself, so none can harm what the user keeps there.
 """
 
+import itertools
 import os
+import sys
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -11,7 +13,10 @@ from typing import Any
 
 from trainmark.data.ledger import Ledger, sums_of
 from trainmark.data.parallel import in_threads
+from trainmark.errors import abridge
 from trainmark.files import refuse_to_replace
+
+_SET_ASIDE = ".trainmark-replaced"
 
 
 def names_in(folder: Path) -> Iterator[str]:
@@ -67,20 +72,35 @@ class Delivery:
         found = sums_of(out, sorted((taken - linked) | dropped), f"Comparing with {out}")
         found |= {name: made[name] for name in linked}
         self._same = {name for name in taken if name in made and found.get(name) == made[name]}
-        # A file that has been changed since, and has no successor, may hold the user's work.
-        changed = {name for name in dropped if found.get(name) != earlier.files[name]}
-        refuse_to_replace(out / name for name in sorted((taken - self._same - ours) | changed))
+        refuse_to_replace(out / name for name in sorted(taken - self._same - ours))
         refuse_other_than_folders(out, (names - self._same) | dropped)
-        self._dropped = dropped
+        leaving = (taken - self._same) | dropped
+        self._changed = {name for name in leaving if found.get(name) != earlier.files[name]}
+        self._dropped = dropped - self._changed
         kept = earlier.files if keeps_earlier else {}
         borrowed = (self._same - ours) | (kept.keys() - ours - names)
         #: What `out` will hold.
         self.ledger = Ledger(files={**kept, **made}, borrowed=tuple(sorted(borrowed)))
 
     def perform(self) -> None:
+        if self._changed:
+            self._set_changed_aside()
         for name in self._dropped:
             (self._out / name).unlink()
         self._move("")
+
+    def _set_changed_aside(self) -> None:
+        """Damage cannot be told from the user's own edit."""
+        folders = (self._out / _SET_ASIDE / str(number) for number in itertools.count())
+        aside, names = next(path for path in folders if not path.exists()), sorted(self._changed)
+        for name in names:
+            (aside / name).parent.mkdir(parents=True, exist_ok=True)
+            (self._out / name).rename(aside / name)
+        print(
+            f"Moved the changed {abridge(names)} to {aside}. Delete that folder unless it holds "
+            "an edit of yours.",
+            file=sys.stderr,
+        )
 
     def _move(self, prefix: str) -> None:
         """A folder that is new moves as a whole, however many files it holds."""

@@ -70,15 +70,15 @@ class Fetch:
         }
 
     def perform(self) -> dict[str, Any]:
-        if self._earlier_receipt() is None:
+        earlier = self._earlier_receipt()
+        if earlier is None:
             self._check_folder()
             self._check_can_finish()
+        elif earlier.outcome is not None:
+            return self._verify_and_mend(earlier.outcome)
         make_folder(self._out)
         with Claim(self._out):
-            earlier = self._earlier_receipt()
-            if earlier and earlier.outcome is not None:
-                return self._verify_and_mend(earlier.outcome)
-            if earlier is None:
+            if self._earlier_receipt() is None:
                 Ledger().write(self._out / _LEDGER)
                 self._receipt.leave_in(self._out)
             return self._go_on()
@@ -95,24 +95,31 @@ class Fetch:
         return self._finish(self._make_everything())
 
     def _verify_and_mend(self, outcome: dict[str, Any]) -> dict[str, Any]:
+        """Verifying writes nothing, so many jobs may do it at once, also in a read-only folder."""
         if ledger := Ledger.read(self._out / _LEDGER):
             self._ledger, self._faults = ledger, set(ledger.faults_in(self._out))
             self._faults |= self._kept_names() - ledger.files.keys()
             wrong = sorted(self._faults)
         else:
             wrong = self._check_what_a_release_fetched(outcome)
-        if not wrong:
-            if (self._scratch / RECEIPT).exists():
+        if wrong:
+            print(f"Missing or damaged in {self._out}: {abridge(wrong)}", file=sys.stderr)
+            make_folder(self._out)
+            with Claim(self._out):
+                return {**self._mend(outcome), "mended": wrong[:_MOST_LISTED]}
+        if (self._scratch / RECEIPT).exists():
+            with Claim(self._out):
                 shutil.rmtree(self._scratch)
-            return outcome
-        print(f"Missing or damaged in {self._out}: {abridge(wrong)}", file=sys.stderr)
+        return outcome
+
+    def _mend(self, outcome: dict[str, Any]) -> dict[str, Any]:
         if not (self._scratch / RECEIPT).exists():
             refuse_to_replace([self._scratch])
         self._claim_scratch()
         if not self._mend_kept_files():
             self._check_can_finish()
             outcome = self._make_everything()
-        return {**self._finish(outcome), "mended": wrong[:_MOST_LISTED]}
+        return self._finish(outcome)
 
     def _claim_scratch(self) -> None:
         """The receipt inside tells it from a user's folder of that name."""

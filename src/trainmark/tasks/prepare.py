@@ -49,20 +49,26 @@ class Preparation:
         self._work, self._state_file = self._scratch / "work", self._scratch / "state.json"
 
     def perform(self) -> dict[str, Any]:
+        """Verifying writes nothing, so many jobs may do it at once, also in a read-only folder."""
+        stored = Ledger.read(self._ledger_file)
+        if stored is None:
+            make_folder(self._out)
+        earlier = stored or self._bert_shards_of_a_release()
+        self._refuse_taken_names(earlier)
+        request = self._request(earlier)
+        is_same_work = self._is_same_work(earlier, request)
+        faults = earlier.faults_in(self._out) if is_same_work else []
+        if is_same_work and not faults and earlier.outcome is not None:
+            if self._scratch.exists():
+                with Claim(self._out):
+                    self._clear_up()
+            return earlier.outcome
+        if faults:
+            print(f"Missing or damaged in {self._out}: {abridge(faults)}", file=sys.stderr)
         make_folder(self._out)
         with Claim(self._out):
-            stored = Ledger.read(self._ledger_file)
-            earlier = stored or self._bert_shards_of_a_release()
-            self._refuse_taken_names(earlier)
-            request = self._request(earlier)
-            is_same_work = self._is_same_work(earlier, request)
-            faults = earlier.faults_in(self._out) if is_same_work else []
-            if is_same_work and not faults and earlier.outcome is not None:
-                shutil.rmtree(self._scratch, ignore_errors=True)
-                (self._out / MOVING).unlink(missing_ok=True)
-                return earlier.outcome
-            if faults:
-                print(f"Missing or damaged in {self._out}: {abridge(faults)}", file=sys.stderr)
+            if Ledger.read(self._ledger_file) != stored:
+                raise InputError(f"Another process has just written {self._out}. Run this again.")
             try:
                 outcome = self._make(request, from_release=Ledger() if stored else earlier)
                 self._deliver(earlier, request, outcome)
@@ -95,8 +101,11 @@ class Preparation:
         delivery.ledger.replace(files=both, request=request).write(self._ledger_file)
         delivery.perform()
         delivery.ledger.replace(request=request, outcome=outcome).write(self._ledger_file)
-        (self._out / MOVING).unlink()
-        shutil.rmtree(self._scratch)
+        self._clear_up()
+
+    def _clear_up(self) -> None:
+        (self._out / MOVING).unlink(missing_ok=True)
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _refuse_taken_names(self, earlier: Ledger) -> None:
         """Before hours of work. Delivering refuses whatever a benchmark has not declared."""
@@ -106,7 +115,13 @@ class Preparation:
             known |= (Ledger.read(path) or Ledger()).files.keys()
         others = (Path(entry) for entry in visible_entries(self._out) if entry.name not in known)
         taken = (path for path in others if any(fnmatchcase(path.name, one) for one in patterns))
-        refuse_to_replace(path for path in taken if not path.is_dir() or any(walk_files(path)))
+        try:
+            refuse_to_replace(path for path in taken if not path.is_dir() or any(walk_files(path)))
+        except InputError as error:
+            raise InputError(
+                f"{error} A set that 0.1.0 prepared cannot be told from your own files, but it "
+                "needs no preparing again: `run --data` takes it as it is."
+            ) from None
 
     def _is_same_work(self, earlier: Ledger, request: dict[str, Any]) -> bool:
         """Input that was edited is prepared again. Another data set is never replaced."""
@@ -172,6 +187,8 @@ class Preparation:
         if manifest.get("complete"):
             patterns += ["vocab.txt", "tokenizer_config.json"]
         names = [n for n in names_in(self._out) if any(fnmatchcase(n, one) for one in patterns)]
+        if manifest.get("complete"):
+            return Ledger.of_unverified(names)
         return Ledger(files=sums_of(self._out, names, "Recording checksums"))
 
     def _go_on_from_release(self, ledger: Ledger) -> None:
