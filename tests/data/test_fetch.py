@@ -113,7 +113,7 @@ def test_a_partial_file_that_is_whole_or_too_long_is_settled(
     fetch, server, tmp_path, scheme, extra
 ):
     assert fetch(name="gone.bin").code == 1
-    (tmp_path / "set/.downloads/set.bin.partial").write_bytes(CONTENTS + extra)
+    (tmp_path / "set/.trainmark-downloads/set.bin.partial").write_bytes(CONTENTS + extra)
     mirror = server.url if scheme == "http" else server.folder.as_uri()
     assert fetch("--mirror", mirror).code == 0
     assert (tmp_path / "set/set.bin").read_bytes() == CONTENTS
@@ -174,14 +174,18 @@ def test_a_users_folder_of_downloads_is_never_deleted(fetch, tmp_path):
     mine = tmp_path / "set/.downloads/thesis.txt"
     mine.parent.mkdir(parents=True)
     mine.touch()
-    fetch().refused(".downloads", "did not write")
-    mine.parent.rename(tmp_path / "aside")
-    assert fetch().code == 0
-    (tmp_path / "aside").rename(mine.parent)
-    assert fetch().code == 0
+    assert [fetch().code, fetch().code] == [0, 0]
     (tmp_path / "set/set.bin").unlink()
-    fetch().refused(".downloads", "did not write")
-    assert mine.exists()
+    assert fetch().json["mended"] == ["set.bin"]
+    assert list(mine.parent.iterdir()) == [mine]
+
+
+def test_archives_that_a_killed_command_left_are_removed(fetch, tmp_path):
+    assert fetch().code == 0
+    left = tmp_path / "set/.trainmark-downloads"
+    left.mkdir()
+    (left / "train.zip").touch()
+    assert (fetch().code, left.exists()) == (0, False)
 
 
 def test_a_file_brought_in_the_folder_itself_stays_the_users(fetch, server, tmp_path):

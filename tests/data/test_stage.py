@@ -65,6 +65,12 @@ def test_a_pipe_and_links_into_the_copy_are_left_out(stage, tmp_path):
     assert (again["files"], again["left_out"]) == (3, ["copied", "copy", "pipe"])
 
 
+def test_damaged_files_that_fetch_set_aside_do_not_fill_the_nodes_disk(stage, tmp_path):
+    (tmp_path / "set/.trainmark-replaced/0").mkdir(parents=True)
+    (tmp_path / "set/.trainmark-replaced/0/large").touch()
+    assert stage().json["files"] == 3
+
+
 def test_a_snapshot_of_the_copy_keeps_its_bytes(stage, tmp_path):
     assert stage().code == 0
     (tmp_path / "snapshot").hardlink_to(tmp_path / "local/empty")

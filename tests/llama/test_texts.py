@@ -164,6 +164,14 @@ def test_what_is_left_out_is_listed_with_its_reason(prepare, stored):
     assert sorted(stored("train") + stored("validation")) == sorted([*TEXTS, "Real text."])
 
 
+def test_a_jobs_output_beside_the_text_is_no_input(prepare):
+    save({"a.txt": b"One.\n\nTwo.", "slurm-7.out": b"Reading"})
+    assert listed(prepare("--json")) == {"training": ["a.txt"], "output of a job": ["slurm-7.out"]}
+    save({"slurm-8.out": b"Reading"})
+    again = prepare()
+    assert (again.code, "has changed" in again.err) == (0, False)
+
+
 def test_a_long_listing_is_cut_short_but_counted(prepare):
     save({f"{number:03d}.txt": b"Text." for number in range(250)} | {"test.txt": b"Text."})
     training, _ = prepare("--json").json["inputs"]

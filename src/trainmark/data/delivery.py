@@ -16,7 +16,7 @@ from trainmark.data.parallel import in_threads
 from trainmark.errors import abridge
 from trainmark.files import refuse_to_replace
 
-_SET_ASIDE = ".trainmark-replaced"
+SET_ASIDE = ".trainmark-replaced"
 
 
 def names_in(folder: Path) -> Iterator[str]:
@@ -91,7 +91,7 @@ class Delivery:
 
     def _set_changed_aside(self) -> None:
         """Damage cannot be told from the user's own edit."""
-        folders = (self._out / _SET_ASIDE / str(number) for number in itertools.count())
+        folders = (self._out / SET_ASIDE / str(number) for number in itertools.count())
         aside, names = next(path for path in folders if not path.exists()), sorted(self._changed)
         for name in names:
             (aside / name).parent.mkdir(parents=True, exist_ok=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainmark.claims import CLAIM_FILE, Claim
-from trainmark.data.delivery import refuse_other_than_folders
+from trainmark.data.delivery import SET_ASIDE, refuse_other_than_folders
 from trainmark.data.ledger import Ledger
 from trainmark.data.parallel import blocks_of, crc_of, for_each_file, in_threads
 from trainmark.data.receipt import RECEIPT, Receipt
@@ -85,6 +85,7 @@ def _check_target(source: Path, target: Path, receipt: Receipt) -> None:
 def _originals(source: Path, target: Path) -> tuple[dict[str, _File], list[str]]:
     """The files to copy, and the names of pipes, sockets, devices and links into the copy."""
     names = sorted(name for name in walk_files(source) if name not in _BOOKKEEPING)
+    names = [name for name in names if not name.startswith(f"{SET_ASIDE}/")]
     folders = {name.rpartition("/")[0] for name in names}
     in_copy = {name for name in folders if (source / name).resolve().is_relative_to(target)}
 

@@ -14,20 +14,13 @@ from trainmark.config.plan import Plan
 from trainmark.data.checksums import difference
 from trainmark.data.delivery import Delivery, is_same_file, lend, names_in, with_paths_in
 from trainmark.data.ledger import Ledger, sums_of
-from trainmark.data.receipt import RECEIPT, Receipt
+from trainmark.data.receipt import Receipt
 from trainmark.errors import InputError, abridge
-from trainmark.files import (
-    free_bytes,
-    is_hidden,
-    make_folder,
-    refuse_to_replace,
-    replacing,
-    visible_entries,
-)
+from trainmark.files import free_bytes, is_hidden, make_folder, replacing, visible_entries
 from trainmark.tasks.check import complete_check
 from trainmark.wording import format_bytes
 
-_SCRATCH, _LEDGER = ".downloads", ".trainmark-fetched.json"
+_SCRATCH, _LEDGER = ".trainmark-downloads", ".trainmark-fetched.json"
 _MOST_LISTED = 100
 _START_BYTES = 1024
 
@@ -91,7 +84,7 @@ class Fetch:
         self._ledger = Ledger.read(self._out / _LEDGER) or self._begun_by_a_release()
         self._faults = set(self._ledger.faults_in(self._out))
         self._check_can_finish()
-        self._claim_scratch()
+        make_folder(self._work)
         return self._finish(self._make_everything())
 
     def _verify_and_mend(self, outcome: dict[str, Any]) -> dict[str, Any]:
@@ -107,24 +100,17 @@ class Fetch:
             make_folder(self._out)
             with Claim(self._out):
                 return {**self._mend(outcome), "mended": wrong[:_MOST_LISTED]}
-        if (self._scratch / RECEIPT).exists():
+        if self._scratch.exists():
             with Claim(self._out):
                 shutil.rmtree(self._scratch)
         return outcome
 
     def _mend(self, outcome: dict[str, Any]) -> dict[str, Any]:
-        if not (self._scratch / RECEIPT).exists():
-            refuse_to_replace([self._scratch])
-        self._claim_scratch()
+        make_folder(self._work)
         if not self._mend_kept_files():
             self._check_can_finish()
             outcome = self._make_everything()
         return self._finish(outcome)
-
-    def _claim_scratch(self) -> None:
-        """The receipt inside tells it from a user's folder of that name."""
-        make_folder(self._work)
-        self._receipt.leave_in(self._scratch)
 
     def _mend_kept_files(self) -> bool:
         """Get single files again. Return whether that was all that the folder needed."""
@@ -185,6 +171,8 @@ class Fetch:
 
     def _begun_by_a_release(self) -> Ledger:
         """Without a ledger, the data was being arranged in `--out` itself."""
+        if (downloads := self._out / ".downloads").is_dir():
+            downloads.rename(self._scratch)
         make_folder(self._work)
         for unfinished in self._out.glob(".*.partial/"):
             unfinished.rename(self._work / unfinished.name)
@@ -229,7 +217,6 @@ class Fetch:
         entries = visible_entries(self._out) if self._out.exists() else []
         if others := [entry.name for entry in entries if entry.name not in names]:
             raise InputError(f"{self._out} already holds {abridge(others)}. Choose another --out.")
-        refuse_to_replace([self._scratch])
         room = self.describe()
         if room["needed_bytes"] > room["free_bytes"]:
             raise InputError(

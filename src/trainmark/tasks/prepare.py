@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import sys
 import uuid
@@ -17,6 +18,7 @@ from trainmark.config.plan import Plan
 from trainmark.data.delivery import Delivery, lend, names_in, with_paths_in
 from trainmark.data.ledger import Ledger, sums_of
 from trainmark.data.receipt import MOVING
+from trainmark.data.text.sources import JOB_LOG
 from trainmark.errors import InputError, abridge
 from trainmark.files import (
     is_hidden,
@@ -168,6 +170,8 @@ class Preparation:
         if source.is_dir():
             inside = walk_files(folder, above=frozenset({out} - {folder}))
             names = sorted(name for name in inside if not any(map(is_hidden, name.split("/"))))
+            # Or a job that is started again would never go on with its work.
+            names = [name for name in names if not re.fullmatch(JOB_LOG, name.rpartition("/")[2])]
         # A file that cannot be read is left to the benchmark, which may not need it.
         names = [n for n in names if folder / n not in made and os.access(folder / n, os.R_OK)]
         sums = sums_of(folder, names, f"Reading {source}")

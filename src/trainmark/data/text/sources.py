@@ -20,8 +20,11 @@ _MOST_LISTED = 100
 _NOTES = re.compile(
     r"(?i:(readme|licen[cs]e|notice|copying)(\..*|-[a-z].*)?|source\.md)|SOURCE(\.txt)?"
 )
-_SCRIPTS = re.compile(r".*\.(py|ipynb|sh|ya?ml|toml|log|png|jpe?g|svg)", re.IGNORECASE)
+_SCRIPTS = re.compile(r".*\.(py|ipynb|sh|ya?ml|toml|log|out|err|png|jpe?g|svg)", re.IGNORECASE)
+#: Lands where a job is started, which may be the folder of the text.
+JOB_LOG = r"slurm-[\d_]+\.(out|err)|nohup\.out"
 _NOT_TEXT = {
+    "output of a job": JOB_LOG,
     "metadata": (
         r"(dataset_(infos?|dict)|state|stats|statistics|meta|metadata|manifest|index|config)\.json"
         r"|_SUCCESS|_(common_)?metadata"
