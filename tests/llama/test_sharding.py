@@ -94,20 +94,23 @@ def test_a_sharded_run_resumes_exactly_and_past_a_damaged_shard(tmp_path):
 
 
 @pytest.mark.system
-def test_a_shard_of_another_step_rank_or_run_counts_as_damaged(tmp_path):
+@pytest.mark.parametrize(
+    "other", ["step", *(pytest.param(kind, marks=pytest.mark.long) for kind in ("rank", "run"))]
+)
+def test_a_shard_of_another_step_rank_or_run_counts_as_damaged(other, tmp_path):
     options = ["--devices=2", "--checkpoint-every=1", "--max-steps=4"]
-    whole = Path(run(tmp_path, *options).json["run_folder"])
-    shard = "checkpoints/step_00000000{}.shards/{}.pt".format
-    label = torch.load(whole / shard(4, 1))["label"]
+    folder = source = Path(run(tmp_path, *options).json["run_folder"])
+    shard, unbroken = "checkpoints/step_00000000{}.shards/{}.pt".format, losses(folder)
+    label = torch.load(folder / shard(4, 1))["label"]
     assert (label["step"], label["rank"], label["seed"]) == (4, 1, 1)
-    folder = shutil.copytree(whole, tmp_path / "copy")
-    # Each resume saves step 4 anew, so in the end the first run's shard is from another save.
-    for foreign in (whole / shard(3, 1), folder / shard(4, 0), whole / shard(4, 1)):
-        shutil.copy(foreign, folder / shard(4, 1))
-        resumed = run(tmp_path, "--resume", folder)
-        assert "from another step, rank or run" in resumed.err
-        assert "resumed after step 3" in resumed.err
-        assert losses(folder) == losses(whole)
+    if other == "run":
+        source = Path(run(tmp_path, *options).json["run_folder"])
+    foreign = {"step": shard(3, 1), "rank": shard(4, 0), "run": shard(4, 1)}[other]
+    shutil.copy(source / foreign, folder / shard(4, 1))
+    resumed = run(tmp_path, "--resume", folder)
+    assert "from another step, rank or run" in resumed.err
+    assert "resumed after step 3" in resumed.err
+    assert losses(folder) == unbroken
 
 
 @pytest.mark.system

@@ -132,7 +132,8 @@ class Keeper(Observer):
 
     @property
     def how_to_resume(self) -> str:
-        rest = f", and the {counted(self._runs_after, 'run')} after it," * bool(self._runs_after)
+        later = "run" if self._runs_after == 1 else counted(self._runs_after, "run")
+        rest = f", and the {later} after it," if self._runs_after else ""
         return f"Continue it{rest} with --resume {shlex.quote(str(self.folder.path))}"
 
     def rescue(
