@@ -73,11 +73,30 @@ def test_a_rehearsal_judges_no_promise_and_has_no_lines_to_sign(accept, tmp_path
         assert outcome == (0, "pass", "passed", True)
 
 
+@pytest.mark.parametrize(
+    ("nodes", "slow"), [(3, [0]), (3, [1]), (4, [0, 2]), (5, [1, 3]), (8, [0, 1, 2, 4, 6])]
+)
+def test_a_slow_link_in_every_pair_is_no_pass(nodes, slow):
+    assert healthy(nodes, gpus=1).accept().verdict == "pass"
+    cluster = healthy(nodes, gpus=1)
+    cluster.links = {cluster.hosts[number]: 0.5 for number in slow}
+    acceptance = cluster.accept()
+    assert (acceptance.verdict, "a slow node" in banner(acceptance)) == ("inconclusive", True)
+
+
 def test_no_platform_of_ours_makes_a_rehearsal():
     names = list(builtin_folders())
     for platform in builtin_platforms():
         _, terms = read_request(Options(platform=platform), names, None, 0, None, None, False)
         assert terms.changed_keys == ()
+
+
+def test_a_platform_that_only_tunes_the_engine_makes_no_rehearsal(accept, tmp_path):
+    (tmp_path / "zero.toml").write_text(
+        "memory_gb = 80\n[benchmarks.bert.recipe]\nengine.zero = true"
+    )
+    ran = accept("--platform=zero.toml")
+    assert (ran.code, "rehearsal" in ran.out) == (0, False)
 
 
 @pytest.mark.system

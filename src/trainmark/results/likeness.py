@@ -32,9 +32,8 @@ def own_traits(
     config: Mapping[str, Any], system: Mapping[str, Any], data: str | None, model: str | None
 ) -> Traits:
     """From `config.json`, `system.json`, the data's fingerprint and the model that really ran."""
-    options, recipe = config["options"], dict(config["recipe"])
+    options, recipe = config["options"], _with_engine_spelled_out(config["recipe"])
     recipe.pop("reference_points", None)
-    recipe |= {f"engine.{key}": own for key, own in recipe.pop("engine", {}).items()}
     free = set(_ALWAYS_FREE)
     if config.get("benchmark") in builtin_folders():
         recipe_class = find_benchmark(config["benchmark"]).recipe_class
@@ -56,7 +55,16 @@ def work_among(benchmark: str, settings: Mapping[str, Any]) -> dict[str, str]:
     """Of a measurement's settings, those that change what a step computes."""
     is_builtin = benchmark in builtin_folders()
     free = {*_ALWAYS_FREE, *(find_benchmark(benchmark).recipe_class.tunable if is_builtin else ())}
-    return _as_text({key: value for key, value in settings.items() if key not in free})
+    keyed = _with_engine_spelled_out(settings)
+    return _as_text({key: value for key, value in keyed.items() if key not in free})
+
+
+def _with_engine_spelled_out(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Give each entry of the table `engine` a key such as `engine.zero`."""
+    if not isinstance(values.get("engine"), dict):
+        return dict(values)
+    others = {key: value for key, value in values.items() if key != "engine"}
+    return others | {f"engine.{key}": value for key, value in values["engine"].items()}
 
 
 def _describe(system: Mapping[str, Any]) -> dict[str, Any]:

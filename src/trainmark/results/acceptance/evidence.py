@@ -12,7 +12,8 @@ from trainmark.config.record import Record
 
 Value = TypeVar("Value", bound=Hashable)
 #: In `cross`, the first host is tried with a partner that is known to be healthy.
-Level = Literal["survey", "gpu", "node", "pair", "cross", "sweep", "soak"]
+#: In `swap`, neighbouring pairs have exchanged their partners.
+Level = Literal["survey", "gpu", "node", "pair", "cross", "swap", "sweep", "soak"]
 #: The two kinds of work that are not benchmarks.
 SURVEY, ALL_REDUCE = "survey", "all_reduce"
 #: Among a measurement's settings, where it was not of the benchmark's own model.

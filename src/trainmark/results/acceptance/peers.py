@@ -57,7 +57,7 @@ def standings(
         gap, count = centres[key] - usual, len(history[key])
         error = deviation / math.sqrt(count)
         verdict: Verdict = "unsure"
-        if -gap < _log_gap(_UNEXPLAINED_LEAD * tolerance):
+        if is_far_ahead(math.exp(gap), tolerance):
             verdict = "ahead"
         elif gap >= limit:
             is_clear = gap - _CLEARING_ERRORS * error > must_find
@@ -69,6 +69,10 @@ def standings(
         return Standing(math.exp(gap), verdict, error)
 
     return {key: judged(key) for key in history}
+
+
+def is_far_ahead(ratio: float, tolerance: float) -> bool:
+    return -math.log(ratio) < _log_gap(_UNEXPLAINED_LEAD * tolerance)
 
 
 def _log_gap(shortfall: float) -> float:

@@ -13,7 +13,7 @@ from trainmark.results.acceptance.evidence import (
     Readings,
     commonest,
 )
-from trainmark.results.acceptance.peers import Standing, standings
+from trainmark.results.acceptance.peers import Standing, is_far_ahead, standings
 from trainmark.results.acceptance.verdicts import WHOLE_CLUSTER, Cause, Check, Finding
 from trainmark.wording import counted, format_rate
 
@@ -92,6 +92,7 @@ class Race:
             yield finding.on(name, member, **figures)
         if self._level == "pair":
             yield from self._checks_of_the_unpaired(name)
+            yield from self._checks_of_the_swapped(name)
 
     def _failures(self, member: Member) -> list[str]:
         return [own.failure for own in self._tries[member] if own.failure]
@@ -152,6 +153,15 @@ class Race:
                 "failed" if self.fails_when_crossed(host) else "passed", detail, "link"
             )
             yield finding.on(name, Member((host,)), ratio=ratio)
+
+    def _checks_of_the_swapped(self, name: str) -> Iterator[Check]:
+        """They may lie further apart than the first pairs, so only a lead tells anything."""
+        for member, (*_, last) in self._evidence.by_member("swap", self._work).items():
+            if last.failure:
+                yield Finding("failed", last.failure).on(name, member)
+            elif is_far_ahead(ratio := last.rate / self.usual_rate, self.tolerance):
+                lead = f"{ratio:.0%} of the first pairs' rate, so those may each have a slow node"
+                yield Finding("inconclusive", lead).on(name, member, ratio=ratio)
 
 
 def _usual_readings(measurements: Sequence[Measurement]) -> Readings:

@@ -113,6 +113,15 @@ class Procedure:
             if partners:
                 self._cross(race, work, doubted + unpaired, partners)
                 self._suspected.update(filter(race.fails_when_crossed, doubted + unpaired))
+            if work == ALL_REDUCE and self._suspected.isdisjoint(hosts) and not bad:
+                self._swap_partners(hosts)
+
+    def _swap_partners(self, hosts: list[str]) -> None:
+        """Pairs are also alike if each has one slow node. So try all pairs among each four."""
+        for flipped_bits in (0b10, 0b11):
+            places = ((place, place ^ flipped_bits) for place in range(len(hosts)))
+            pairs = [Member((hosts[a], hosts[b])) for a, b in places if a < b < len(hosts)]
+            self._run_twice_at_most("swap", ALL_REDUCE, pairs)
 
     def _cross(self, race: Race, work: str, hosts: list[str], partners: list[str]) -> None:
         """Tells which node of a slow pair is to blame, by giving each a healthy partner."""

@@ -9,7 +9,7 @@ from trainmark.results.acceptance.evidence import ALL_REDUCE, Measurement, Node
 from trainmark.tasks.measure.accept.jobs import Job, RunRound
 from trainmark.wording import counted, format_duration, format_rate
 
-_MEMBERS = {"gpu": "device", "pair": "pair", "cross": "new pair"}
+_MEMBERS = {"gpu": "device", "pair": "pair", "cross": "new pair", "swap": "new pair"}
 
 
 def showing_progress(run: RunRound) -> RunRound:
