@@ -65,6 +65,8 @@ def test_a_run_stops_there_says_why_and_can_go_on(cli):
     manifest.write_text(f'mlperf_name = "resnet"\n{text}')
     ran = cli("run", "./toy", "--json")
     assert (ran.code, ran.json["steps"]) == (3, 110)
+    in_set = cli("run", "./toy", "--runs=2", "--out=set", "--json").json["runs"][0]
+    assert in_set["message"].endswith(f"--resume {in_set['run_folder']} --runs 1 --max-steps 220")
     assert "3 times what MLPerf's reference needs" in ran.err
     folder = ran.json["run_folder"]
     assert metric_lines(folder)[-1]["learning_rate"] == pytest.approx(0.1 * (1 - 109 / 9999))

@@ -136,6 +136,12 @@ class Keeper(Observer):
         rest = f", and the {later} after it," if self._runs_after else ""
         return f"Continue it{rest} with --resume {shlex.quote(str(self.folder.path))}"
 
+    @property
+    def how_to_extend(self) -> str:
+        """Alone, since a longer schedule must not spread to the set's other runs."""
+        alone = " --runs 1" * bool(self._place)
+        return f"Continue it with --resume {shlex.quote(str(self.folder.path))}{alone}"
+
     def rescue(
         self,
         failure: Failure,

@@ -187,11 +187,11 @@ class Trial:
         if status == "not_converged" and step == plan.step_limit(data.train_samples):
             message += (
                 f" That is {LIMIT_IN_WORDS}, so the run was stopped. "
-                f"{self._keeper.how_to_resume} --max-steps {2 * step}"
+                f"{self._keeper.how_to_extend} --max-steps {2 * step}"
             )
         can_grow = "training_steps" in recipe._changeable and step == schedule.max_steps
         if status == "not_converged" and can_grow:
-            message += f" {self._keeper.how_to_resume} --set training_steps={step + step // 5}"
+            message += f" {self._keeper.how_to_extend} --set training_steps={step + step // 5}"
         if status == "interrupted":
             message += f" {self._keeper.how_to_resume}"
         return status, message
