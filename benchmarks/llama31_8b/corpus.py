@@ -20,9 +20,10 @@ from trainmark.files import visible_entries
 _OFFICIAL_TRAIN = "c4-train.en_6_text_document.idx"
 _OFFICIAL_VALIDATION = "c4-validation-91205-samples.en_text_document.idx"
 _UUID, _HASH = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", r"[0-9a-f]{8,}"
-_NUMBER_BUT_NO_VERSION = r"(?<!\d)(?<![\W_]v)\d+"
+# One that ends another word, as in v2 or llama3, may name a version or a tokenizer.
+_SHARD_NUMBER = r"(part|shard|chunk|rank|worker|train|val|(?<![A-Za-z\d]))\d+|(?<!\d)0\d+"
 #: What differs between the names of one set's shards.
-_SHARD_MARK = re.compile(f"{_UUID}|{_HASH}|{_NUMBER_BUT_NO_VERSION}")
+_SHARD_MARK = re.compile(f"{_UUID}|{_HASH}|{_SHARD_NUMBER}")
 _NOT_C4 = "the data is not MLPerf's part of C4"
 _MAX_DEPTH = 3
 _HELD_OUT_SHARE, _FINGERPRINTED, _FINGERPRINTED_IN_SHARD = 0.1, 4096, 64

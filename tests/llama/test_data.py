@@ -187,7 +187,7 @@ def test_numbered_pairs_are_one_set_and_an_empty_one_does_no_harm(cli, tmp_path,
     check(cli, "set").refused("int32", "uint16", "not of one set")
 
 
-@pytest.mark.parametrize("names", [["c4_v1", "c4_v2"], ["books", "code"]])
+@pytest.mark.parametrize("names", [["c4_v1", "c4_v2"], ["llama2", "llama3"], ["books", "code"]])
 def test_pairs_of_unlike_names_are_joined_only_on_request(cli, tmp_path, names):
     for name in [*names, "val_0", "val_1", "test"]:
         write(tmp_path / f"set/{name}.idx", [range(200)])
