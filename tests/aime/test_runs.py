@@ -75,6 +75,7 @@ def test_the_log_has_the_mean_the_label_and_the_progress(aime, tmp_path):
     )
 
 
+@pytest.mark.system
 def test_epochs_decay_resume_and_evaluate(aime, images):
     whole = aime(*images, "-ne", 6, "-slr", 5, "-lr", 0.01, "-ef", "val", "-cf", "whole").json
     rates = [line["learning_rate"] for line in metric_lines(whole["run_folder"])]

@@ -57,6 +57,7 @@ def test_formats_and_loaders_train_and_score_alike(cli, tmp_path, samples, write
         assert run["metrics"] == pytest.approx(runs[0]["metrics"], rel=1e-4)
 
 
+@pytest.mark.system
 def test_fewer_shards_than_ranks(cli, tmp_path, samples, write):
     write(tmp_path / "set" / "part_0", samples(50), "varlength")
     write(tmp_path / "set" / "eval", samples(1, seed=1), "varlength")

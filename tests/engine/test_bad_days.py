@@ -109,6 +109,7 @@ def pictures(tmp_path):
 
 
 @pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.system
 def test_vanished_data_saves_the_model(toy, devices):
     options = ["--seed=1", f"--devices={devices}"]
     ran = toy(*options, *settings(fault="vanished", fault_rank=devices - 1))

@@ -56,6 +56,7 @@ def test_a_miscounted_evaluation_is_never_reported(toy):
     assert "counted 100 samples of 101" in ran.err
 
 
+@pytest.mark.system
 def test_two_jobs_share_a_machine_and_an_out_folder(tmp_path):
     command = [*TRAINMARK, "run", TOY, "--platform=cpu", "--devices=2", "--json"]
     jobs = [subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) for _ in range(2)]

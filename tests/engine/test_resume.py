@@ -40,6 +40,7 @@ def test_a_signal_saves_and_the_resumed_run_equals_an_uninterrupted_one(toy, nam
     assert json.loads((FOLDER / "attempt_0/result.json").read_text()) == stopped.json
 
 
+@pytest.mark.system
 def test_a_signal_to_one_rank_stops_both_and_each_gets_its_own_state_back(toy):
     stopped = toy(*STATEFUL, "--devices=2", *settings(fault="SIGTERM", fault_rank=1, fault_batch=5))
     assert (stopped.code, stopped.json["steps"]) == (5, 6)

@@ -77,6 +77,7 @@ KEYS = (
 
 
 @pytest.mark.parametrize("assignment", [f"'{KEYS}'", f"({KEYS})"], ids=["string", "array"])
+@pytest.mark.system
 def test_extra_config_takes_the_keys_that_operators_use(tmp_path, assignment):
     script = f"EXTRA_CONFIG={assignment}; source {ROOT}/benchmarks/maskrcnn/run_and_time.sh --quick"
     ran = execute(["bash", "-c", script], cwd=tmp_path, DGXSYSTEM="CPU", CLEAR_CACHES=0)

@@ -64,6 +64,7 @@ def test_the_closed_checker_objects_only_to_the_accuracy(cli, tmp_path, picture,
     assert "eval_accuracy" in objection
 
 
+@pytest.mark.system
 def test_101_images_count_as_101_with_one_score_on_1_2_and_3_ranks(cli, folders):
     frozen = settings(learning_rate=1e-30, end_learning_rate=0, epochs=3)
     ran = cli("run", "resnet50", *SMALL, "--data", folders, "--devices=3", *frozen)

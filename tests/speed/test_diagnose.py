@@ -22,6 +22,7 @@ def test_a_slowed_stage_is_named(cli, slowed, cause):
     assert found["forecast_s"] >= 20 * 0.05
 
 
+@pytest.mark.system
 def test_slow_storage_is_told_from_slow_decoding(cli, tmp_path, monkeypatch):
     for split in ("train", "val"):
         (tmp_path / split / "a").mkdir(parents=True)

@@ -65,6 +65,7 @@ def with_faults(cli, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.system
 def test_a_crash_loses_one_row_and_leaves_its_traceback_without_secrets(with_faults):
     ran, rows = with_faults(auto="segfault", plain="exception")
     assert (ran.code, ran.json["status"]) == (1, "failed")
