@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import sys
 from contextlib import ExitStack
@@ -13,6 +14,7 @@ from mirror import stand_in_for, write_coco_archives
 
 from slurm_cluster import MARKS, Cluster, running_cluster
 from support import ROOT, log_events, metric_lines
+from trainmark.source import BUNDLED
 
 pytestmark = MARKS
 SHORT_BERT = "duplicates 1 eval_every_samples 9600 targets.masked_lm_accuracy 0.05"
@@ -120,18 +122,27 @@ def test_doctor_names_a_node_that_does_not_arrive(slurm):
     assert "Rank 1 on node2 did not arrive" in ran.err
 
 
+def checkout_with_an_easy_target(copy):
+    """The stand-in images teach nothing, and `package` refuses a target that `--set` lowered."""
+    for folder in ("src", *BUNDLED):
+        shutil.copytree(ROOT / folder, copy / folder, symlinks=True)
+    name, listing = "benchmarks/maskrcnn/benchmark.toml", copy / "src/trainmark/shipped_files.txt"
+    (copy / name).write_text((ROOT / name).read_text().replace("_ap = 0.55", "_ap = 0.0"))
+    listing.write_text(re.sub(rf"{name}\t\w+", name, listing.read_text()))
+    return copy
+
+
 def test_the_walk_through_leads_from_no_data_to_a_package(slurm, tmp_path):
     files, scratch = tmp_path / "files", Path(slurm.folder, "scratch")
     write_coco_archives(files)
     page = (ROOT / "docs/walk-through.md").read_text()
     script = "".join(re.findall(r"```sh\n(.*?)```", page, re.S))
-    small = "--platform CPU --quick --set targets.box_ap=0 --set targets.mask_ap=0"
     for real, here in {
         "/shared": tmp_path / "shared",
         "/scratch": scratch,
         "fetch maskrcnn": f"fetch {stand_in_for('maskrcnn', files, tmp_path)} --mirror $mirror",
         "check maskrcnn": "check maskrcnn --quick",
-        "--platform DGXH100": small,
+        "--platform DGXH100": "--platform CPU --quick",
         "--org Acme": "--org Acme --division open",
     }.items():
         assert real in script
@@ -140,7 +151,7 @@ def test_the_walk_through_leads_from_no_data_to_a_package(slurm, tmp_path):
     ran = slurm(
         *("bash", "-ec", f"{serve}\n{script}"),
         PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-        PYTHONPATH=ROOT / "tests",
+        PYTHONPATH=f"{checkout_with_an_easy_target(tmp_path / 'checkout')}/src:{ROOT}/tests",
         no_proxy="127.0.0.1",
         SBATCH_WAIT=1,
         CLEAR_CACHES=0,
