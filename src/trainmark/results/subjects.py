@@ -13,7 +13,7 @@ from trainmark.results.grouping import group_runs
 from trainmark.results.likeness import differences
 from trainmark.results.runs import Run, find_runs
 from trainmark.results.series import series_of
-from trainmark.results.throughputs import Timed, find_failed_throughputs, find_throughputs, size_of
+from trainmark.results.throughputs import Timed, read_measurements, size_of
 
 #: A normal distribution's 90th percentile, and its median distance from the middle.
 _P90, _MAD = 1.2816, 0.6745
@@ -54,7 +54,7 @@ def _read_side(path: Path, side: Side) -> _Side:
         acceptance = read_acceptance(path)
         subjects = subjects_of(acceptance.figures, acceptance.nodes)
         return _Side("an acceptance", subjects, _failed_checks(acceptance, side))
-    timed, untimed = find_throughputs(path), find_failed_throughputs(path)
+    timed, untimed = read_measurements(path)
     if timed or untimed:
         failures = [
             Problem(side, failed.benchmark, size_of(failed), failed.status, failed.message)
@@ -80,14 +80,9 @@ def _refuse_unlike_sets(path: Path, subjects: list[Subject]) -> None:
 
 
 def _failed_checks(acceptance: Acceptance, side: Side) -> list[Problem]:
-    """One for each name, since a check may fail on thousands of devices."""
-    by_name = defaultdict(list)
-    for check in acceptance.checks:
-        if check.status == "failed":
-            by_name[check.name].append(check)
     return [
         Problem(side, name, abridge((check.where for check in same), 2), "failed", same[0].detail)
-        for name, same in by_name.items()
+        for name, same in acceptance.checks_by_name("failed").items()
     ]
 
 

@@ -1,6 +1,6 @@
 """Reads what `throughput --out` wrote."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -77,18 +77,21 @@ def size_of(result: Result | Untimed) -> str:
 
 def find_throughputs(path: Path) -> list[Timed]:
     """Those that succeeded, in the file or anywhere in the folder."""
+    return _timed(_entries(path))
+
+
+def read_measurements(path: Path) -> tuple[list[Timed], list[Untimed]]:
+    """Those that succeeded, and those that did not."""
+    entries = list(_entries(path))
+    failed = [(file, entry) for file, entry in entries if entry.get("status") != "success"]
+    return _timed(entries), [Untimed.parse(entry, file) for file, entry in failed]
+
+
+def _timed(entries: Iterable[tuple[Path, dict[str, Any]]]) -> list[Timed]:
     return [
         Timed.parse(entry, file)
-        for file, entry in _entries(path)
+        for file, entry in entries
         if entry.get("status") == "success" and entry.get("steps")
-    ]
-
-
-def find_failed_throughputs(path: Path) -> list[Untimed]:
-    return [
-        Untimed.parse(entry, file)
-        for file, entry in _entries(path)
-        if entry.get("status") != "success"
     ]
 
 

@@ -48,11 +48,9 @@ def reasons(acceptance: Acceptance) -> list[str]:
     lines = []
     if because := acceptance.rehearsal_because:
         lines.append(f"A rehearsal cannot pass and is not to be signed: {'; '.join(because)}.")
-    deciding = "failed" if acceptance.verdict == "fail" else "inconclusive"
-    by_name: dict[str, list[Check]] = defaultdict(list)
-    for check in acceptance.checks:
-        if check.status == deciding and check.name != REAL_MODELS:
-            by_name[check.name].append(check)
+    deciding: Status = "failed" if acceptance.verdict == "fail" else "inconclusive"
+    by_name = acceptance.checks_by_name(deciding)
+    by_name.pop(REAL_MODELS, None)  # the sentence on rehearsals has said it
     for first, *others in list(by_name.values())[:_MOST_REASONS]:
         place = f" ({first.where}{f', and {len(others):,} more' * bool(others)})"
         name = first.name + place * bool(first.hosts)

@@ -113,6 +113,14 @@ class Acceptance(Record):
     soak: tuple[tuple[float, float], ...] = ()
     command: tuple[str, ...]
 
+    def checks_by_name(self, status: Status) -> dict[str, list[Check]]:
+        """Those with this status. One check may have it on thousands of devices."""
+        by_name: dict[str, list[Check]] = {}
+        for check in self.checks:
+            if check.status == status:
+                by_name.setdefault(check.name, []).append(check)
+        return by_name
+
 
 def rehearsal_reasons(
     quick: bool, changed_keys: Collection[str], nodes: Mapping[str, Node]
