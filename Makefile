@@ -36,7 +36,7 @@ perf: setup
 	PYTHONPATH=tests $(BIN)/python perf/acceptance.py
 
 test-image:
-	tests/cluster/test_image.sh
+	tests/launch/test_image.sh
 
 lint: setup
 	$(BIN)/ruff check .

@@ -22,8 +22,8 @@ from torchvision.models.detection import MaskRCNN
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 from trainmark.benchmarks.maskrcnn.backbone import Backbone
-from trainmark.cluster import device as devices
-from trainmark.tasks.measure.probes import median_seconds
+from trainmark.hardware import device as devices
+from trainmark.measure.probes import median_seconds
 
 Row = dict[str, torch.Tensor]
 devices._keep_freed_memory()

@@ -22,7 +22,7 @@ import inputs
 from setting import FLOPS_PER_IMAGE, Setting
 
 from trainmark.cli.command import table
-from trainmark.config.hardware import detect_platform, usable_cores
+from trainmark.plan.detection import detect_platform, usable_cores
 
 
 class Comparison(NamedTuple):

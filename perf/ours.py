@@ -12,20 +12,20 @@ from setting import Setting
 
 from trainmark.benchmarks.maskrcnn.coco import read_document
 from trainmark.benchmarks.maskrcnn.scoring import Scorer
-from trainmark.cluster.device import claim_device
-from trainmark.cluster.ranks import Ranks
-from trainmark.cluster.signals import StopRequest
-from trainmark.cluster.telemetry import GpuTelemetry
-from trainmark.config.launcher import Placement
-from trainmark.config.options import Options
-from trainmark.config.resolve import resolve
-from trainmark.engine.clock import Clock
-from trainmark.engine.state import RunState
-from trainmark.observe.events import RunStart
-from trainmark.observe.metrics import MetricsLog
-from trainmark.observe.progress import Progress
-from trainmark.observe.starvation import StarvationWatch
-from trainmark.tasks.measure.meter import Meter
+from trainmark.hardware.device import claim_device
+from trainmark.launch.ranks import Ranks
+from trainmark.launch.signals import StopRequest
+from trainmark.measure.meter import Meter
+from trainmark.plan.launcher import Placement
+from trainmark.plan.options import Options
+from trainmark.plan.resolve import resolve
+from trainmark.train.clock import Clock
+from trainmark.train.observers.events import RunStart
+from trainmark.train.observers.metrics import MetricsLog
+from trainmark.train.observers.progress import Progress
+from trainmark.train.observers.starvation import StarvationWatch
+from trainmark.train.observers.telemetry import GpuTelemetry
+from trainmark.train.state import RunState
 
 Round = Callable[[], object]
 

@@ -130,13 +130,13 @@ def measure(benchmark: str, root: Path) -> tuple[float, float]:
     """Seconds to the first batch, and the peak memory that indexing and reading add."""
     import torch
 
-    from trainmark.cluster.device import claim_device
-    from trainmark.cluster.ranks import Ranks
-    from trainmark.config.launcher import Placement
-    from trainmark.config.options import Options
-    from trainmark.config.resolve import resolve
-    from trainmark.engine.workload import make_workload
-    from trainmark.tasks.measure.meter import peak_memory_bytes, reset_peak_memory
+    from trainmark.hardware.device import claim_device
+    from trainmark.launch.ranks import Ranks
+    from trainmark.measure.meter import peak_memory_bytes, reset_peak_memory
+    from trainmark.plan.launcher import Placement
+    from trainmark.plan.options import Options
+    from trainmark.plan.resolve import resolve
+    from trainmark.train.workload import make_workload
 
     settings = {"resnet50": {"num_classes": 1000}, "llama31_8b": {"max_length": 8192}}
     own = settings.get(benchmark, {})
@@ -157,9 +157,9 @@ def measure_command(action: str, root: Path) -> tuple[float, float]:
 
     from trainmark.benchmarks.resnet50.check import check_data
     from trainmark.benchmarks.resnet50.prepare import prepare_data
-    from trainmark.config.options import Options
-    from trainmark.config.resolve import resolve
-    from trainmark.tasks.measure.meter import peak_memory_bytes, reset_peak_memory
+    from trainmark.measure.meter import peak_memory_bytes, reset_peak_memory
+    from trainmark.plan.options import Options
+    from trainmark.plan.resolve import resolve
 
     plan, cpu = resolve("resnet50", Options(platform="CPU", data=root)), torch.device("cpu")
     reset_peak_memory(cpu)

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainmark.config.record import Precision
+from trainmark.plan.frozen import Precision
 
 #: Forward and backward at 224 px, from torchvision's count of multiply-adds.
 FLOPS_PER_IMAGE = 3 * 2 * 4.089e9

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from trainmark.config.benchmarks import Disk, Manifest, Memory, builtin_folders, find_benchmark
-from trainmark.config.downloads import Download
-from trainmark.config.platforms import Platform, PlatformConfig
-from trainmark.config.recipe import EngineSettings, Recipe
-from trainmark.config.record import Record
+from trainmark.plan.benchmarks import Disk, Manifest, Memory, builtin_folders, find_benchmark
+from trainmark.plan.downloads import Download
+from trainmark.plan.frozen import Record
+from trainmark.plan.platforms import Platform, PlatformConfig
+from trainmark.plan.recipe import EngineSettings, Recipe
 
 PAGE = Path(__file__).parent.parent / "docs" / "keys.md"
 OPENING = """\

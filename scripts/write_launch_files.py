@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from trainmark.config.benchmarks import Benchmark, builtin_folders, find_benchmark
-from trainmark.config.estimates import DEFAULT_MINUTES
-from trainmark.config.platforms import find_platform
+from trainmark.plan.benchmarks import Benchmark, builtin_folders, find_benchmark
+from trainmark.plan.estimates import DEFAULT_MINUTES
+from trainmark.plan.platforms import find_platform
 
 CONFIG = """\
 # shellcheck shell=bash

@@ -9,7 +9,7 @@ from hypothesis import settings
 
 from support import ROOT, TOY, Ran, execute
 from trainmark.cli.main import invoke
-from trainmark.config.hardware import visible_gpus
+from trainmark.plan.detection import visible_gpus
 
 # Triton reads this when it is imported.
 os.environ.setdefault("TRITON_INTERPRET", "0" if visible_gpus() else "1")

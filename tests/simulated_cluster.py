@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from trainmark.config.options import Options
-from trainmark.results.acceptance.evidence import (
+from trainmark.accept.evidence import (
     ALL_REDUCE,
     SURVEY,
     Device,
@@ -12,10 +11,11 @@ from trainmark.results.acceptance.evidence import (
     Port,
     Readings,
 )
-from trainmark.results.acceptance.judging import Terms, judge
-from trainmark.tasks.measure.accept.jobs import Request
-from trainmark.tasks.measure.accept.journal import Journal
-from trainmark.tasks.measure.accept.procedure import Procedure
+from trainmark.accept.jobs import Request
+from trainmark.accept.journal import Journal
+from trainmark.accept.judging import Terms, judge
+from trainmark.accept.procedure import Procedure
+from trainmark.plan.options import Options
 
 RATE, BANDWIDTH, REPEATS = 1000, 400, 5
 #: Each doubling of the devices keeps this share of their rate.

@@ -1,4 +1,4 @@
-"""Drives the two-node Slurm cluster of tests/cluster/slurm-cluster.sh."""
+"""Drives the two-node Slurm cluster of tests/launch/slurm-cluster.sh."""
 
 import os
 import re
@@ -20,7 +20,7 @@ MARKS = [
     pytest.mark.xdist_group("slurm"),
     pytest.mark.skipif(os.geteuid() or not shutil.which("sbatch"), reason="needs root and Slurm"),
 ]
-CLUSTER = ROOT / "tests/cluster/slurm-cluster.sh"
+CLUSTER = ROOT / "tests/launch/slurm-cluster.sh"
 NASTY = """my 'logs' "x" $(touch injected)"""
 
 

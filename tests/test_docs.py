@@ -9,7 +9,7 @@ import trainmark
 from support import ROOT, TRAINMARK, execute
 from trainmark.cli.arguments import options_of
 from trainmark.cli.main import build_parser
-from trainmark.config.resolve import resolve
+from trainmark.plan.resolve import resolve
 
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/*/README.md")]
 

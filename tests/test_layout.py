@@ -10,9 +10,9 @@ from support import ROOT, execute
 @pytest.mark.parametrize(
     ("module", "line"),
     [
-        ("config/plan.py", "from trainmark.engine import loop"),
-        ("engine/loop.py", "from trainmark.benchmarks.bert import recipe"),
-        ("results/scores.py", "import torch"),
+        ("plan/plan.py", "from trainmark.train import loop"),
+        ("train/loop.py", "from trainmark.benchmarks.bert import recipe"),
+        ("report/scores.py", "import torch"),
         ("cli/aime/command.py", "from trainmark.cli import main"),
         ("benchmarks/spark/train.py", "from trainmark.benchmarks.resnet50 import train"),
     ],

@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 
 from trainmark.data.text.packing import Batch
-from trainmark.kernels import needs
+from trainmark.kernels import requirements
 from trainmark.kernels.dropout import cpu_mask, is_drawn_by_numpy
 from trainmark.kernels.operator import Operator, Target
 
@@ -143,14 +143,14 @@ _IN_CUDNN = Operator(
     "cudnn_attention",
     _attend,
     f"{__name__}:cudnn_attention",
-    needs.packed_cudnn_attention,
+    requirements.packed_cudnn_attention,
     plain_like=_plain_like,
 )
 attention = Operator(
     "attention",
     _attend,
-    "trainmark.benchmarks.bert.fused:attention",
-    needs.triton_in_16_bits,
+    "trainmark.benchmarks.bert.tuned.encoder_layer:attention",
+    requirements.triton_in_16_bits,
     plain_like=_plain_like,
     rivals=(_IN_CUDNN,),
 )

@@ -12,10 +12,10 @@ from trainmark.benchmarks.bert.recipe import BertRecipe
 from trainmark.benchmarks.bert.reference import OFFICIAL_EVAL_DIGEST, digest_of
 from trainmark.benchmarks.bert.shards import Shard, find_fault, open_shard
 from trainmark.benchmarks.bert.vocabulary import local_vocabulary
-from trainmark.config.hardware import usable_cores
-from trainmark.config.plan import Plan
 from trainmark.data.published import PublishedFile
 from trainmark.errors import InputError
+from trainmark.plan.detection import usable_cores
+from trainmark.plan.plan import Plan
 from trainmark.processes import worker_pool
 
 _BLOCK_ROWS = 4096

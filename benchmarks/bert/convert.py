@@ -12,9 +12,9 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from trainmark.data.text.vocabulary import read_vocabulary
+from trainmark.data.weights.sidecar_files import companion, companion_settings
 from trainmark.errors import InputError
 from trainmark.files import refuse_lfs_pointer, replacing, write_json
-from trainmark.models.companions import companion, companion_settings
 
 CHECKSUM_KEY = "tensors_sha256"
 _MLPERF_MD5 = "50797acd537880bfb5a7ade80d976129"

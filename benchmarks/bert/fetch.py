@@ -18,12 +18,12 @@ from trainmark.benchmarks.bert.reference import (
     pick_evenly,
 )
 from trainmark.benchmarks.bert.shards import open_shard, write_shard
-from trainmark.config.hardware import usable_cores
-from trainmark.config.plan import Plan
 from trainmark.data.text.vocabulary import Vocabulary, read_vocabulary
 from trainmark.files import make_folder, write_json
-from trainmark.observe.long_work import showing_progress
+from trainmark.plan.detection import usable_cores
+from trainmark.plan.plan import Plan
 from trainmark.processes import worker_pool
+from trainmark.progress_bar import showing_progress
 
 _TEXT_NAME = re.compile(r"part-\d+-of-\d+|eval\.txt")
 _BYTES_PER_WORKER = 2 << 30

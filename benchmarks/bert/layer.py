@@ -8,7 +8,7 @@ from torch import nn
 
 from trainmark.benchmarks.bert.attention import attention
 from trainmark.data.text.packing import Batch
-from trainmark.kernels import needs
+from trainmark.kernels import requirements
 from trainmark.kernels.dropout import DropoutAsFused
 from trainmark.kernels.linear import fp8_linear, linear
 from trainmark.kernels.operator import Operator
@@ -90,7 +90,7 @@ def has_tuned_form(config: Any) -> bool:
 encoder_layer = Operator(
     "encoder_layer",
     _encode,
-    "trainmark.benchmarks.bert.fused:encoder_layer",
-    needs.triton_in_16_bits,
+    "trainmark.benchmarks.bert.tuned.encoder_layer:encoder_layer",
+    requirements.triton_in_16_bits,
     _on_one_mask,
 )

@@ -15,7 +15,7 @@ from trainmark.benchmarks.bert.stream import ShardStream
 from trainmark.data.prefetch import prefetch
 from trainmark.data.sampling import evaluation_batches
 from trainmark.data.text.packing import Batch, HostBatch, balanced_share, longest_first, pack
-from trainmark.engine.workload import Workload
+from trainmark.train.workload import Workload
 
 Batches = Generator[Batch, None, None]
 _READERS = 3

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from trainmark.benchmarks.bert.architectures import architecture_of, model_named_by
-from trainmark.config.recipe import (
+from trainmark.plan.recipe import (
     Fraction,
     Recipe,
     ReferencePoint,

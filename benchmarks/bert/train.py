@@ -22,8 +22,8 @@ from trainmark.benchmarks.bert.synthetic import synthetic_lengths, synthetic_sam
 from trainmark.benchmarks.bert.vocabulary import find_vocabulary, local_vocabulary
 from trainmark.data.extent import Extent
 from trainmark.data.text.packing import Batch, place, sizes_around
-from trainmark.engine.workload import DataSummary, Evaluation, Tunable, Workload
-from trainmark.models.optimizers import Lamb, split_by_decay
+from trainmark.train.optimizers import Lamb, split_by_decay
+from trainmark.train.workload import DataSummary, Evaluation, Tunable, Workload
 
 _PROBED_BYTES = 32 << 20
 

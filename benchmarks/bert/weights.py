@@ -14,10 +14,7 @@ from trainmark.benchmarks.bert.architectures import ARCHITECTURES, Architecture,
 from trainmark.benchmarks.bert.convert import CHECKSUM_KEY, checksum_of_tensors
 from trainmark.benchmarks.bert.model import PackedBert
 from trainmark.data.text.vocabulary import Vocabulary
-from trainmark.errors import InputError
-from trainmark.files import write_json
-from trainmark.models.companions import companion_settings
-from trainmark.models.weights import (
+from trainmark.data.weights.reading import (
     WEIGHTS_FILE,
     Tensors,
     load_exactly,
@@ -25,6 +22,9 @@ from trainmark.models.weights import (
     read_weights,
     write_weights,
 )
+from trainmark.data.weights.sidecar_files import companion_settings
+from trainmark.errors import InputError
+from trainmark.files import write_json
 
 _EMBEDDINGS = "bert.embeddings.word_embeddings.weight"
 _TIED = {

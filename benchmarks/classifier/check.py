@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from trainmark.benchmarks.classifier.train import Classifier
-from trainmark.cluster.ranks import Ranks
-from trainmark.config.launcher import Placement
-from trainmark.config.plan import Plan
 from trainmark.data.images.damage import check_dataset
+from trainmark.launch.ranks import Ranks
+from trainmark.plan.launcher import Placement
+from trainmark.plan.plan import Plan
 
 
 def check_data(plan: Plan) -> dict[str, Any]:

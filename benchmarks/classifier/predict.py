@@ -8,13 +8,13 @@ import torch
 import torchvision
 
 from trainmark.benchmarks.classifier.train import Classifier
-from trainmark.cluster.ranks import Ranks
-from trainmark.config.launcher import Placement
-from trainmark.config.plan import Plan
 from trainmark.data.images.names import imagenet_synsets
 from trainmark.data.images.reading import read_decoded
 from trainmark.data.images.sets import FileSet
 from trainmark.data.images.transform import DEVIATION, MEAN, Transform
+from trainmark.launch.ranks import Ranks
+from trainmark.plan.launcher import Placement
+from trainmark.plan.plan import Plan
 
 
 def predict(plan: Plan, picture: Path) -> tuple[str, float]:

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field, PositiveFloat
 
 from trainmark.benchmarks.resnet50.recipe import ImageRecipe
-from trainmark.config.recipe import Epochs, Schedule
+from trainmark.plan.recipe import Epochs, Schedule
 
 
 class ClassifierRecipe(ImageRecipe):

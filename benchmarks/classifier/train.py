@@ -13,7 +13,7 @@ from trainmark.data.images.labelled import Dataset, open_splits
 from trainmark.data.images.loader import Batches
 from trainmark.data.images.sets import split_off
 from trainmark.errors import InputError
-from trainmark.models.optimizers import Lamb, Sgd, split_by_decay
+from trainmark.train.optimizers import Lamb, Sgd, split_by_decay
 
 
 class Classifier(ImageClassification[ClassifierRecipe]):

@@ -5,10 +5,10 @@ from typing import Any, cast
 
 from trainmark.benchmarks.llama31_8b.corpus import open_corpus
 from trainmark.benchmarks.llama31_8b.recipe import LlamaRecipe
-from trainmark.config.plan import Plan
 from trainmark.data.published import PublishedFile, of_published_size
 from trainmark.data.text.windows import Windows
 from trainmark.errors import InputError
+from trainmark.plan.plan import Plan
 
 
 def check_data(plan: Plan) -> dict[str, Any]:

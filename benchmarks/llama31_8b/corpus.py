@@ -8,7 +8,6 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from trainmark.benchmarks.llama31_8b.recipe import LlamaRecipe
-from trainmark.config.plan import Plan
 from trainmark.data.text.megatron import open_indexed
 from trainmark.data.text.packaged import packaged_chapters
 from trainmark.data.text.splits import split_by_name
@@ -16,6 +15,7 @@ from trainmark.data.text.token_files import TokenFiles
 from trainmark.data.text.windows import Documents
 from trainmark.errors import InputError, abridge
 from trainmark.files import visible_entries
+from trainmark.plan.plan import Plan
 
 _OFFICIAL_TRAIN = "c4-train.en_6_text_document.idx"
 _OFFICIAL_VALIDATION = "c4-validation-91205-samples.en_text_document.idx"

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from trainmark.kernels import needs
+from trainmark.kernels import requirements
 from trainmark.kernels.linear import in_fp8, linear
 from trainmark.kernels.operator import Operator, Target
 
@@ -89,7 +89,7 @@ def attend_through_cudnn(target: Target, query: Tensor, key: Tensor, value: Tens
 
 
 attend = Operator(
-    "cudnn_attention", _attend, f"{__name__}:attend_through_cudnn", needs.cudnn_attention
+    "cudnn_attention", _attend, f"{__name__}:attend_through_cudnn", requirements.cudnn_attention
 )
 
 
@@ -113,7 +113,7 @@ TUNED = Forms(*map(_without_target, PLAIN))
 #: Each is compiled if that proves right and faster on the device.
 CHECKED = Forms(
     *(
-        Operator(f"compiled_{name}", plain, f"{__name__}:TUNED.{name}", needs.compiler)
+        Operator(f"compiled_{name}", plain, f"{__name__}:TUNED.{name}", requirements.compiler)
         for name, plain in PLAIN._asdict().items()
     )
 )

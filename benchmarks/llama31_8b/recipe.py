@@ -13,7 +13,8 @@ from pydantic import (
 )
 
 from trainmark.benchmarks.llama31_8b.sizes import MOST_LOGITS, SIZES, Size
-from trainmark.config.recipe import (
+from trainmark.errors import suggest
+from trainmark.plan.recipe import (
     Fraction,
     ReferencePoint,
     Schedule,
@@ -21,8 +22,7 @@ from trainmark.config.recipe import (
     least_batch,
     settings_near,
 )
-from trainmark.config.sharded_recipe import LAYOUT_KEYS, Needs, ShardedRecipe
-from trainmark.errors import suggest
+from trainmark.plan.sharded_recipe import LAYOUT_KEYS, Needs, ShardedRecipe
 
 _END_RATE_SHARE = 0.1
 # Past this, a pass gets no faster for each token.

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from trainmark.data.weights.hub import download, is_hub_name
 from trainmark.errors import InputError
 from trainmark.files import MEBIBYTE, read_text, refuse_lfs_pointer
-from trainmark.models.hub import download, is_hub_name
 
 _FILE, _LIMIT_BYTES = "tokenizer.json", 256 * MEBIBYTE
 _EXAMPLE = "meta-llama/Llama-3.1-8B"

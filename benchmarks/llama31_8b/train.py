@@ -15,14 +15,14 @@ from trainmark.benchmarks.llama31_8b import layers, weights
 from trainmark.benchmarks.llama31_8b.corpus import open_corpus
 from trainmark.benchmarks.llama31_8b.model import Execution, Llama
 from trainmark.benchmarks.llama31_8b.recipe import LlamaRecipe
-from trainmark.cluster.device import COMPUTE_TYPES
-from trainmark.config.departures import TRAINED_WEIGHTS
 from trainmark.data.extent import Extent
 from trainmark.data.prefetch import prefetch, to_device
 from trainmark.data.text.windows import Windows
-from trainmark.engine.sharding import Sharding
-from trainmark.engine.workload import DataSummary, Evaluation, Tunable, Workload
-from trainmark.models.optimizers import split_by_decay
+from trainmark.hardware.device import COMPUTE_TYPES
+from trainmark.plan.departures import TRAINED_WEIGHTS
+from trainmark.train.optimizers import split_by_decay
+from trainmark.train.sharding import Sharding
+from trainmark.train.workload import DataSummary, Evaluation, Tunable, Workload
 
 
 class Pretraining(Workload[LlamaRecipe, Tensor]):

@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from trainmark.benchmarks.llama31_8b.model import Llama
-from trainmark.engine.shards import local, own_rows, whole
+from trainmark.data.weights.reading import WEIGHTS_FILE, locate_weights, weight_files, write_weights
 from trainmark.errors import InputError, abridge
 from trainmark.files import write_json
-from trainmark.models.weights import WEIGHTS_FILE, locate_weights, weight_files, write_weights
+from trainmark.train.tensor_shards import local, own_rows, whole
 
 _DEVIATION = 0.02
 #: These write into the residual stream, and start smaller in a deeper model.

@@ -20,10 +20,10 @@ from trainmark.benchmarks.maskrcnn.data import (
 from trainmark.benchmarks.maskrcnn.reading import read_batch
 from trainmark.benchmarks.maskrcnn.recipe import MaskRcnnRecipe
 from trainmark.benchmarks.maskrcnn.scoring import Scorer
-from trainmark.config.plan import Plan
 from trainmark.data.images.damage import find_problems
 from trainmark.data.images.sets import DECODE_ERRORS
 from trainmark.errors import abridge
+from trainmark.plan.plan import Plan
 from trainmark.wording import counted
 
 _TURNED_OR_MIRRORED = range(2, 9)

@@ -4,8 +4,8 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from trainmark.config.plan import Plan
-from trainmark.observe.long_work import showing_progress
+from trainmark.plan.plan import Plan
+from trainmark.progress_bar import showing_progress
 
 _BACKBONE = "R-50.pkl"
 _WANTED = ("train2017/", "val2017/", "annotations/instances_")

@@ -25,7 +25,7 @@ from trainmark.benchmarks.maskrcnn.recipe import MaskRcnnRecipe
 from trainmark.data.dali import run_graph
 from trainmark.data.prefetch import prefetch, to_device
 from trainmark.data.sampling import Indices
-from trainmark.engine.workload import Workload
+from trainmark.train.workload import Workload
 
 Batches = Generator[Batch, None, None]
 _READERS, _DECODERS, _DALI_THREADS = 2, 8, 4

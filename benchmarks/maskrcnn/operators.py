@@ -8,11 +8,11 @@ from torch.nn import functional
 from torchvision import ops
 
 from trainmark.benchmarks.maskrcnn import boxes
-from trainmark.kernels import needs
+from trainmark.kernels import requirements
 from trainmark.kernels.comparison import shake
 from trainmark.kernels.operator import Operator
 
-_FUSED = "trainmark.kernels.fused"
+_FUSED = "trainmark.benchmarks.maskrcnn.tuned"
 # A region of this size is pooled from the third of four levels.
 _CANONICAL_SIZE, _POOLED_LEVELS = 224, 4
 
@@ -67,7 +67,7 @@ _CONVOLVE = Operator(
     "convolution",
     _convolve,
     f"{_FUSED}.convolution:convolve",
-    needs.triton_in_16_bits,
+    requirements.triton_in_16_bits,
     _with_random_norm,
     shape_of=_shape_of,
 )
@@ -114,7 +114,7 @@ def _survivors(found: torch.Tensor, threshold: float) -> torch.Tensor:
 
 # An overlap that rounds across the threshold changes a few boxes in ten thousand.
 survivors = Operator(
-    "suppression", _survivors, f"{_FUSED}.boxes:survivors", needs.triton, tolerance=2e-3
+    "suppression", _survivors, f"{_FUSED}.boxes:survivors", requirements.triton, tolerance=2e-3
 )
 
 
@@ -137,7 +137,7 @@ compare_anchors = Operator(
     "anchor_matching",
     _compare_anchors,
     f"{_FUSED}.boxes:compare_anchors",
-    needs.triton,
+    requirements.triton,
     tolerance=1e-6,
 )
 
@@ -181,4 +181,4 @@ def _pool_all(pyramid: list[torch.Tensor], requests: list[Request]) -> list[torc
     return outputs
 
 
-pool_all = Operator("roi_align", _pool_all, f"{_FUSED}.roi_align:pool_all", needs.triton)
+pool_all = Operator("roi_align", _pool_all, f"{_FUSED}.roi_align:pool_all", requirements.triton)

@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from trainmark.config.recipe import (
+from trainmark.plan.recipe import (
     Recipe,
     ReferencePoint,
     Schedule,

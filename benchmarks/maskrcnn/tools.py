@@ -11,9 +11,9 @@ from trainmark.benchmarks.maskrcnn.data import Source, missing_masks, read_sourc
 from trainmark.benchmarks.maskrcnn.recipe import MaskRcnnRecipe
 from trainmark.benchmarks.maskrcnn.run_lengths import RunLengths, checked, compressed
 from trainmark.benchmarks.maskrcnn.scoring import Results, Scorer
-from trainmark.config.plan import Plan
 from trainmark.errors import InputError
 from trainmark.files import read_bytes, write_json
+from trainmark.plan.plan import Plan
 
 
 class _Prediction(msgspec.Struct):

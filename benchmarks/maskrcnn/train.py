@@ -20,15 +20,15 @@ from trainmark.benchmarks.maskrcnn.recipe import MaskRcnnRecipe
 from trainmark.benchmarks.maskrcnn.scoring import Results, Scorer, to_results
 from trainmark.benchmarks.maskrcnn.synthetic import batches_of_every_shape, synthetic_batch
 from trainmark.benchmarks.maskrcnn.weights import Pretrained, read_pretrained
-from trainmark.config.recipe import Schedule
 from trainmark.data.extent import Extent
 from trainmark.data.prefetch import prefetch
-from trainmark.engine.workload import DataSummary, Evaluation, Tunable, Workload
+from trainmark.data.weights.reading import load_exactly
 from trainmark.errors import InputError
 from trainmark.files import replacing
-from trainmark.models.optimizers import Sgd
-from trainmark.models.weights import load_exactly
-from trainmark.observe.long_work import occasional_lines
+from trainmark.plan.recipe import Schedule
+from trainmark.progress_bar import occasional_lines
+from trainmark.train.optimizers import Sgd
+from trainmark.train.workload import DataSummary, Evaluation, Tunable, Workload
 
 _REFERENCE_BACKBONE = "R-50.pkl"
 _BIAS_RATE_MULTIPLE = 2

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainmark.data.weights.reading import Tensors, locate_weights, read_weights
 from trainmark.errors import InputError
-from trainmark.models.weights import Tensors, locate_weights, read_weights
 
 _CAFFE_NAMES = (
     (r"^conv1_w$", "conv1.weight"),

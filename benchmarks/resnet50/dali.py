@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from trainmark.config.plan import Plan
 from trainmark.data.images.dali import Decoding, Pipeline, centre_crop, normalise, random_crop
 from trainmark.data.images.transform import Transform
+from trainmark.plan.plan import Plan
 
 # From NVIDIA's MLPerf 3.1 config for the H100, at a batch of 400. The size is ImageNet's largest.
 _HOPPER_DECODING = Decoding(on_gpu=True, hardware_share=0.99, largest=(5980, 6430))

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torchvision.models.resnet import ResNet
 
-from trainmark.kernels import needs
+from trainmark.kernels import requirements
 from trainmark.kernels.operator import Operator
 
-_FUSED = "trainmark.benchmarks.resnet50.fused"
+_FUSED = "trainmark.benchmarks.resnet50.tuned.blocks"
 
 
 def _stem(convolution: Any, norm: Any, pool: Any, images: torch.Tensor) -> torch.Tensor:
@@ -27,9 +27,13 @@ def _between_relus(form: Callable[..., torch.Tensor], block: Any, maps: torch.Te
     return form(block, maps.relu()).relu()
 
 
-stem = Operator("stem", _stem, f"{_FUSED}:stem", needs.triton_in_16_bits)
+stem = Operator("stem", _stem, f"{_FUSED}:stem", requirements.triton_in_16_bits)
 bottleneck = Operator(
-    "bottleneck", _bottleneck, f"{_FUSED}:bottleneck", needs.triton_in_16_bits, _between_relus
+    "bottleneck",
+    _bottleneck,
+    f"{_FUSED}:bottleneck",
+    requirements.triton_in_16_bits,
+    _between_relus,
 )
 
 

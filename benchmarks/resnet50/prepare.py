@@ -8,7 +8,6 @@ from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from trainmark.config.plan import Plan
 from trainmark.data.images import fashion, layout
 from trainmark.data.images.formats.recordio import write_records
 from trainmark.data.images.labels import classes_of_flat_images
@@ -16,7 +15,8 @@ from trainmark.data.images.names import imagenet_synsets
 from trainmark.data.images.shards import Shards
 from trainmark.errors import InputError
 from trainmark.files import free_bytes, is_hidden, replacing
-from trainmark.observe.long_work import showing_progress
+from trainmark.plan.plan import Plan
+from trainmark.progress_bar import showing_progress
 from trainmark.wording import format_bytes
 
 _TRAIN_ARCHIVE, _VAL_ARCHIVE = "ILSVRC2012_img_train.tar", "ILSVRC2012_img_val.tar"

@@ -15,17 +15,17 @@ from trainmark.benchmarks.resnet50 import dali
 from trainmark.benchmarks.resnet50.model import build_classifier, build_pretrained
 from trainmark.benchmarks.resnet50.network import COMPILABLE_PARTS, BottleneckNetwork
 from trainmark.benchmarks.resnet50.recipe import ImageRecipe, ResNetRecipe
-from trainmark.config.departures import TRAINED_WEIGHTS
 from trainmark.data.extent import Extent
 from trainmark.data.images.labelled import Dataset, count_classes, numbered_classes, open_dataset
 from trainmark.data.images.loader import Batch, Batches, ImageLoader, synthetic_images
 from trainmark.data.images.names import imagenet_synsets
 from trainmark.data.images.sets import ImageSet
 from trainmark.data.images.transform import Transform
-from trainmark.engine.workload import DataSummary, Evaluation, Tunable, Workload
+from trainmark.data.weights.reading import load_exactly, locate_weights, read_weights
 from trainmark.errors import InputError
-from trainmark.models.optimizers import Lars, split_by_decay, split_for_l2_penalty
-from trainmark.models.weights import load_exactly, locate_weights, read_weights
+from trainmark.plan.departures import TRAINED_WEIGHTS
+from trainmark.train.optimizers import Lars, split_by_decay, split_for_l2_penalty
+from trainmark.train.workload import DataSummary, Evaluation, Tunable, Workload
 
 RecipeT = TypeVar("RecipeT", bound=ImageRecipe)
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from trainmark.config.plan import Plan
 from trainmark.data.images.dali import Decoding, Pipeline, centre_crop, normalise, random_crop
 from trainmark.data.images.transform import Transform
+from trainmark.plan.plan import Plan
 
 
 def pipeline(plan: Plan, device: torch.device, transform: Transform, augments: bool) -> Pipeline:

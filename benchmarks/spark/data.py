@@ -6,12 +6,12 @@ from typing import Any, cast
 import numpy as np
 
 from trainmark.benchmarks.spark.recipe import SparkRecipe
-from trainmark.config.plan import Plan
 from trainmark.data.images import fashion, layout
 from trainmark.data.images.damage import find_damaged
 from trainmark.data.images.sets import FileSet, ImageSet, Subset, split_off
 from trainmark.data.images.shards import Shards, ShardSet
 from trainmark.data.images.unusable import refusal
+from trainmark.plan.plan import Plan
 
 _LARGEST_HELD_OUT_SHARE = 0.1
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
-from trainmark.config.recipe import Epochs, Fraction, Recipe, Schedule
+from trainmark.plan.recipe import Epochs, Fraction, Recipe, Schedule
 
 #: The encoder's total stride.
 PATCH = 32

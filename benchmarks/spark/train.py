@@ -14,15 +14,15 @@ from trainmark.benchmarks.spark.data import open_images, shard_gaps
 from trainmark.benchmarks.spark.masking import Mask
 from trainmark.benchmarks.spark.model import MaskedAutoencoder, reconstruction_loss
 from trainmark.benchmarks.spark.recipe import SparkRecipe
-from trainmark.config.recipe import Schedule
 from trainmark.data.extent import Extent
 from trainmark.data.images.loader import Batch, Batches, ImageLoader, synthetic_images
 from trainmark.data.images.transform import Transform
 from trainmark.data.prefetch import to_device
 from trainmark.data.sampling import evaluation_batches
-from trainmark.engine.workload import DataSummary, Evaluation, Tunable, Workload
-from trainmark.models.optimizers import Lamb, split_by_decay
-from trainmark.models.weights import load_exactly, locate_weights, read_weights, write_weights
+from trainmark.data.weights.reading import load_exactly, locate_weights, read_weights, write_weights
+from trainmark.plan.recipe import Schedule
+from trainmark.train.optimizers import Lamb, split_by_decay
+from trainmark.train.workload import DataSummary, Evaluation, Tunable, Workload
 
 _BETAS = (0.9, 0.95)
 

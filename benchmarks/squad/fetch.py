@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from trainmark.config.plan import Plan
 from trainmark.data.text.vocabulary import read_vocabulary
+from trainmark.plan.plan import Plan
 
 
 def arrange_data(plan: Plan, files: dict[str, Path], scratch: Path, out: Path) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from trainmark.benchmarks.bert.architectures import QUICK, hub_name
 from trainmark.benchmarks.bert.recipe import EncoderRecipe
-from trainmark.config.recipe import Fraction, Schedule
+from trainmark.plan.recipe import Fraction, Schedule
 
 # Room for [CLS] and two [SEP]; some other tokenizers use four.
 _SPECIAL_TOKENS = 4

@@ -9,10 +9,10 @@ from trainmark.benchmarks.squad.dataset import QuestionSet, read_questions
 from trainmark.benchmarks.squad.forms import LIMIT_BYTES, find_files
 from trainmark.benchmarks.squad.recipe import SquadRecipe
 from trainmark.benchmarks.squad.scoring import score
-from trainmark.config.plan import Plan
 from trainmark.data.published import PublishedFile, of_published_size
 from trainmark.errors import InputError, abridge
 from trainmark.files import read_json, write_json
+from trainmark.plan.plan import Plan
 
 
 def check_has_data(plan: Plan) -> None:

@@ -35,9 +35,9 @@ from trainmark.data.text.packing import (
     place,
     sizes_around,
 )
-from trainmark.engine.workload import DataSummary, Evaluation, Tunable, Workload
 from trainmark.errors import InputError
-from trainmark.models.optimizers import BertAdam, split_by_decay
+from trainmark.train.optimizers import BertAdam, split_by_decay
+from trainmark.train.workload import DataSummary, Evaluation, Tunable, Workload
 
 _PRETRAINING_HEADS = ("cls.", "bert.pooler.")
 # A log-normal fit to the windows of SQuAD 1.1.

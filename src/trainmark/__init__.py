@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from trainmark.api import run
-    from trainmark.config.recipe import Recipe, Schedule
     from trainmark.data.extent import Extent
-    from trainmark.engine.workload import DataSummary, Evaluation, Workload
     from trainmark.errors import InputError, RunError
-    from trainmark.results.result import Result, read_result
+    from trainmark.plan.recipe import Recipe, Schedule
+    from trainmark.records.result import Result, read_result
+    from trainmark.train.workload import DataSummary, Evaluation, Workload
 
 __version__ = "0.2.0"
 __all__ = [
@@ -30,7 +30,7 @@ __all__ = [
 ]
 
 # Searched in order, so that only the workload's names import torch.
-_MODULES = ("errors", "config.recipe", "results.result", "api", "engine.workload")
+_MODULES = ("errors", "plan.recipe", "records.result", "api", "train.workload")
 
 
 def __getattr__(name: str) -> Any:

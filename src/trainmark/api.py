@@ -5,18 +5,18 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from trainmark.config.launcher import launched_placement
-from trainmark.config.options import Options
-from trainmark.config.plan import Plan
-from trainmark.config.resolve import resolve
-from trainmark.config.resume import read_stored_plan, resolve_resumed
-from trainmark.config.starting_weights import absent_weights, is_refused_without_weights
-from trainmark.data.receipt import refuse_unfinished
+from trainmark.data.completion_marker import refuse_unfinished
 from trainmark.errors import InputError
 from trainmark.files import make_folder
-from trainmark.results.result import Result
-from trainmark.tasks.definitions import Evaluate, Train
-from trainmark.tasks.job import execute
+from trainmark.launch.job import execute
+from trainmark.plan.launcher import launched_placement
+from trainmark.plan.options import Options
+from trainmark.plan.plan import Plan
+from trainmark.plan.resolve import resolve
+from trainmark.plan.resume import read_stored_plan, resolve_resumed
+from trainmark.plan.starting_weights import absent_weights, is_refused_without_weights
+from trainmark.records.result import Result
+from trainmark.train.tasks import Evaluate, Train
 
 
 def run(benchmark: str | Path, **options: Any) -> list[Result]:

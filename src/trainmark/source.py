@@ -1,6 +1,6 @@
 """Which files are trainmark's own, and a digest that tells one state of its code from another.
 
-Files go by their names in the wheel, such as `results/tree.py` and `benchmarks/bert/train.py`.
+Files go by their names in the wheel, such as `train/loop.py` and `benchmarks/bert/train.py`.
 """
 
 import ast

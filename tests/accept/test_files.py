@@ -10,9 +10,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from simulated_cluster import SimulatedCluster
 from support import in_chromium
-from trainmark.results.acceptance.promises import Expectations, read_expectations
-from trainmark.results.acceptance.verdicts import read_acceptance
-from trainmark.results.acceptance.writing import write_acceptance
+from trainmark.accept.checks.promises import Expectations, read_expectations
+from trainmark.accept.report.files import write_acceptance
+from trainmark.accept.verdicts import read_acceptance
 
 HOSTILE = '=1+1<script>"\x1b\\'
 PROMISED = "tolerance = 0.05\n[bert]\nsamples_per_s_per_device = 900\nscaling_efficiency = 0.9\n"

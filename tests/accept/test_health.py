@@ -3,9 +3,9 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from trainmark.cluster import health
-from trainmark.results.acceptance.evidence import Device, Port
-from trainmark.tasks.measure.accept import error_watch
+from trainmark.accept import error_watch
+from trainmark.accept.evidence import Device, Port
+from trainmark.hardware import health
 
 
 @pytest.fixture

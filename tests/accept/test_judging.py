@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from simulated_cluster import KEPT, PORT, RATE, SimulatedCluster
-from trainmark.config.launcher import compress_hosts, expand_hosts
-from trainmark.results.acceptance.evidence import NewError, Readings
-from trainmark.results.acceptance.peers import MOST_ATTEMPTS, standings
-from trainmark.results.acceptance.promises import Expectations
-from trainmark.tasks.measure.accept.procedure import side_by_side
+from trainmark.accept.checks.promises import Expectations
+from trainmark.accept.checks.stragglers import MOST_ATTEMPTS, standings
+from trainmark.accept.evidence import NewError, Readings
+from trainmark.accept.procedure import side_by_side
+from trainmark.plan.launcher import compress_hosts, expand_hosts
 
 
 @pytest.fixture

@@ -8,16 +8,16 @@ import pytest
 
 from simulated_cluster import PORT, RATE, SimulatedCluster
 from support import TOY
-from trainmark.config.benchmarks import builtin_folders
-from trainmark.config.options import Options
-from trainmark.config.platforms import builtin_platforms
-from trainmark.results.acceptance import tables
-from trainmark.results.acceptance.evidence import OTHER_MODEL, Readings
-from trainmark.results.acceptance.page import acceptance_page
-from trainmark.results.acceptance.peers import MOST_ATTEMPTS, standings
-from trainmark.results.acceptance.promises import Expectations, Extent, promise_checks
-from trainmark.tasks.measure.accept.fleet import Fleet
-from trainmark.tasks.measure.accept.request import read_request
+from trainmark.accept.checks.promises import Expectations, Extent, promise_checks
+from trainmark.accept.checks.stragglers import MOST_ATTEMPTS, standings
+from trainmark.accept.coordinator import Fleet
+from trainmark.accept.evidence import OTHER_MODEL, Readings
+from trainmark.accept.report import tables
+from trainmark.accept.report.page import acceptance_page
+from trainmark.accept.request import read_request
+from trainmark.plan.benchmarks import builtin_folders
+from trainmark.plan.options import Options
+from trainmark.plan.platforms import builtin_platforms
 
 SIGNATURE = "For the customer"
 

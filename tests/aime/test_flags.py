@@ -10,8 +10,8 @@ from trainmark.cli.aime import translate
 from trainmark.cli.aime.flags import FLAGS
 from trainmark.cli.arguments import options_of
 from trainmark.cli.main import build_parser
-from trainmark.config import resolve
-from trainmark.config.platforms import find_builtin_platform
+from trainmark.plan import resolve
+from trainmark.plan.platforms import find_builtin_platform
 
 TRAIN, BERT = "-tf images", "-m bert-base-cased -tdf t.json"
 # A flag, what it needs beside it, and a word that only it brings into the native command.

@@ -13,9 +13,9 @@ from trainmark.benchmarks.bert import data, stream
 from trainmark.benchmarks.bert.data import find_corpus
 from trainmark.benchmarks.bert.reference import ReferenceMaker, pick_evenly
 from trainmark.benchmarks.bert.stream import ShardStream
-from trainmark.config.benchmarks import find_benchmark
 from trainmark.data.text.packaged import packaged_chapters
 from trainmark.data.text.vocabulary import read_vocabulary
+from trainmark.plan.benchmarks import find_benchmark
 
 AWKWARD = [
     "ΟΔΟΣ naïve İstanbul 猫と\U0002b820犬 [MASK] $5+3^2 «so»",

@@ -6,8 +6,8 @@ import pytest
 
 from support import checker_objections, log_events, metric_lines
 from trainmark.benchmarks.bert.architectures import ARCHITECTURES
-from trainmark.config.options import Options
-from trainmark.config.resolve import resolve
+from trainmark.plan.options import Options
+from trainmark.plan.resolve import resolve
 
 
 def plan(**options):

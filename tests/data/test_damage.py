@@ -13,11 +13,10 @@ import pytest
 from mirror import stand_in_for
 
 from support import TOY, TRAINMARK, execute, log_events
-from trainmark.cluster import verified
-from trainmark.data import published
+from trainmark.data import checksum_cache, published
 from trainmark.data.published import PublishedFile
 from trainmark.data.text.megatron import writing_indexed
-from trainmark.tasks import verification
+from trainmark.train import data_verification
 
 CONTENTS = b"official" * 100
 TRAIN, VALIDATION = "c4-train.en_6_text_document", "c4-validation-91205-samples.en_text_document"
@@ -56,7 +55,7 @@ def closed_run(cli, tmp_path, monkeypatch):
 def reads(monkeypatch):
     """The files that are read for their checksums. All count as large."""
     paths, checksum_of = [], published.checksum_of
-    monkeypatch.setattr(verified, "LARGE_BYTES", 1)
+    monkeypatch.setattr(checksum_cache, "LARGE_BYTES", 1)
     monkeypatch.setattr(
         published, "checksum_of", lambda path, *rest: paths.append(path) or checksum_of(path, *rest)
     )
@@ -106,7 +105,7 @@ def test_a_signal_while_verifying_keeps_the_time_but_gives_no_pass(closed_run, m
         released.wait(30)
 
     monkeypatch.setattr(published, "checksum_of", hang)
-    monkeypatch.setattr(verification, "_POLL_S", 0.01)
+    monkeypatch.setattr(data_verification, "_POLL_S", 0.01)
     result = closed_run()
     released.set()
     assert (result["time_to_train_s"] > 0, result["submittable"]) == (True, False)
@@ -118,7 +117,7 @@ def test_a_signal_while_verifying_keeps_the_time_but_gives_no_pass(closed_run, m
 def test_each_copy_is_read_by_one_rank(tmp_path, monkeypatch, file_system, readers):
     (tmp_path / "set.bin").touch()
     files, seen = [PublishedFile(tmp_path / "set.bin", "md5:0")], {}
-    monkeypatch.setattr(verified, "file_system_of", lambda path: file_system)
+    monkeypatch.setattr(checksum_cache, "file_system_of", lambda path: file_system)
 
     def share(rank):
         monkeypatch.setattr(socket, "gethostname", lambda: f"node{rank // 2}")
@@ -128,7 +127,7 @@ def test_each_copy_is_read_by_one_rank(tmp_path, monkeypatch, file_system, reade
             return list(seen.values())
 
         ranks = SimpleNamespace(rank=rank, local_rank=rank % 2, gather=gather)
-        return verification._share_of(ranks, files)
+        return data_verification._share_of(ranks, files)
 
     assert [rank for rank in range(6) if share(rank)] == readers
 

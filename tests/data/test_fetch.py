@@ -12,9 +12,9 @@ import pytest
 from mirror import serving, stand_in_for, write_coco_archives
 
 from support import TOY
-from trainmark.claims import Claim
-from trainmark.config.benchmarks import builtin_folders
 from trainmark.data import download
+from trainmark.folder_lock import Claim
+from trainmark.plan.benchmarks import builtin_folders
 
 CONTENTS = random.Random(0).randbytes(100_000)
 SUM = f'checksum = "sha256:{hashlib.sha256(CONTENTS).hexdigest()}"'

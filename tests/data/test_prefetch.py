@@ -6,8 +6,8 @@ import signal
 import pytest
 import torch
 
-from trainmark.cluster.signals import handling_stop_signals
 from trainmark.data.prefetch import prefetch
+from trainmark.launch.signals import handling_stop_signals
 from trainmark.processes import STOP_SIGNALS
 
 

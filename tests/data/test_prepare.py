@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from support import TOY
-from trainmark.claims import Claim
+from trainmark.folder_lock import Claim
 
 FUNCTION = """
 import os

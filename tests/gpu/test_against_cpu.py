@@ -10,16 +10,16 @@ from torchvision.models.resnet import Bottleneck
 
 import trainmark
 from support import ROOT, execute, losses
-from trainmark.cluster import toolchain
-from trainmark.cluster.device import claim_device, set_precision
-from trainmark.cluster.ranks import Ranks
-from trainmark.config.hardware import detect_platform
-from trainmark.config.launcher import Placement
-from trainmark.config.options import Options
-from trainmark.config.resolve import dali_is_installed, resolve
 from trainmark.data.text.packing import Batch as PackedBatch
-from trainmark.engine.trainer import Trainer
-from trainmark.engine.workload import make_workload
+from trainmark.hardware import toolchain
+from trainmark.hardware.device import claim_device, set_precision
+from trainmark.launch.ranks import Ranks
+from trainmark.plan.detection import detect_platform
+from trainmark.plan.launcher import Placement
+from trainmark.plan.options import Options
+from trainmark.plan.resolve import dali_is_installed, resolve
+from trainmark.train.trainer import Trainer
+from trainmark.train.workload import make_workload
 
 pytestmark = pytest.mark.gpu
 BENCHMARKS = ["resnet50", "bert", "squad", "maskrcnn", "llama31_8b", "spark"]

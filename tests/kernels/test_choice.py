@@ -11,8 +11,8 @@ from torch import nn
 
 from support import final_weights, losses
 from trainmark import RunError
-from trainmark.cluster import toolchain
-from trainmark.config.peaks import peak_flops
+from trainmark.hardware import toolchain
+from trainmark.hardware.peaks import peak_flops
 from trainmark.kernels import comparison
 from trainmark.kernels.choice import Kernels, decide, decide_all, stored_selection
 from trainmark.kernels.evidence import OUT_OF_TIME, Evidence, Times, worst_of

@@ -4,7 +4,6 @@ import importlib.util
 import os
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,9 +18,9 @@ from trainmark.benchmarks.bert.weights import build_stock
 from trainmark.benchmarks.maskrcnn import operators
 from trainmark.benchmarks.resnet50.network import bottleneck
 from trainmark.data.text.packing import pack, place
-from trainmark.kernels import fused
 from trainmark.kernels.comparison import error_of
 from trainmark.kernels.operator import Target
+from trainmark.source import path_of
 
 CPU = torch.device("cpu")
 pytestmark = [
@@ -29,14 +28,22 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),
 ]
 #: Each after those that it imports.
-KERNEL_FILES = [
-    *("dropout", "batch_norm", "pooled_norm", "products", "projected_norm", "attention"),
-    *("layer_norm", "convolution"),
+KERNEL_MODULES = [
+    "kernels.fused.matmul",
+    "benchmarks.resnet50.tuned.batch_norm",
+    "benchmarks.resnet50.tuned.pooled_norm",
+    "benchmarks.resnet50.tuned.projected_norm",
+    "benchmarks.resnet50.tuned.blocks",
+    "benchmarks.bert.tuned.dropout",
+    "benchmarks.bert.tuned.attention",
+    "benchmarks.bert.tuned.layer_norm",
+    "benchmarks.bert.tuned.encoder_layer",
+    "benchmarks.maskrcnn.tuned.convolution",
 ]
 # Taller tiles only make the interpreter faster.
 TALL_TILES = [
-    ("products", "Tile(64, 128, 64,", "Tile(4096, 128, 64,"),
-    ("products", "_CROSS = Tile(128, 128, 64", "_CROSS = Tile(128, 128, 4096"),
+    ("matmul", "Tile(64, 128, 64,", "Tile(4096, 128, 64,"),
+    ("matmul", "_CROSS = Tile(128, 128, 64", "_CROSS = Tile(128, 128, 4096"),
     ("batch_norm", "Tile(64, 64)", "Tile(4096, 64)"),
 ]
 NAN = 'float("nan")'
@@ -119,16 +126,14 @@ FAULTS = {
 @pytest.fixture
 def error_with(tmp_path, monkeypatch):
     def check(make_call, *edits):
-        for name in KERNEL_FILES:
-            text = Path(fused.__file__).with_name(f"{name}.py").read_text()
+        for module in KERNEL_MODULES:
+            name = module.rpartition(".")[2]
+            text = path_of(module.replace(".", "/") + ".py").read_text()
             for _, old, new in (edit for edit in [*TALL_TILES, *edits] if edit[0] == name):
                 assert old in text
                 text = text.replace(old, new)
             (tmp_path / f"{name}.py").write_text(text)
-            load(f"{fused.__name__}.{name}", tmp_path / f"{name}.py")
-        for benchmark in ("resnet50", "bert"):
-            name = f"trainmark.benchmarks.{benchmark}.fused"
-            load(name, importlib.util.find_spec(name).origin)
+            load(f"trainmark.{module}", tmp_path / f"{name}.py")
         torch.manual_seed(0)
         operator, *arguments = make_call()
         with torch.autocast("cpu", torch.float16):

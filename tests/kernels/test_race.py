@@ -12,18 +12,18 @@ from torch import nn
 
 from support import TOY
 from trainmark import Workload
-from trainmark.cluster.ranks import Ranks
-from trainmark.config.launcher import Placement
-from trainmark.config.options import Options
-from trainmark.config.resolve import resolve
-from trainmark.engine import tuning, whole_step
-from trainmark.engine.parallelism import Replicated
-from trainmark.engine.trainer import Trainer
-from trainmark.engine.workload import Tunable
-from trainmark.kernels import needs, timing
+from trainmark.kernels import requirements, timing
 from trainmark.kernels.choice import stored_selection
 from trainmark.kernels.evidence import OUT_OF_TIME
 from trainmark.kernels.operator import Operator
+from trainmark.launch.ranks import Ranks
+from trainmark.plan.launcher import Placement
+from trainmark.plan.options import Options
+from trainmark.plan.resolve import resolve
+from trainmark.train.parallelism import Replicated
+from trainmark.train.trainer import Trainer
+from trainmark.train.tuning import tuner, whole_step
+from trainmark.train.workload import Tunable
 
 #: What the device and the host take for each form of the stem and of the blocks. A step lasts
 #: as long as the slower of the two, and a CUDA graph takes the host out of it.
@@ -119,8 +119,8 @@ def is_host_bound(step, device):
 def race(monkeypatch):
     """Gives the trainer, and what then runs in a training step."""
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: machine.now))
-    monkeypatch.setattr(tuning, "_RACED_ON", ("cpu",))
-    monkeypatch.setattr(needs, "compiler", lambda target: "")
+    monkeypatch.setattr(tuner, "_RACED_ON", ("cpu",))
+    monkeypatch.setattr(requirements, "compiler", lambda target: "")
     monkeypatch.setattr(torch.compiler, "reset", lambda: None)
     monkeypatch.setattr(whole_step, "gc", SimpleNamespace(collect=lambda: None))
     monkeypatch.setattr(whole_step, "graphed", Replay)
@@ -132,7 +132,7 @@ def race(monkeypatch):
         plan = resolve(TOY, Options(platform="CPU", **dict(options)))
         workload = Raced(plan, Ranks(Placement(), torch.device("cpu"), 1), seed=0)
         workload.ranks.world_size = ranks
-        trainer = Trainer(workload, tuning.Search(**search))
+        trainer = Trainer(workload, tuner.Search(**search))
         machine.ran = []
         trainer.accumulate(workload.synthetic_batch(4, 0), is_last=True)
         return trainer, machine.ran

@@ -15,17 +15,17 @@ from torchvision.models.resnet import Bottleneck
 from trainmark.benchmarks.bert.architectures import Architecture
 from trainmark.benchmarks.bert.attention import attention
 from trainmark.benchmarks.bert.layer import Style, encoder_layer
+from trainmark.benchmarks.bert.tuned.attention import Sequences, attend, attend_backward
+from trainmark.benchmarks.bert.tuned.layer_norm import add_norm, add_norm_backward
 from trainmark.benchmarks.bert.weights import build_stock
 from trainmark.benchmarks.maskrcnn import boxes, operators
 from trainmark.benchmarks.resnet50.network import bottleneck, stem
-from trainmark.cluster import toolchain
-from trainmark.cluster.device import COMPUTE_TYPES, autocast, set_precision
 from trainmark.data.text.packing import pack, place
+from trainmark.hardware import toolchain
+from trainmark.hardware.device import COMPUTE_TYPES, autocast, set_precision
 from trainmark.kernels.adam import AdamSettings, lamb_step
 from trainmark.kernels.comparison import error_of
 from trainmark.kernels.dropout import Draw
-from trainmark.kernels.fused.attention import Sequences, attend, attend_backward
-from trainmark.kernels.fused.layer_norm import add_norm, add_norm_backward
 from trainmark.kernels.operator import Target
 
 IS_INTERPRETED = os.environ["TRITON_INTERPRET"] == "1"

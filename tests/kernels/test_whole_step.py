@@ -4,14 +4,14 @@ import pytest
 import torch
 from torch import nn
 
-from trainmark.cluster.ranks import Ranks
-from trainmark.config.launcher import Placement
-from trainmark.config.options import Options
-from trainmark.config.resolve import resolve
-from trainmark.engine import whole_step
-from trainmark.engine.trainer import Trainer
-from trainmark.engine.whole_step import Implementation, WholeStep
-from trainmark.engine.workload import make_workload
+from trainmark.launch.ranks import Ranks
+from trainmark.plan.launcher import Placement
+from trainmark.plan.options import Options
+from trainmark.plan.resolve import resolve
+from trainmark.train.trainer import Trainer
+from trainmark.train.tuning import whole_step
+from trainmark.train.tuning.whole_step import Implementation, WholeStep
+from trainmark.train.workload import make_workload
 
 
 @pytest.fixture

@@ -16,9 +16,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from support import settings, shared_data
 from trainmark import InputError
-from trainmark.cluster.caches import evict_files
 from trainmark.data.text.megatron import open_indexed, writing_indexed
 from trainmark.data.text.windows import Documents, Windows
+from trainmark.hardware.page_cache import evict_files
 
 TEXTS = [f"Text {number}:  naïve\n\n  café {'x' * number} " for number in range(40)]
 

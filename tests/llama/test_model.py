@@ -9,10 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainmark.benchmarks.llama31_8b import layers, loss, weights
 from trainmark.benchmarks.llama31_8b.model import Execution, Llama
-from trainmark.config.benchmarks import find_benchmark
 from trainmark.kernels.choice import Kernels
 from trainmark.kernels.comparison import error_of
 from trainmark.kernels.operator import Target, dispatching
+from trainmark.plan.benchmarks import find_benchmark
 
 FULL, QUICK = (find_benchmark("llama31_8b").recipe(quick) for quick in (False, True))
 CPU = torch.device("cpu")

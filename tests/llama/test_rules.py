@@ -14,14 +14,14 @@ from hypothesis import strategies as st
 
 import trainmark
 from support import execute, shared_data
-from trainmark.config.estimates import memory_gb
-from trainmark.config.options import Options
-from trainmark.config.resolve import resolve
-from trainmark.observe.events import Evaluated, Moment, RunStart
-from trainmark.observe.mllog import MLLog
-from trainmark.results import official
-from trainmark.results.logs import read_log
-from trainmark.tasks.measure.accept.plans import plan_for
+from trainmark.accept.plans import plan_for
+from trainmark.plan.estimates import memory_gb
+from trainmark.plan.options import Options
+from trainmark.plan.resolve import resolve
+from trainmark.records.mllog import read_log
+from trainmark.report import official
+from trainmark.train.observers.events import Evaluated, Moment, RunStart
+from trainmark.train.observers.mllog import MLLog
 
 PLATFORMS = ["DGXA100", "DGXH100", "DGXH200", "DGXB200", "MI300X"]
 RULES = resources.files("mlperf_logging") / "rcp_checker/training_6.1.0/rcps_llama31_8b.json"

@@ -10,7 +10,7 @@ import torch
 
 import trainmark
 from support import TRAINMARK, execute, losses, metric_lines, settings
-from trainmark.models.weights import locate_weights, read_weights
+from trainmark.data.weights.reading import locate_weights, read_weights
 
 # 7 samples leave a rank without any, and 257 tokens give shards of different sizes.
 SMALL = {"max_length": 32, "eval_samples": 7, "vocab_size": 257, "warmup_samples": 0}

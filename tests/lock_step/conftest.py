@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from support import shared_data
-from trainmark.cluster.ranks import Ranks
-from trainmark.config.launcher import Placement
-from trainmark.config.options import Options
-from trainmark.config.resolve import resolve
-from trainmark.engine.trainer import Trainer
-from trainmark.engine.workload import make_workload
+from trainmark.launch.ranks import Ranks
+from trainmark.plan.launcher import Placement
+from trainmark.plan.options import Options
+from trainmark.plan.resolve import resolve
+from trainmark.train.trainer import Trainer
+from trainmark.train.workload import make_workload
 
 #: The references' schedules are calculated in float32.
 LEARNING_RATE_LIMIT = 1e-5

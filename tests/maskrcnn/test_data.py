@@ -16,11 +16,11 @@ from trainmark.benchmarks.maskrcnn.data import open_dataset
 from trainmark.benchmarks.maskrcnn.heads import mask_targets
 from trainmark.benchmarks.maskrcnn.loader import SceneLoader
 from trainmark.benchmarks.maskrcnn.reading import OrientedOrder, resized_size
-from trainmark.cluster.ranks import Ranks
-from trainmark.config.launcher import Placement
-from trainmark.config.options import Options
-from trainmark.config.resolve import resolve
-from trainmark.engine.workload import make_workload
+from trainmark.launch.ranks import Ranks
+from trainmark.plan.launcher import Placement
+from trainmark.plan.options import Options
+from trainmark.plan.resolve import resolve
+from trainmark.train.workload import make_workload
 
 SQUARE = [16, 12, 32, 12, 32, 36, 16, 36]
 RUN = ["run", "maskrcnn", "--quick", "--data=set", "--max-steps=2", "--json"]

@@ -18,8 +18,8 @@ from trainmark.benchmarks.maskrcnn.model import Detector, near_candidates
 from trainmark.benchmarks.maskrcnn.proposals import ProposalNetwork, match_anchors
 from trainmark.benchmarks.maskrcnn.synthetic import synthetic_batch
 from trainmark.benchmarks.maskrcnn.weights import read_pretrained
-from trainmark.config.benchmarks import find_benchmark
-from trainmark.models.weights import load_exactly
+from trainmark.data.weights.reading import load_exactly
+from trainmark.plan.benchmarks import find_benchmark
 
 FULL, QUICK = (find_benchmark("maskrcnn").recipe(quick) for quick in (False, True))
 CPU = torch.device("cpu")

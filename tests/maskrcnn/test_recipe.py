@@ -8,8 +8,8 @@ import yaml
 from mlperf_logging.compliance_checker.mlp_compliance import is_integer
 
 from support import ROOT, checker_objections, execute, losses, shared_data
-from trainmark.config.options import Options
-from trainmark.config.resolve import resolve
+from trainmark.plan.options import Options
+from trainmark.plan.resolve import resolve
 
 RULES = resources.files("mlperf_logging")
 

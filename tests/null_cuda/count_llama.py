@@ -11,15 +11,15 @@ from null_cuda_torch import profiler
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from trainmark.benchmarks.llama31_8b import weights
-from trainmark.cluster.device import claim_device
-from trainmark.cluster.ranks import Ranks
-from trainmark.cluster.signals import StopRequest
-from trainmark.config.estimates import memory_gb
-from trainmark.config.launcher import Placement
-from trainmark.config.options import Options
-from trainmark.config.resolve import resolve
+from trainmark.hardware.device import claim_device
+from trainmark.launch.ranks import Ranks
+from trainmark.launch.signals import StopRequest
+from trainmark.measure.meter import Meter
+from trainmark.plan.estimates import memory_gb
+from trainmark.plan.launcher import Placement
+from trainmark.plan.options import Options
+from trainmark.plan.resolve import resolve
 from trainmark.processes import make_full_collections_rare
-from trainmark.tasks.measure.meter import Meter
 
 
 def count(case):

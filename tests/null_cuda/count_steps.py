@@ -12,14 +12,14 @@ from null_cuda_torch import profiler
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from trainmark.benchmarks.maskrcnn import heads
-from trainmark.cluster.device import claim_device
-from trainmark.cluster.ranks import Ranks
-from trainmark.cluster.signals import StopRequest
-from trainmark.config.launcher import Placement
-from trainmark.config.options import Options
-from trainmark.config.resolve import resolve
+from trainmark.hardware.device import claim_device
+from trainmark.launch.ranks import Ranks
+from trainmark.launch.signals import StopRequest
+from trainmark.measure.meter import Meter
+from trainmark.plan.launcher import Placement
+from trainmark.plan.options import Options
+from trainmark.plan.resolve import resolve
 from trainmark.processes import make_full_collections_rare
-from trainmark.tasks.measure.meter import Meter
 
 # The mock's overlaps are junk. A test on the CPU shows that made-up data gives about this many.
 POSITIVES_PER_IMAGE = 70

@@ -8,17 +8,17 @@ import json
 
 import torch
 
-from trainmark.cluster.device import claim_device
-from trainmark.cluster.ranks import Ranks
-from trainmark.config.launcher import Placement
-from trainmark.config.options import Options
-from trainmark.config.resolve import resolve
-from trainmark.engine import whole_step
-from trainmark.engine.trainer import Trainer
-from trainmark.engine.workload import make_workload
+from trainmark.hardware.device import claim_device
 from trainmark.kernels import survey
 from trainmark.kernels.comparison import Comparison
 from trainmark.kernels.evidence import Times
+from trainmark.launch.ranks import Ranks
+from trainmark.plan.launcher import Placement
+from trainmark.plan.options import Options
+from trainmark.plan.resolve import resolve
+from trainmark.train.trainer import Trainer
+from trainmark.train.tuning import whole_step
+from trainmark.train.workload import make_workload
 
 
 def race(case):

@@ -22,9 +22,9 @@ import transformers
 
 import trainmark
 from trainmark.cli.main import build_parser, invoke
-from trainmark.config.benchmarks import Manifest, builtin_folders
-from trainmark.config.options import Options
-from trainmark.config.platforms import Platform, PlatformConfig, builtin_platforms
+from trainmark.plan.benchmarks import Manifest, builtin_folders
+from trainmark.plan.options import Options
+from trainmark.plan.platforms import Platform, PlatformConfig, builtin_platforms
 
 HERE = Path(__file__).parent
 ARCHIVES = sorted(HERE.glob("release-*.tar.xz"))

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from trainmark.cluster.ranks import Ranks
-from trainmark.config.launcher import Placement
-from trainmark.config.options import Options
-from trainmark.config.resolve import resolve
-from trainmark.engine.trainer import Trainer
-from trainmark.engine.workload import make_workload
+from trainmark.launch.ranks import Ranks
+from trainmark.plan.launcher import Placement
+from trainmark.plan.options import Options
+from trainmark.plan.resolve import resolve
+from trainmark.train.trainer import Trainer
+from trainmark.train.workload import make_workload
 
 RECORDED = json.loads(Path(__file__).with_name("losses.json").read_text())
 

@@ -10,14 +10,14 @@ from torchvision import transforms
 from support import shared_data
 from trainmark import InputError
 from trainmark.benchmarks.resnet50 import dali
-from trainmark.cluster.ranks import Ranks
-from trainmark.config.launcher import Placement
-from trainmark.config.options import Options
-from trainmark.config.resolve import resolve
 from trainmark.data.images.labelled import open_dataset
 from trainmark.data.images.loader import ImageLoader
 from trainmark.data.images.transform import DRAWS_PER_IMAGE, Transform
-from trainmark.engine.workload import make_workload
+from trainmark.launch.ranks import Ranks
+from trainmark.plan.launcher import Placement
+from trainmark.plan.options import Options
+from trainmark.plan.resolve import resolve
+from trainmark.train.workload import make_workload
 
 LOADERS = ["dali", "torch"]
 TRANSFORM = Transform(224, 256, 0.05)

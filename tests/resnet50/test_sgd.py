@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from support import final_weights, log_events, settings
-from trainmark.cluster.ranks import Ranks
-from trainmark.config.launcher import Placement
-from trainmark.config.options import Options
-from trainmark.config.resolve import resolve
-from trainmark.engine.workload import make_workload
+from trainmark.launch.ranks import Ranks
+from trainmark.plan.launcher import Placement
+from trainmark.plan.options import Options
+from trainmark.plan.resolve import resolve
+from trainmark.train.workload import make_workload
 
 DECAY, RATE = 0.05, 0.1
 

@@ -16,9 +16,9 @@ from support import (
     shared_data,
 )
 from trainmark.benchmarks.resnet50.model import build_classifier
-from trainmark.config.options import Options
-from trainmark.config.resolve import resolve
 from trainmark.data.images.names import imagenet_synsets
+from trainmark.plan.options import Options
+from trainmark.plan.resolve import resolve
 
 SMALL = ["--quick", "--model=shufflenet_v2_x0_5", "--global-batch-size=12", "--json"]
 

@@ -17,7 +17,7 @@ from support import execute, losses, settings
 from trainmark.benchmarks.spark.masking import Mask
 from trainmark.benchmarks.spark.model import MaskedAutoencoder, reconstruction_loss
 from trainmark.benchmarks.spark.records import write_appendix
-from trainmark.config.benchmarks import find_benchmark
+from trainmark.plan.benchmarks import find_benchmark
 
 FULL = find_benchmark("spark").recipe(quick=False)
 SMALL = FULL.replace(image_size=96, decoder_width=64, drop_path=0)

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from trainmark.benchmarks.spark.masking import Mask, SharedBatchNorm
-from trainmark.cluster.signals import exit_rank
+from trainmark.launch.signals import exit_rank
 
 dist.init_process_group("gloo")
 torch.set_default_device(sys.argv[1] if sys.argv[1:] else "cpu")

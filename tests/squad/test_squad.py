@@ -9,9 +9,9 @@ from support import QUICK_VOCABULARY, settings, shared_data
 from trainmark.benchmarks.squad.answers import best_answer
 from trainmark.benchmarks.squad.dataset import Question, QuestionSet, read_questions
 from trainmark.benchmarks.squad.features import make_windows
-from trainmark.config.benchmarks import find_benchmark
 from trainmark.data.text.packaged import packaged_chapters
 from trainmark.data.text.vocabulary import read_vocabulary
+from trainmark.plan.benchmarks import find_benchmark
 
 TOKENIZER = read_vocabulary(QUICK_VOCABULARY).tokenizer()
 RECIPE = find_benchmark("squad").recipe(quick=True).replace(max_length=40, doc_stride=12)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from trainmark.cli.arguments import Parser, duration_s, names, options_of
 from trainmark.cli.command import Command, Output, table
-from trainmark.config.launcher import Placement, launched_placement
+from trainmark.plan.launcher import Placement, launched_placement
 
 if TYPE_CHECKING:
-    from trainmark.results.acceptance.verdicts import Acceptance
+    from trainmark.accept.verdicts import Acceptance
 
 _LEVELS = ("gpu", "node", "pair")
 
@@ -51,8 +51,8 @@ def _accept(arguments: argparse.Namespace) -> Output:
     if placement.local_rank:
         # One process on each node starts the ranks that each measurement needs.
         return Output({}, "")
-    from trainmark.tasks.measure.accept import session
-    from trainmark.tasks.measure.accept.request import read_request
+    from trainmark.accept import session
+    from trainmark.accept.request import read_request
 
     if placement.rank:
         return Output({}, "", session.follow(placement))
@@ -65,8 +65,8 @@ def _accept(arguments: argparse.Namespace) -> Output:
 
 
 def _describe(acceptance: "Acceptance", out: Path) -> str:
-    from trainmark.results.acceptance import tables
-    from trainmark.results.acceptance.writing import REPORT_FILE
+    from trainmark.accept.report import tables
+    from trainmark.accept.report.files import REPORT_FILE
 
     parts = []
     for make in (

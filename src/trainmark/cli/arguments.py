@@ -7,11 +7,11 @@ from contextlib import suppress
 from typing import Any, NoReturn, get_args
 
 from trainmark.cli.examples import examples_of
-from trainmark.config.benchmarks import builtin_folders
-from trainmark.config.options import Options, parse_settings
-from trainmark.config.platforms import builtin_platforms
-from trainmark.config.record import KernelMode, Loader, Precision, Scaling
 from trainmark.errors import InputError, suggest
+from trainmark.plan.benchmarks import builtin_folders
+from trainmark.plan.frozen import KernelMode, Loader, Precision, Scaling
+from trainmark.plan.options import Options, parse_settings
+from trainmark.plan.platforms import builtin_platforms
 
 
 def _number(help: str, metavar: str = "N") -> dict[str, Any]:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from trainmark.cli.arguments import Parser
-from trainmark.config.launcher import Placement, launched_placement
 from trainmark.files import make_folder, write_numbered
+from trainmark.plan.launcher import Placement, launched_placement
 from trainmark.wording import format_value
 
 _CONTROL_CODE = re.compile(r"[\x00-\x1f\x7f-\x9f]")

@@ -8,17 +8,17 @@ from typing import Any
 from trainmark import api
 from trainmark.cli.arguments import OPTIONS, Parser, options_of
 from trainmark.cli.command import Command, Output, table
-from trainmark.config.benchmarks import find_benchmark
-from trainmark.config.launcher import Placement, launched_placement
-from trainmark.config.options import Options
-from trainmark.config.plan import Plan
-from trainmark.config.resolve import resolve
-from trainmark.data.receipt import MOVING
+from trainmark.data.completion_marker import MOVING
+from trainmark.data.fetch import Fetch
+from trainmark.data.prepare import Preparation
 from trainmark.data.staging import stage
 from trainmark.errors import InputError
-from trainmark.tasks.check import complete_check
-from trainmark.tasks.fetch import Fetch
-from trainmark.tasks.prepare import Preparation
+from trainmark.plan.benchmarks import find_benchmark
+from trainmark.plan.launcher import Placement, launched_placement
+from trainmark.plan.options import Options
+from trainmark.plan.plan import Plan
+from trainmark.plan.resolve import resolve
+from trainmark.train.data_check import complete_check
 from trainmark.wording import counted, format_bytes
 
 _OPTIONS = {

@@ -5,12 +5,12 @@ import argparse
 from trainmark import api
 from trainmark.cli.arguments import MEASURING_OPTIONS, Parser, options_of
 from trainmark.cli.command import Command, Output, save_on_main, table
-from trainmark.config.walltime import trial_limit_s
 from trainmark.errors import InputError
 from trainmark.files import make_folder
-from trainmark.results.diagnosis import diagnose
-from trainmark.tasks.definitions import Diagnose
-from trainmark.tasks.job import execute
+from trainmark.launch.job import execute
+from trainmark.measure.diagnosis import diagnose
+from trainmark.measure.tasks import Diagnose
+from trainmark.plan.walltime import trial_limit_s
 from trainmark.wording import format_duration, format_rate
 
 

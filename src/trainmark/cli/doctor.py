@@ -6,13 +6,13 @@ from contextlib import suppress
 from trainmark import api
 from trainmark.cli.arguments import Parser, options_of
 from trainmark.cli.command import Command, Output, save_on_main, table
-from trainmark.config.benchmarks import builtin_folders, find_benchmark
-from trainmark.config.record import Precision
-from trainmark.config.room import known_footprint, peak_bytes
 from trainmark.errors import InputError, RunError
-from trainmark.tasks.definitions import Doctor
-from trainmark.tasks.job import execute
-from trainmark.tasks.measure.findings import Finding
+from trainmark.launch.job import execute
+from trainmark.measure.findings import Finding
+from trainmark.measure.tasks import Doctor
+from trainmark.plan.benchmarks import builtin_folders, find_benchmark
+from trainmark.plan.frozen import Precision
+from trainmark.plan.room import known_footprint, peak_bytes
 from trainmark.wording import counted
 
 

@@ -8,11 +8,11 @@ from importlib import resources
 from pathlib import Path
 from typing import Literal
 
-from trainmark.config.benchmarks import builtin_folders
-from trainmark.config.estimates import trial_minutes
-from trainmark.config.options import Options
-from trainmark.config.plan import Plan
 from trainmark.errors import InputError
+from trainmark.plan.benchmarks import builtin_folders
+from trainmark.plan.estimates import trial_minutes
+from trainmark.plan.options import Options
+from trainmark.plan.plan import Plan
 
 Launcher = Literal["sbatch", "docker"]
 _DEFAULT_IMAGE = "trainmark"

@@ -11,8 +11,8 @@ from datetime import datetime
 from typing import Any
 
 from trainmark.cli.main import main
-from trainmark.config.launcher import launched_placement
 from trainmark.errors import InputError
+from trainmark.plan.launcher import launched_placement
 
 _FLAGS = {
     "DGXSYSTEM": "--platform",

@@ -11,12 +11,12 @@ from typing import Any, NoReturn
 
 from trainmark.cli import aime, native
 from trainmark.cli.arguments import Parser
-from trainmark.cluster.failures import speaks_for_node
-from trainmark.cluster.signals import exit_code_for, exit_rank
-from trainmark.config.launcher import Placement, launched_placement
 from trainmark.errors import InputError, RunError, explain
 from trainmark.files import to_json
+from trainmark.launch.failures import speaks_for_node
+from trainmark.launch.signals import exit_code_for, exit_rank
 from trainmark.masking import masked, masked_values
+from trainmark.plan.launcher import Placement, launched_placement
 from trainmark.processes import make_full_collections_rare
 from trainmark.streams import discard, forgiving_errors
 

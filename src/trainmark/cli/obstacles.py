@@ -4,15 +4,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainmark import api
-from trainmark.config.plan import Plan
-from trainmark.config.starting_weights import (
+from trainmark.data.weights.hub import is_hub_name
+from trainmark.errors import InputError
+from trainmark.plan.plan import Plan
+from trainmark.plan.starting_weights import (
     absent_weights,
     is_refused_without_weights,
     needs_starting_weights,
     usual_place,
 )
-from trainmark.errors import InputError
-from trainmark.models.hub import is_hub_name
 
 
 class Outlook(NamedTuple):

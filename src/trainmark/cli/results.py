@@ -12,7 +12,7 @@ from trainmark.errors import InputError, abridge
 from trainmark.wording import format_rate
 
 if TYPE_CHECKING:
-    from trainmark.results.comparison import Row
+    from trainmark.records.statistics import Row
 
 
 def _add_paths(parser: Parser, kinds: str = "run folders, mllog files, or folders of them") -> None:
@@ -37,8 +37,8 @@ def _configure_score(parser: Parser) -> None:
 
 
 def _score(arguments: argparse.Namespace) -> Output:
-    from trainmark.results.runs import find_runs
-    from trainmark.results.scores import score_runs
+    from trainmark.report.runs import find_runs
+    from trainmark.report.scores import score_runs
 
     runs = find_runs(arguments.paths, arguments.ruleset)
     scores = [score.describe() for score in score_runs(runs, arguments.pool)]
@@ -93,8 +93,8 @@ def _configure_package(parser: Parser) -> None:
 
 
 def _package(arguments: argparse.Namespace) -> Output:
-    from trainmark.results.package import Submitter, package
-    from trainmark.results.runs import find_runs
+    from trainmark.report.package import Submitter, package
+    from trainmark.report.runs import find_runs
 
     if not arguments.org.strip():
         raise InputError("--org is empty. Name the submitting organisation.")
@@ -132,7 +132,7 @@ def _configure_report(parser: Parser) -> None:
 
 
 def _report(arguments: argparse.Namespace) -> Output:
-    from trainmark.results.report import write_report
+    from trainmark.report.writer import write_report
 
     written, kept = write_report(arguments.paths, arguments.out, arguments.pool, arguments.ruleset)
     files = [str(path) for path in written]
@@ -161,7 +161,7 @@ def _configure_compare(parser: Parser) -> None:
 
 
 def _compare(arguments: argparse.Namespace) -> Output:
-    from trainmark.results.subjects import compare_paths
+    from trainmark.report.compare import compare_paths
 
     rows, problems = compare_paths(arguments.old, arguments.new, arguments.tolerance)
     parts, complaints = _describe_rows(rows) if rows else [], []

@@ -9,9 +9,9 @@ from typing import Any
 
 from trainmark.cli.arguments import Parser, names, options_of
 from trainmark.cli.command import Command, Output, table
-from trainmark.config.launcher import Placement, launched_placement
 from trainmark.errors import InputError, abridge
-from trainmark.tasks.selftest import plan_rows, run_selftest
+from trainmark.measure.selftest import plan_rows, run_selftest
+from trainmark.plan.launcher import Placement, launched_placement
 from trainmark.wording import describe_kernels, format_rate
 
 _MOST_MINUTES = 24 * 60

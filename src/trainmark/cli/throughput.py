@@ -9,15 +9,15 @@ from trainmark import api
 from trainmark.cli.arguments import MEASURING_OPTIONS, Parser, duration_s, options_of, share
 from trainmark.cli.command import Command, Output, save_on_main
 from trainmark.cli.throughput_text import describe_result, describe_sweep
-from trainmark.config.launcher import launched_placement
-from trainmark.config.plan import Plan
 from trainmark.errors import InputError
 from trainmark.files import make_folder
-from trainmark.results.published import published_rates
-from trainmark.results.result import EXIT_CODES
-from trainmark.tasks.definitions import Throughput
-from trainmark.tasks.job import execute
-from trainmark.tasks.measure.sweep import Pace, Variant
+from trainmark.launch.job import execute
+from trainmark.measure.sweep import Pace, Variant
+from trainmark.measure.tasks import Throughput
+from trainmark.plan.launcher import launched_placement
+from trainmark.plan.plan import Plan
+from trainmark.plan.published import published_rates
+from trainmark.records.result import EXIT_CODES
 
 _NOTABLE_LAG = 0.15
 

@@ -9,11 +9,11 @@ from trainmark.cli.command import Command, Output, table
 from trainmark.cli.emit import Launcher, launch_commands
 from trainmark.cli.obstacles import look_at_files
 from trainmark.cli.plan_text import alerts, describe_plan
-from trainmark.config.estimates import memory_gb, trial_minutes
-from trainmark.config.plan import Plan
-from trainmark.config.room import disk_gb
-from trainmark.results.published import PublishedTime, published_times
-from trainmark.results.result import Result
+from trainmark.plan.estimates import memory_gb, trial_minutes
+from trainmark.plan.plan import Plan
+from trainmark.plan.published import PublishedTime, published_times
+from trainmark.plan.room import disk_gb
+from trainmark.records.result import Result
 from trainmark.wording import (
     describe_kernels,
     describe_share,

@@ -3,9 +3,9 @@
 import hashlib
 from pathlib import Path
 
-from trainmark.config.downloads import Download
 from trainmark.files import MEBIBYTE
-from trainmark.observe.long_work import Report, showing_progress
+from trainmark.plan.downloads import Download
+from trainmark.progress_bar import Report, showing_progress
 
 
 def difference(path: Path, published: Download) -> str | None:

@@ -4,8 +4,8 @@ from typing import Protocol
 
 import torch
 
-from trainmark.config.plan import Plan
 from trainmark.data.sampling import SampleOrder
+from trainmark.plan.plan import Plan
 
 
 class Seat(Protocol):

@@ -13,10 +13,10 @@ from typing import IO
 import pycurl
 
 from trainmark import __version__
-from trainmark.config.downloads import Download
 from trainmark.data.checksums import difference
 from trainmark.errors import RunError, explain
-from trainmark.observe.long_work import Report, showing_progress
+from trainmark.plan.downloads import Download
+from trainmark.progress_bar import Report, showing_progress
 
 #: After each try in a row that got no further than an earlier one.
 _PAUSES_S = (1, 2, 5, 15, 30)

@@ -7,10 +7,10 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from trainmark.config.record import Record
 from trainmark.data.parallel import crc_of, for_each_file, in_threads
 from trainmark.errors import InputError
 from trainmark.files import MEBIBYTE, read_json, replacing
+from trainmark.plan.frozen import Record
 
 FORMAT_VERSION = 1
 # About 20 million files.

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trainmark.files import MEBIBYTE
-from trainmark.observe.long_work import showing_progress
+from trainmark.progress_bar import showing_progress
 
 _THREADS = 32
 _FILES_AT_ONCE = 4096

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from trainmark.config.benchmarks import find_benchmark
-from trainmark.config.downloads import Download
-from trainmark.config.plan import Plan
 from trainmark.data.checksums import checksum_of
-from trainmark.observe.long_work import Report
+from trainmark.plan.benchmarks import find_benchmark
+from trainmark.plan.downloads import Download
+from trainmark.plan.plan import Plan
+from trainmark.progress_bar import Report
 
 
 class PublishedFile(NamedTuple):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch.optim.adam import adam
 
-from trainmark.kernels import needs
+from trainmark.kernels import requirements
 from trainmark.kernels.operator import Operator
 
 #: Weights, gradients, first moments, second moments, and counts of steps.
@@ -78,7 +78,7 @@ lamb_step = Operator(
     "lamb",
     _lamb_step,
     "trainmark.kernels.fused.lamb:lamb_step",
-    needs.triton,
+    requirements.triton,
     comparably=_changes,
     tolerance=1e-3,
 )

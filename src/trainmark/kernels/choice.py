@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple
 
-from trainmark.config.record import KernelMode
 from trainmark.kernels.evidence import ANY_SHAPE, Evidence, Times
 from trainmark.kernels.operator import Operator, Target, dispatching
+from trainmark.plan.frozen import KernelMode
 
 #: The tuned code in use, by name, with the shapes that it is used for. None listed means all.
 Selection = Mapping[str, tuple[str, ...]]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from trainmark.kernels import needs
+from trainmark.kernels import requirements
 from trainmark.kernels.operator import Operator, Target
 
 # Smaller products are too short to time reliably, and too cheap to matter.
@@ -41,7 +41,9 @@ def through_onednn(
     return product if bias is None else product + bias
 
 
-_LINEAR = Operator("linear", functional.linear, f"{__name__}:through_onednn", needs.cpu_in_fp32)
+_LINEAR = Operator(
+    "linear", functional.linear, f"{__name__}:through_onednn", requirements.cpu_in_fp32
+)
 
 
 def linear(

@@ -12,8 +12,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from trainmark.config.record import Precision
 from trainmark.kernels.evidence import ANY_SHAPE
+from trainmark.plan.frozen import Precision
 
 Output = TypeVar("Output")
 #: Decides which form of an operator runs, and runs it.

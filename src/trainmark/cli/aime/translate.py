@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from trainmark.cli.aime.flags import Flags
-from trainmark.config.hardware import detect_platform
 from trainmark.errors import InputError
 from trainmark.files import safe_name
+from trainmark.plan.detection import detect_platform
 
 _DEFAULT_BATCH, _DEFAULT_SHARE = 64, 0.9
 _SQUAD_FOLDER = Path("data/squad")

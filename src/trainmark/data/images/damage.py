@@ -5,11 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from trainmark.config.hardware import usable_cores
 from trainmark.data.images.formats.base import UnusableShardsError
 from trainmark.data.images.labelled import Dataset
 from trainmark.data.images.sets import ImageSet
 from trainmark.errors import InputError
+from trainmark.plan.detection import usable_cores
 
 _CHUNK = 256
 _PROBES = 32

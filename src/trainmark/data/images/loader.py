@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trainmark.config.plan import Plan
 from trainmark.data.consumer import Consumer
 from trainmark.data.dali import run_graph
 from trainmark.data.images import dali
@@ -17,6 +16,7 @@ from trainmark.data.images.sets import ImageSet
 from trainmark.data.images.transform import DEVIATION, DRAWS_PER_IMAGE, MEAN, Transform
 from trainmark.data.prefetch import prefetch, to_device
 from trainmark.data.sampling import Indices, evaluation_batches
+from trainmark.plan.plan import Plan
 
 _READERS, _DECODERS, _DALI_THREADS = 6, 16, 8
 

@@ -11,7 +11,6 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from trainmark.config.hardware import usable_cores
 from trainmark.data.images.formats.base import (
     RECORD_LIMIT_BYTES,
     Format,
@@ -23,6 +22,7 @@ from trainmark.data.images.formats.base import (
 from trainmark.data.images.names import has_image_suffix, imagenet_labels, synset_in
 from trainmark.errors import InputError
 from trainmark.files import is_hidden
+from trainmark.plan.detection import usable_cores
 
 _LABEL_LIMIT_BYTES = 1 << 20
 _NO_LABEL = -(2**63)

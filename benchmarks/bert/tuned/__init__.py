@@ -1,0 +1,1 @@
+"""BERT's fused kernels, in Triton."""

@@ -1,0 +1,1 @@
+"""Mask R-CNN's fused kernels, in Triton."""

@@ -1,0 +1,65 @@
+"""The tuned stem and bottleneck. ResNet-50 is bound by memory traffic, so they save passes."""
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from trainmark.benchmarks.resnet50.tuned.batch_norm import norm_relu
+from trainmark.benchmarks.resnet50.tuned.pooled_norm import norm_relu_pool
+from trainmark.benchmarks.resnet50.tuned.projected_norm import project_norm
+from trainmark.kernels.fused.linear import wide_product
+from trainmark.kernels.fused.matmul import multiply
+from trainmark.kernels.fused.tiles import as_maps, as_rows
+from trainmark.kernels.operator import Target
+
+
+def _convolve(convolution: Any, maps: torch.Tensor) -> torch.Tensor:
+    weight = convolution.weight.to(maps.dtype)
+    return functional.conv2d(maps, weight, None, convolution.stride, convolution.padding)
+
+
+def stem(
+    target: Target, convolution: Any, norm: Any, pool: Any, images: torch.Tensor
+) -> torch.Tensor:
+    return norm_relu_pool(_convolve(convolution, images.to(target.dtype)), norm)
+
+
+class _Fork(torch.autograd.Function):
+    """A block's first convolution, and the pixels that its shortcut takes.
+
+    Going backward, one product joins the two gradients and undoes the ReLU that made the input.
+    """
+
+    @staticmethod
+    def forward(
+        context: Any, maps: torch.Tensor, weights: torch.Tensor, stride: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        rows, rounded = as_rows(maps), weights.to(maps.dtype)
+        shortcut = as_rows(maps[:, :, ::stride, ::stride])
+        context.save_for_backward(rows, rounded, shortcut)
+        context.shape, context.stride = maps.shape, stride
+        return rows @ rounded.T, shortcut
+
+    @staticmethod
+    def backward(
+        context: Any, gradients: torch.Tensor, from_shortcut: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor, None]:
+        (rows, rounded, shortcut), stride = context.saved_tensors, context.stride
+        residual = from_shortcut.contiguous() if stride == 1 else None
+        to_maps = as_maps(multiply(gradients, rounded, residual=residual, gate=rows), context.shape)
+        if stride > 1:
+            taken = to_maps[:, :, ::stride, ::stride]
+            gated = torch.ops.aten.threshold_backward(from_shortcut, shortcut, 0)
+            taken += as_maps(gated, taken.shape)
+        return to_maps, wide_product(gradients.T, rows), None
+
+
+def bottleneck(target: Target, block: Any, maps: torch.Tensor) -> torch.Tensor:
+    """Takes the output of a ReLU. What follows must be another tuned block, or a ReLU."""
+    rows, shortcut = _Fork.apply(maps.to(target.dtype), as_rows(block.conv1.weight), block.stride)
+    middle = _convolve(block.conv2, as_maps(norm_relu(rows, block.bn1), maps.shape))
+    if block.downsample is not None:
+        shortcut = project_norm(shortcut, *block.downsample)
+    rows = project_norm(norm_relu(as_rows(middle), block.bn2), block.conv3, block.bn3, shortcut)
+    return as_maps(rows, middle.shape)

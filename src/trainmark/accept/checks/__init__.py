@@ -1,0 +1,1 @@
+"""Turns an acceptance's evidence into checks. Imports no torch."""

@@ -1,0 +1,48 @@
+"""The work that members are compared on: every device has the same batch, at every size."""
+
+from trainmark.plan.benchmarks import find_benchmark
+from trainmark.plan.detection import detect_platform
+from trainmark.plan.layout import Site, laid_out, largest_model_that_fits
+from trainmark.plan.options import Options
+from trainmark.plan.plan import Plan
+from trainmark.plan.platforms import find_platform
+from trainmark.plan.resolve import resolve
+from trainmark.plan.sharded_recipe import ShardedRecipe
+
+_QUICK_BATCH = 32
+
+
+def is_cpu(locator: str, options: Options) -> bool:
+    if options.platform:
+        return find_platform(options.platform, find_benchmark(locator))[0].accelerator == "cpu"
+    return detect_platform().accelerator == "cpu"
+
+
+def plan_for(locator: str, options: Options, nodes: int = 1, devices: int = 1) -> Plan:
+    # One step of a full model takes a CPU minutes.
+    quick = options.quick or is_cpu(locator, options)
+    options = options.replace(quick=quick, nodes=1, devices=1, scaling="rescale", loader="torch")
+    alone = resolve(locator, options)
+    if quick and alone.batch_size > _QUICK_BATCH:
+        alone = resolve(locator, options.replace(batch_size=_QUICK_BATCH))
+    count, recipe = nodes * devices, alone.recipe
+    if isinstance(recipe, ShardedRecipe):
+        if not quick:
+            alone = resolve(locator, options.replace(batch_size=1))
+        recipe = _sharded_within_a_node(alone, devices)
+    # The learning rate stays that of one device, since one scaled to thousands would diverge.
+    recipe = recipe.replace(
+        global_batch_size=recipe.global_batch_size * count,
+        train_samples=recipe.train_samples * count,
+    )
+    return alone.replace(nodes=nodes, devices=devices, recipe=recipe)
+
+
+def _sharded_within_a_node(alone: Plan, devices: int) -> ShardedRecipe:
+    """At the largest size that fits there, unless the user has set one."""
+    recipe, site = alone.recipe, Site(alone.platform, 1, devices, alone.precision)
+    assert isinstance(recipe, ShardedRecipe)
+    recipe = recipe.replace(shard_devices=None, recomputed_layers=None)
+    if not (alone.options.quick or "model" in alone.options.settings):
+        recipe = recipe.replace(model=largest_model_that_fits(recipe, site) or recipe._models()[-1])
+    return laid_out(recipe, site, 1, alone.batch_size)

@@ -1,0 +1,1 @@
+"""An acceptance's page, tables and files. Imports no torch."""

@@ -1,1 +1,0 @@
-"""Ranks, their devices, and the machines that they run on. Internal."""

@@ -1,1 +1,0 @@
-"""Resolves recipe, platform and options into one frozen plan. Internal; imports no torch."""

@@ -1,0 +1,1 @@
+"""Devices, their sensors and health, and the fabric between them."""

@@ -1,0 +1,102 @@
+"""Describes the machine for `system.json`. It records no environment variables."""
+
+import os
+import platform
+import socket
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import pynvml
+import torch
+
+from trainmark import __version__
+from trainmark.hardware.device import driven_devices
+from trainmark.hardware.fabric import describe_transport
+from trainmark.launch.ranks import Ranks
+from trainmark.plan.detection import usable_cores
+from trainmark.plan.plan import Plan
+from trainmark.source import source_digest
+
+FORMAT_VERSION = 1
+_PACKAGES = ("torchvision", "transformers", "mlperf-logging", "nvidia-dali-cuda120")
+
+
+def describe_system(plan: Plan, ranks: Ranks) -> dict[str, Any]:
+    nodes = ranks.gather(describe_node() if ranks.local_rank == 0 else None)
+    shares = ranks.gather(
+        [describe_device(ranks, own) for own in driven_devices(plan, ranks.device)]
+    )
+    return {
+        "format_version": FORMAT_VERSION,
+        "nodes": [node for node in nodes if node],
+        "devices": [device for share in shares for device in share],
+        "transport": describe_transport(ranks, plan.nodes),
+        "versions": versions(),
+    }
+
+
+def versions() -> dict[str, str]:
+    found = {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "trainmark": __version__,
+        "source_digest": source_digest(),
+    }
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    if torch.cuda.is_available():
+        found["rocm" if torch.version.hip else "cuda"] = str(
+            torch.version.hip or torch.version.cuda
+        )
+        found["cudnn"] = str(torch.backends.cudnn.version())
+        with suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            found["driver"] = str(pynvml.nvmlSystemGetDriverVersion())
+            pynvml.nvmlShutdown()
+    return found
+
+
+def describe_node() -> dict[str, Any]:
+    processors = _processors()
+    name = platform.system()
+    with suppress(OSError):
+        name = platform.freedesktop_os_release().get("PRETTY_NAME", name)
+    cores = {(entry.get("physical id"), entry.get("core id")) for entry in processors}
+    return {
+        "host": socket.gethostname(),
+        "operating_system": name,
+        "kernel": platform.release(),
+        "cpu": processors[0].get("model name", platform.machine()),
+        "sockets": len({socket_id for socket_id, _ in cores}),
+        "cores": len(cores) if "core id" in processors[0] else os.cpu_count(),
+        "threads": os.cpu_count(),
+        "usable_threads": usable_cores(),
+        "memory_gb": round(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30, 1),
+    }
+
+
+def _processors() -> list[dict[str, str]]:
+    try:
+        blocks = Path("/proc/cpuinfo").read_text().strip().split("\n\n")
+    except OSError:
+        return [{}]
+    pairs = ([line.partition(":") for line in block.splitlines()] for block in blocks)
+    return [{key.strip(): value.strip() for key, _, value in block} for block in pairs]
+
+
+def describe_device(ranks: Ranks, device: torch.device) -> dict[str, Any]:
+    described = {"rank": ranks.rank, "host": socket.gethostname(), "kind": device.type}
+    if hasattr(os, "sched_getaffinity"):
+        described["cpus"] = sorted(os.sched_getaffinity(0))
+    if device.type != "cuda":
+        return {**described, "name": "CPU", "threads": torch.get_num_threads()}
+    gpu = torch.cuda.get_device_properties(device)
+    return {
+        **described,
+        "name": gpu.name,
+        "memory_gb": round(gpu.total_memory / 2**30, 1),
+        "compute_capability": f"{gpu.major}.{gpu.minor}",
+    }

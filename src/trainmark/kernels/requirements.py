@@ -1,0 +1,43 @@
+"""What tuned code needs of a machine. Each function names what is lacking, or returns nothing."""
+
+import torch
+
+from trainmark.hardware import toolchain
+from trainmark.kernels.operator import Target
+
+
+def triton(target: Target) -> str:
+    if not toolchain.runs_triton(target.device):
+        return "it needs an NVIDIA GPU of compute capability 8.0"
+    return toolchain.missing()
+
+
+def triton_in_16_bits(target: Target) -> str:
+    return triton(target) or ("" if target.dtype.itemsize == 2 else "it needs 16-bit precision")
+
+
+def compiler(target: Target) -> str:
+    """`torch.compile` also has code for AMD's GPUs."""
+    is_amd = target.device.type == "cuda" and torch.version.hip
+    return toolchain.missing() if is_amd else triton(target)
+
+
+def cudnn_attention(target: Target) -> str:
+    if not (toolchain.runs_triton(target.device) and target.dtype.itemsize == 2):
+        return "it needs 16 bits and an NVIDIA GPU of compute capability 8.0"
+    return "" if torch.backends.cuda.cudnn_sdp_enabled() else "it is switched off in torch"
+
+
+def packed_cudnn_attention(target: Target) -> str:
+    """Only where torch's own `varlen_attn` trusts cuDNN with sequences that lie end to end."""
+    if lack := cudnn_attention(target):
+        return lack
+    generation, _ = torch.cuda.get_device_capability(target.device)
+    is_recent = torch.__version__ >= "2.14" and (torch.backends.cudnn.version() or 0) >= 91800
+    is_met = is_recent and generation in (9, 10)
+    return "" if is_met else "it needs torch 2.14, cuDNN 9.18 and compute capability 9 or 10"
+
+
+def cpu_in_fp32(target: Target) -> str:
+    is_met = target.device.type == "cpu" and target.precision == "fp32"
+    return "" if is_met else "it is for fp32 on a CPU"

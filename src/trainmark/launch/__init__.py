@@ -1,0 +1,1 @@
+"""Starts ranks, brings them together, and sees that they end together."""

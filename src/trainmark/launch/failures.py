@@ -1,0 +1,65 @@
+"""Describes any exception as one of trainmark's two errors, in a form that crosses processes."""
+
+import json
+import os
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+
+from trainmark.errors import InputError, RunError, explain
+from trainmark.plan.launcher import JOB_FOLDER_VARIABLE, Placement
+
+Failure = InputError | RunError
+_PEER_GONE = ("Connection closed by peer", "Connection reset by peer", "Broken pipe", "Read error")
+
+
+def as_failure(error: BaseException, rank: int, world_size: int) -> Failure:
+    if isinstance(error, InputError | RunError):
+        return error
+    if isinstance(error, OSError) and error.errno:
+        return RunError(explain(error))
+    text = str(error)
+    if world_size > 1 and any(sign in text for sign in _PEER_GONE):
+        return RunError(
+            f"Rank {rank} lost contact with another rank, which was probably killed. "
+            "Look in the system log of its node."
+        )
+    if "shared memory" in text or "(shm)" in text:
+        return RunError(
+            f"The loader ran out of shared memory: {text.strip().splitlines()[-1]} "
+            "Enlarge /dev/shm (docker run --ipc=host), or lower --workers."
+        )
+    where = f"Rank {rank} crashed" if world_size > 1 else "The run crashed"
+    return RunError(f"{where}:\n{''.join(traceback.format_exception(error)).rstrip()}")
+
+
+def encode_failure(failure: Failure) -> str:
+    result = failure.result if isinstance(failure, RunError) else None
+    return json.dumps([failure.exit_code, str(failure), result])
+
+
+def decode_failure(text: str | bytes) -> Failure:
+    exit_code, message, result = json.loads(text)
+    if exit_code == InputError.exit_code:
+        return InputError(message)
+    failure = RunError(message)
+    failure.exit_code, failure.result = exit_code, result
+    return failure
+
+
+def speaks_for_node(failure: BaseException, placement: Placement) -> bool:
+    """One line for each node, since a folder may be missing on one only.
+
+    The rank that wrote the result speaks too, as it may stand in for a first rank that is gone.
+    """
+    return placement.local_rank == 0 or getattr(failure, "result", None) is not None
+
+
+def report(failure: Failure, placement: Placement) -> None:
+    """To trainmark's own launcher, or else to the user."""
+    with suppress(OSError):
+        if folder := os.environ.get(JOB_FOLDER_VARIABLE):
+            Path(folder, f"failure_{placement.rank}").write_text(encode_failure(failure))
+        elif speaks_for_node(failure, placement):
+            print(f"trainmark: {failure}", file=sys.stderr, flush=True)

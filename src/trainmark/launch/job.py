@@ -1,0 +1,33 @@
+"""Runs a task on all of a plan's ranks, starting them if no launcher has. Imports no torch."""
+
+from trainmark.errors import InputError
+from trainmark.launch.spawn import spawn
+from trainmark.launch.task import Outcome, Task
+from trainmark.plan.detection import visible_gpus
+from trainmark.plan.launcher import Placement, launched_placement
+from trainmark.plan.plan import Plan
+
+
+def execute(task: Task[Outcome], plan: Plan) -> Outcome:
+    placement = launched_placement()
+    if placement is None and plan.nodes > 1:
+        raise InputError(
+            f"--nodes {plan.nodes} needs a launcher that reaches the other nodes. "
+            "Start trainmark with sbatch slurm/run.sub, srun, torchrun or mpirun."
+        )
+    if placement is None and plan.devices > 1:
+        if plan.platform.accelerator == "cuda" and (found := len(visible_gpus())) < plan.devices:
+            fix = f"--devices {found}" if found else "--platform CPU"
+            raise InputError(
+                f"{plan.platform.name} needs {plan.devices} GPUs, but the driver sees {found}. "
+                f"Pass {fix}, or check CUDA_VISIBLE_DEVICES."
+            )
+        return spawn(task, plan)
+    return perform(task, plan, placement or Placement())
+
+
+def perform(task: Task[Outcome], plan: Plan, placement: Placement) -> Outcome:
+    from trainmark.launch.ranks import join
+
+    with join(plan, placement) as ranks:
+        return task.perform(plan, ranks)

@@ -1,0 +1,1 @@
+"""Measurements outside a run: throughput, diagnose, doctor and selftest."""

@@ -1,0 +1,95 @@
+"""Times steps of the real loop, outside a run."""
+
+import itertools
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainmark.hardware.device import set_precision
+from trainmark.launch.ranks import Ranks
+from trainmark.launch.signals import StopRequest
+from trainmark.plan.plan import Plan
+from trainmark.train.clock import Clock
+from trainmark.train.loop import Ending, Loop
+from trainmark.train.observers.events import Observer, Stepped
+from trainmark.train.state import RunState
+from trainmark.train.synthetic import MadeUpData
+from trainmark.train.trainer import COUNTED_BATCH, Trainer
+from trainmark.train.tuning.tuner import Search
+from trainmark.train.workload import make_workload
+
+
+class _FirstLoss(Observer):
+    value: float | None = None
+
+    def stepped(self, step: Stepped) -> None:
+        self.value = step.loss if self.value is None else self.value
+
+
+class Meter:
+    def __init__(
+        self, plan: Plan, ranks: Ranks, stop: StopRequest, search: Search | None = None
+    ) -> None:
+        set_precision(plan.precision)
+        self._plan, self._ranks, self._stop = plan, ranks, stop
+        self.workload = make_workload(plan, ranks, plan.options.seed or 0)
+        self.workload.purpose = "measure"
+        if ranks.is_main:
+            self.workload.note = lambda message: print(message, file=sys.stderr)
+        self.trainer = Trainer(self.workload, search)
+        self.first_loss = _FirstLoss()
+        self.made_up = MadeUpData(self.workload, plan.recipe.train_samples)
+        self._schedule = plan.schedule(plan.recipe.train_samples)
+        self.workload.adjust_optimizer(self.trainer.optimizer, 0, self._schedule)
+
+    def loop(self, state: RunState, clock: Clock, observers: Sequence[Observer] = ()) -> Loop:
+        return Loop(self.trainer, state, clock, self._schedule, observers, self._stop, None)
+
+    def time_steps(self, steps: int, batches: Iterator[Any]) -> tuple[float, Ending | None]:
+        clock = Clock(self._ranks.device)
+        self._ranks.barrier()
+        clock.start()
+        ending = self.loop(RunState(0, 0), clock, [self.first_loss]).train_until(steps, batches)
+        clock.stop()
+        return clock.elapsed_s, ending
+
+    def steps_that_take(self, seconds: float, batches: Iterator[Any]) -> int:
+        """Whole rounds of the made-up batches, so that every device does the same mix of work."""
+        pool = self.made_up.pool_size
+        pool_s = max(self._ranks.gather(self.time_steps(pool, batches)[0]))
+        return pool * max(1, round(seconds / pool_s))
+
+    def flops_per_sample(self, batches: Iterator[Any]) -> float:
+        size = self._plan.batch_size
+        if self._plan.benchmark.manifest.static_shapes:
+            # Any batch gives the same, and the run's own may fit only in tuned forms.
+            size = min(size, COUNTED_BATCH)
+            return self.trainer.flops_per_sample([self.workload.synthetic_batch(size, 0)], size)
+        count = 8 if self._ranks.device.type == "cuda" else 1
+        return self.trainer.flops_per_sample(itertools.islice(batches, count), size)
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    else:
+        with suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return proc_bytes("/proc/self/status", "VmHWM")
+
+
+def proc_bytes(path: str, key: str) -> int:
+    with suppress(OSError):
+        for line in Path(path).read_text().splitlines():
+            if line.startswith(f"{key}:"):
+                return int(line.split()[1]) * 1024
+    return 0

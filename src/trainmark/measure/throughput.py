@@ -1,0 +1,185 @@
+"""The `throughput` task: timed steps, for each of several precisions and batches."""
+
+import gc
+import itertools
+import statistics
+import sys
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainmark.hardware.device import peak_flops_of
+from trainmark.hardware.system import describe_system
+from trainmark.launch.ranks import JoinedRanks
+from trainmark.launch.stall_guard import guarding
+from trainmark.measure.batch_search import largest_batch
+from trainmark.measure.meter import Meter, peak_memory_bytes, reset_peak_memory
+from trainmark.measure.sweep import Pace, Variant
+from trainmark.plan.plan import Plan
+from trainmark.train.clock import Clock
+from trainmark.train.loop import Ending
+from trainmark.train.observers.optional import optional_observers
+from trainmark.train.observers.telemetry import GpuTelemetry
+from trainmark.train.out_of_memory import explain_out_of_memory, is_out_of_memory
+from trainmark.train.state import RunState
+from trainmark.train.summary import describe_rank, summarise
+from trainmark.wording import format_rate
+
+_SLOWDOWN_FROM = 0.05
+
+
+def time_variants(
+    variants: list[Variant], ranks: JoinedRanks, pace: Pace, command: list[str]
+) -> list[dict[str, Any]]:
+    results = []
+    with guarding(ranks) as stop:
+        for plan, finds_batch in variants:
+            if finds_batch:
+                # What fits in plain forms still does if a tuned one is turned down.
+                plain = plan.replace(options=plan.options.replace(kernels="plain"))
+                plan = _with_batch(plan, largest_batch(Meter(plain, ranks, stop), plan, ranks))
+            gc.collect()
+            torch.cuda.empty_cache()
+            results.append(
+                measure_throughput(Meter(plan, ranks, stop), pace, command, len(variants) > 1)
+            )
+            if ranks.sum([stop.is_set])[0]:
+                break
+    return results
+
+
+def _with_batch(plan: Plan, size: int) -> Plan:
+    return plan.replace(
+        batch_size=size, accumulation=1, recipe=plan.recipe.rescaled(size * plan._data_ranks)
+    )
+
+
+def measure_throughput(
+    meter: Meter, pace: Pace, command: list[str], is_sweep: bool = False
+) -> dict[str, Any]:
+    plan, ranks = meter.workload.plan, meter.workload.ranks
+    # A sweep goes on past a batch that is too large, so all ranks must agree that it is.
+    checks_fit = is_sweep and ranks.device.type == "cuda"
+    if checks_fit and not all(ranks.gather(meter.trainer.fits(plan.batch_size))):
+        keys = ("world_size", "device_count", "precision", "batch_size")
+        shape = {key: getattr(plan, key) for key in keys}
+        return {"status": "failed", "message": "Out of memory.", **shape}
+    source = meter.workload if plan.data else meter.made_up
+    try:
+        with closing(source):
+            timing = _Timing(meter, RunState(source.seed, 0, data=source.open_data()))
+            with closing(source.train_batches(0)) as batches:
+                return timing.run(batches, pace, command)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise explain_out_of_memory(error, plan, meter.trainer) from None
+        raise
+
+
+class _Timing:
+    def __init__(self, meter: Meter, state: RunState) -> None:
+        self._meter, self._state = meter, state
+        self._plan, self._ranks = meter.workload.plan, meter.workload.ranks
+        self._clock = Clock(self._ranks.device)
+        self._telemetry = GpuTelemetry(self._plan, self._ranks)
+        self._rates: list[float] = []
+        self._ends_s: list[float] = []
+
+    def run(self, batches: Iterator[Any], pace: Pace, command: list[str]) -> dict[str, Any]:
+        steps, repeats = pace.steps, pace.repeats
+        meter, plan, ranks, clock = self._meter, self._plan, self._ranks, self._clock
+        flops = meter.flops_per_sample(batches)
+        _, ending = meter.time_steps(pace.warmup_steps, batches)
+        if pace.repeat_s and not ending:
+            steps = meter.steps_that_take(pace.repeat_s, batches)
+        reset_peak_memory(ranks.device)
+        observers = optional_observers(plan, plan.options.out) if ranks.is_main else []
+        loop = meter.loop(self._state, clock, observers)
+        self._telemetry.start(lambda: clock.elapsed_s)
+        ranks.barrier()
+        clock.start()
+        for repeat in range(1, repeats + 1) if repeats else itertools.count(1):
+            before_s = clock.elapsed_s
+            if ending := ending or loop.train_until(repeat * steps, batches):
+                break
+            self._rates.append(steps * plan.recipe.global_batch_size / (clock.elapsed_s - before_s))
+            self._ends_s.append(clock.elapsed_s)
+            if ranks.is_main and repeats != 1:
+                self._show_rate()
+            if pace.duration_s and ranks.sum([clock.elapsed_s >= pace.duration_s])[0]:
+                break
+        clock.stop()
+        for observer in observers:
+            observer.close()
+        if not repeats and ending and ending[0] == "interrupted":
+            ending = None
+        return self._describe(ending or ("success", ""), flops, command)
+
+    def _show_rate(self) -> None:
+        unit, rate = self._plan.benchmark.manifest.sample_unit, self._rates[-1]
+        slower = 1 - rate / statistics.median(self._rates[:3])
+        line = f"after {self._clock.elapsed_s:,.0f} s: {format_rate(rate)} {unit}/s total"
+        if slower > _SLOWDOWN_FROM:
+            line += f", {slower:.0%} slower than at first"
+        print(f"{line}\n{self._telemetry.view()}".strip(), file=sys.stderr, flush=True)
+
+    def _describe(self, ending: Ending, flops: float, command: list[str]) -> dict[str, Any]:
+        plan, ranks, clock = self._plan, self._ranks, self._clock
+        state, rates = self._state, self._rates
+        assert state.data is not None
+        energy_j = self._telemetry.finish(None)
+        own = describe_rank(plan, clock, state.step)
+        per_rank = ranks.gather(own | {"peak_memory_gb": peak_memory_bytes(ranks.device) / 2**30})
+        system = describe_system(plan, ranks)
+        result = summarise(
+            plan.replace(recipe=plan.recipe.replace(targets={})),
+            state,
+            clock,
+            ending[0],
+            ["a throughput measurement does not train to a target"],
+            energy_j,
+            self._meter.trainer.kernels.describe(),
+            flops / peak if (peak := peak_flops_of(ranks.device, plan.precision)) else None,
+            message=ending[1],
+            model=self._meter.workload.model_name,
+            ranks=per_rank,
+            transport=system["transport"],
+            command=command,
+            data=asdict(state.data),
+        )
+        times = np.percentile(clock.step_times_s or [np.nan], [50, 90, 99, 100]).tolist()
+        speeds = [rank["forward_samples_per_s"] or 0 for rank in per_rank]
+        return result.model_dump() | {
+            "loader": plan.loader if plan.data else "synthetic",
+            "device_name": system["devices"][0]["name"],
+            "step_time_s": dict(zip(("p50", "p90", "p99", "max"), times, strict=True)),
+            "repeat_samples_per_s": rates,
+            "repeat_ends_s": self._ends_s,
+            "started_ms": clock.start_ms,
+            "first_loss": self._meter.first_loss.value,
+            "settings": plan.options.settings,
+            "typical_readings": self._telemetry.typical,
+            "spread": _spread(rates),
+            "slowdown": _slowdown(rates),
+            "throttled_by": self._telemetry.throttled_by,
+            "peak_memory_gb": max(rank["peak_memory_gb"] for rank in per_rank),
+            "flops_per_s": flops * result.samples_per_s,
+            "slowest_rank": speeds.index(min(speeds)),
+            "slowest_rank_ratio": min(speeds) / (statistics.median_high(speeds) or 1),
+        }
+
+
+def _spread(rates: list[float]) -> float | None:
+    return (max(rates) - min(rates)) / statistics.median(rates) if len(rates) > 1 else None
+
+
+def _slowdown(rates: list[float]) -> float | None:
+    """How far the worst three repeats in a row fell below the first three."""
+    if len(rates) < 6:
+        return None
+    medians = [statistics.median(rates[first : first + 3]) for first in range(len(rates) - 2)]
+    return 1 - min(medians) / medians[0]

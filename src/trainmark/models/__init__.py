@@ -1,1 +1,0 @@
-"""Weights and optimizers that benchmarks share. Internal."""

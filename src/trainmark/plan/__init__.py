@@ -1,0 +1,1 @@
+"""Turns a benchmark, a platform and options into one frozen Plan. Imports no torch."""

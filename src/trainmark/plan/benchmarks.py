@@ -1,0 +1,202 @@
+"""Finds a benchmark by name or folder, and loads its code only when it is needed."""
+
+import hashlib
+import importlib
+import sys
+from dataclasses import dataclass, replace
+from importlib import resources
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+
+from trainmark.errors import InputError, suggest
+from trainmark.files import read_toml
+from trainmark.plan.downloads import Download
+from trainmark.plan.frozen import Record
+from trainmark.plan.recipe import Direction, Recipe
+from trainmark.plan.rulesets import (
+    DEFAULT_RULESET,
+    find_ruleset,
+    known_rulesets,
+    round_of,
+    rulesets_with,
+)
+
+_PACKAGE = "trainmark.benchmarks"
+_MANIFEST = "benchmark.toml"
+
+
+class Memory(Record):
+    """An estimate for 16-bit training, from which a batch for unknown hardware is chosen."""
+
+    #: What the model, its gradients and its optimizer take.
+    fixed_gb: NonNegativeFloat = 0
+    #: What each sample of a batch adds. In 32 bits it counts twice.
+    per_sample_gb: NonNegativeFloat = 0
+
+
+class Disk(Record):
+    """What the full recipe's own model takes on the disk, for `plan` and `doctor`."""
+
+    #: One checkpoint, with the optimizer's state.
+    checkpoint_gb: NonNegativeFloat
+    #: The final weights.
+    weights_gb: NonNegativeFloat
+
+
+class Manifest(Record):
+    """The contents of `benchmark.toml`."""
+
+    #: The name that reports show.
+    title: str
+    #: The benchmark's name in MLPerf's logs. Without one, no run is submittable.
+    mlperf_name: str | None = None
+    #: The round of the MLPerf rules that its logs are checked against.
+    ruleset: str = DEFAULT_RULESET
+    #: How many runs make one score.
+    runs: PositiveInt = 1
+    #: What a rate counts, in the plural.
+    sample_unit: str = "samples"
+    #: The names of the figures that an evaluation gives.
+    metrics: tuple[str, ...]
+    #: For each metric, whether `more` or `less` is better. For a metric that is not listed, more is
+    #: better, unless its name is `loss`.
+    better: dict[str, Direction] = Field(default_factory=dict)
+    #: The metrics that the log's `eval_accuracy` carries, each under the name that the rules give
+    #: it.
+    logged_metrics: dict[str, str]
+    #: The factor that turns those metrics into the fractions that the checker expects.
+    logged_scale: float = 1
+    #: The subclass of `Recipe`, as `module:name` in the benchmark's folder.
+    recipe_class: str
+    #: The subclass of `Workload`, named in the same way.
+    workload_class: str
+    #: The function behind `trainmark data check`.
+    check_data: str | None = None
+    #: The function that lists the files with a published checksum that a run reads. Without one,
+    #: they are the downloads that lie in `--data`, if those are used as they are.
+    published_files: str | None = None
+    #: The function behind `trainmark data prepare`.
+    prepare_data: str | None = None
+    #: Patterns for the files and folders that it makes at the top of `--out`. If a user's file
+    #: matches one, the command refuses before the work, and otherwise only after it.
+    prepared_names: tuple[str, ...] = ()
+    #: The function behind `trainmark evaluate --predictions`.
+    score_predictions: str | None = None
+    #: The files that `trainmark data fetch` gets, each with the keys listed under downloads.
+    downloads: tuple[Download, ...] = ()
+    #: The function that unpacks and converts them. Without one, they are used as they are.
+    arrange_data: str | None = None
+    #: The optional extras that this function needs.
+    fetch_needs: tuple[str, ...] = ()
+    #: The disk space that fetching takes beyond the downloads of known size.
+    fetched_gb: NonNegativeFloat = 0
+    #: Another benchmark, whose official data is also this one's.
+    data_of: str | None = None
+    #: Where a run without `--weights` looks for them in `--data`. `{model}` stands for the model.
+    starting_weights: tuple[str, ...] = ()
+    #: Whether the full recipe needs `--data`.
+    needs_data: bool = True
+    #: Whether all batches have one shape, which CUDA graphs need.
+    static_shapes: bool = False
+    #: Whether the model has linear layers for `--precision fp8`.
+    fp8: bool = False
+    #: Whether its data can be loaded through DALI.
+    dali: bool = True
+    #: Other spellings of keys that `--set` accepts.
+    aliases: dict[str, str] = Field(default_factory=dict)
+    #: What a pass costs beyond its samples, as a number of samples. It guides the global batch
+    #: on several nodes.
+    pass_cost_samples: NonNegativeFloat = 0
+    #: An estimate of GPU memory, with the keys of the next table.
+    memory: Memory = Memory()
+    #: The sizes of what a run writes, with the keys listed under disk.
+    disk: Disk | None = None
+    #: The values of the full recipe.
+    recipe: dict[str, Any]
+    #: The values that `--quick` changes.
+    quick: dict[str, Any] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _names_what_exists(self) -> Self:
+        if self.ruleset not in known_rulesets():
+            raise ValueError(
+                f"mlperf-logging has no ruleset {self.ruleset}. "
+                + suggest(self.ruleset, known_rulesets())
+            )
+        for metric in self.better:
+            if metric not in self.metrics:
+                raise ValueError(
+                    f"better names no metric: {metric}. {suggest(metric, self.metrics)}"
+                )
+        return self
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    #: What finds it again: a built-in name, or an absolute path.
+    locator: str
+    folder: Path
+    manifest: Manifest
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def recipe_class(self) -> type[Recipe]:
+        recipe_class: type[Recipe] = self.load(self.manifest.recipe_class)
+        return recipe_class
+
+    def under(self, ruleset: str | None) -> Self:
+        """This benchmark, judged by other rules than its own."""
+        if ruleset is None:
+            return self
+        chosen, name = find_ruleset(ruleset), self.manifest.mlperf_name
+        # Round 0.6 has another format of logs, which is read but not written.
+        holding = [own for own in rulesets_with(name) if round_of(own) > (0, 6)]
+        if chosen not in holding:
+            fix = f"Choose from: {', '.join(holding)}." if holding else "Leave out --ruleset."
+            raise InputError(f"{self.name} cannot be run under the ruleset {chosen}. {fix}")
+        return replace(self, manifest=self.manifest.replace(ruleset=chosen))
+
+    def recipe(self, quick: bool) -> Recipe:
+        values = {**self.manifest.recipe, **(self.manifest.quick if quick else {})}
+        return self.recipe_class.parse(values, self.folder / _MANIFEST)
+
+    def load(self, reference: str) -> Any:
+        module, _, attribute = reference.partition(":")
+        return getattr(importlib.import_module(f"{self.make_importable()}.{module}"), attribute)
+
+    def make_importable(self) -> str:
+        """The name of its package. A folder outside trainmark gets one in each process."""
+        if self.locator == self.name:
+            return f"{_PACKAGE}.{self.name}"
+        package = f"_trainmark_{hashlib.sha256(bytes(self.folder)).hexdigest()[:12]}"
+        if package not in sys.modules:
+            spec = ModuleSpec(package, None, is_package=True)
+            spec.submodule_search_locations = [str(self.folder)]
+            sys.modules[package] = module_from_spec(spec)
+        return package
+
+
+def builtin_folders() -> dict[str, Path]:
+    root = Path(str(resources.files(_PACKAGE))).resolve()
+    return {path.parent.name: path.parent for path in sorted(root.glob(f"*/{_MANIFEST}"))}
+
+
+def find_benchmark(name_or_folder: str | Path) -> Benchmark:
+    builtin = builtin_folders()
+    text = str(name_or_folder)
+    folder = builtin.get(text.lower()) or Path(text).resolve()
+    if not (folder / _MANIFEST).is_file():
+        raise InputError(
+            f"{text} is neither a benchmark nor a folder with a {_MANIFEST}. "
+            + suggest(text.lower(), builtin)
+        )
+    manifest = Manifest.parse(read_toml(folder / _MANIFEST), folder / _MANIFEST)
+    locator = folder.name if folder in builtin.values() else str(folder)
+    return Benchmark(locator, folder, manifest)

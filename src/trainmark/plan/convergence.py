@@ -1,0 +1,61 @@
+"""How long MLPerf's reference needed at each global batch, and which batch should be fastest."""
+
+import bisect
+import json
+import math
+import statistics
+from importlib import resources
+
+import numpy as np
+
+from trainmark.plan.benchmarks import Manifest
+from trainmark.plan.recipe import Recipe
+
+# The reference's own runs scatter by more than this, and a smaller batch is the safer one.
+AS_FAST = 1.02
+_MOST_STEPS = 2**40
+
+
+def epochs_to_converge(manifest: Manifest) -> dict[int, float]:
+    """By global batch, in the unit of the log's `epoch_num`. Empty outside MLPerf."""
+    rules = resources.files("mlperf_logging") / "rcp_checker" / f"training_{manifest.ruleset}"
+    listing = rules / f"rcps_{manifest.mlperf_name}.json"
+    points = json.loads(listing.read_bytes()).values() if listing.is_file() else ()
+    # The rules leave out the fastest and the slowest reference run.
+    return {own["BS"]: statistics.fmean(sorted(own["Epochs to converge"])[1:-1]) for own in points}
+
+
+def nearest_batch(points: dict[int, float], global_batch_size: int) -> int:
+    return min(points, key=lambda size: abs(math.log(size / global_batch_size)))
+
+
+def reference_steps(manifest: Manifest, recipe: Recipe, train_samples: int) -> int | None:
+    """The reference's mean to converge at the nearest batch, in this recipe's steps."""
+    points = epochs_to_converge(manifest)
+    if not points:
+        return None
+    epochs = points[nearest_batch(points, recipe.global_batch_size)]
+    schedule = recipe.schedule(train_samples)
+    return 1 + bisect.bisect_left(
+        range(1, _MOST_STEPS), epochs, key=lambda step: recipe.epoch_number(step, schedule)
+    )
+
+
+def relative_time(manifest: Manifest, global_batch_size: int, batch_size: float) -> float:
+    """The work to reach the target, with each pass's fixed cost. Only its ratios count."""
+    points = epochs_to_converge(manifest)
+    sizes = sorted(points)
+    # The rules, too, interpolate between their points.
+    needed = [points[size] for size in sizes]
+    epochs = float(np.interp(global_batch_size, sizes, needed)) if points else 1
+    return epochs * (1 + manifest.pass_cost_samples / batch_size)
+
+
+def fastest_global_batch(manifest: Manifest, world_size: int, fits: int) -> int:
+    """The one, at or just past a convergence point, that should reach the target soonest."""
+    points = epochs_to_converge(manifest)
+    # Just below a point, its hyperparameters may not be allowed.
+    shares = {min(math.ceil(size / world_size), max(points) // world_size) for size in points}
+    times = {own: relative_time(manifest, own * world_size, min(own, fits)) for own in shares}
+    soonest = min(times.values())
+    return world_size * min(share for share, time in times.items() if time <= AS_FAST * soonest)

@@ -1,0 +1,97 @@
+"""Rough, generous estimates of what a plan needs, to ask of a queue before anything has run."""
+
+import math
+
+from trainmark.plan.benchmarks import Benchmark
+from trainmark.plan.convergence import relative_time
+from trainmark.plan.frozen import Precision
+from trainmark.plan.layout import Site, largest_model_that_fits
+from trainmark.plan.plan import Plan
+from trainmark.plan.platforms import Platform, PlatformConfig, find_platform
+from trainmark.plan.sharded_recipe import ShardedRecipe
+
+DEFAULT_MINUTES = 60
+_SET_UP_MINUTES = 15
+#: By compute capability, the platform whose allowance stands in for one that has none.
+_YARDSTICKS = {9.0: "DGXH100", 8.0: "DGXA100", 7.0: "DGX1", 0.0: "P100"}
+# A generation's smaller GPUs, such as the L4 or the T4, are that much slower than its largest.
+_UNKNOWN_GPU_FACTOR = 3
+
+
+def gb_per_sample(benchmark: Benchmark, precision: Precision) -> float:
+    is_wide = precision in ("fp32", "tf32")
+    return benchmark.manifest.memory.per_sample_gb * (2 if is_wide else 1)
+
+
+def memory_gb(plan: Plan) -> float | None:
+    """For each device. Unless the recipe has a formula, only for the full recipe's own model."""
+    if isinstance(plan.recipe, ShardedRecipe):
+        return plan.recipe._memory_gb(plan.batch_size, plan.precision)
+    benchmark, per_sample = plan.benchmark, gb_per_sample(plan.benchmark, plan.precision)
+    if not per_sample or plan.options.quick or plan.recipe.model != benchmark.recipe(False).model:
+        return None
+    batch_size = plan.batch_size / plan.devices_per_rank
+    return round(benchmark.manifest.memory.fixed_gb + per_sample * batch_size, 1)
+
+
+def memory_warnings(plan: Plan) -> list[str]:
+    needed, there = memory_gb(plan), plan.platform.memory_gb
+    if isinstance(plan.recipe, ShardedRecipe) and not _site(plan).holds(
+        plan.recipe, plan.batch_size
+    ):
+        has = (
+            f"Each GPU has {there:g}, which is too little." if there else "That is much for a CPU."
+        )
+        needs = f"{plan.recipe.model} needs an estimated {needed:g} GB on each device."
+        return [f"Warning: {needs} {has} {memory_advice(plan)}"]
+    if needed is None or there is None or needed <= there:
+        return []
+    return [
+        f"Warning: a batch of {plan.batch_size} needs an estimated {needed:g} GB, and each GPU has "
+        f"{there:g}. Give --global-batch-size instead of --batch-size, to train in several passes."
+    ]
+
+
+def _site(plan: Plan) -> Site:
+    return Site(plan.platform, plan.nodes, plan.devices, plan.precision)
+
+
+def memory_advice(plan: Plan) -> str:
+    """For a sharded model that does not fit."""
+    assert isinstance(plan.recipe, ShardedRecipe)
+    model = largest_model_that_fits(plan.recipe, _site(plan))
+    if model is None:
+        return "Use more devices, or --quick."
+    if model == plan.recipe.model:
+        return "It fits if you leave the batch, the shards and the recomputing to trainmark."
+    return f"Use more devices, or a size that fits: --model {model}."
+
+
+def trial_minutes(plan: Plan) -> int:
+    """A platform's own allowance, scaled to this plan's GPUs and batch."""
+    if plan.options.quick or plan.platform.accelerator == "cpu":
+        return DEFAULT_MINUTES
+    platform, config, factor = _yardstick(plan)
+    if config.walltime_minutes is None:
+        return DEFAULT_MINUTES
+    manifest, gpus = plan.benchmark.manifest, platform.nodes * platform.devices
+    if (gpus, factor) == (plan.device_count, 1):
+        return config.walltime_minutes
+    batch = config.recipe.get("global_batch_size") or config.global_batch_size
+    batch = batch or plan.benchmark.recipe(quick=False).global_batch_size
+    theirs = relative_time(manifest, batch, min(config.batch_size or batch, batch / gpus)) / gpus
+    per_device = plan.batch_size / plan.recipe._devices_per_sample()
+    ours = relative_time(manifest, plan.recipe.global_batch_size, per_device)
+    minutes = factor * config.walltime_minutes * ours / plan.device_count / theirs
+    return _SET_UP_MINUTES + math.ceil(minutes)
+
+
+def _yardstick(plan: Plan) -> tuple[Platform, PlatformConfig, int]:
+    if plan.options.platform:
+        platform, config = find_platform(plan.options.platform, plan.benchmark)
+        if config.walltime_minutes:
+            return platform, config, 1
+    # AMD's GPUs have no compute capability.
+    capability = plan.platform.compute_capability or 8.0
+    name = next(name for least, name in _YARDSTICKS.items() if capability >= least)
+    return *find_platform(name, plan.benchmark), _UNKNOWN_GPU_FACTOR

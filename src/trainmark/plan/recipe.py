@@ -1,0 +1,258 @@
+"""The hyperparameters of a benchmark, and the step counts that follow from them."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from math import ceil, log
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from trainmark.errors import InputError
+from trainmark.plan.frozen import Precision, Record
+
+Epochs = Annotated[int, Field(gt=0, le=100_000)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Direction = Literal["more", "less"]
+_MOST_EVALUATIONS = 1_000_000
+_USUAL_DIRECTIONS: dict[str, Direction] = {"loss": "less"}
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Counts of optimizer steps. The run ends at `max_steps`, with an evaluation."""
+
+    train_samples: int
+    warmup_steps: int
+    decay_steps: int | tuple[int, ...]
+    max_steps: int
+    evaluation_steps: tuple[int, ...] = ()
+
+    def cut(self, max_steps: int | None) -> Self:
+        """End no later than `max_steps`, leaving the learning rates as they are."""
+        last = min(self.max_steps, max_steps or self.max_steps)
+        steps = {step for step in self.evaluation_steps if step < last} | {last}
+        return replace(self, max_steps=last, evaluation_steps=tuple(sorted(steps)))
+
+
+class Footprint(NamedTuple):
+    """What a run writes to the disk."""
+
+    checkpoint_bytes: int
+    weights_bytes: int
+
+
+class EngineSettings(Record):
+    """Rarely needed ways to run, reached as `--set engine.KEY=VALUE`."""
+
+    #: Train on made-up epochs of this many samples instead of on data.
+    synthetic_samples: PositiveInt | None = None
+    #: Set it to false to skip every evaluation.
+    evaluate: bool = True
+    #: Save a checkpoint this long after the last one, or never if it is 0. The default leaves
+    #: five minutes of each hour for an evaluation and for the save itself.
+    checkpoint_minutes: NonNegativeFloat = 55.0
+    #: Keep `epoch_<n>.pt` wherever an evaluation is scheduled at the end of an epoch.
+    epoch_checkpoints: bool = False
+    #: The path of such a file, which is continued in a new run folder and for more epochs.
+    start_from: str | None = None
+    #: Shard the optimizer's state over the ranks.
+    zero: bool = False
+    #: The number of GPUs that one process drives through `torch.nn.DataParallel`.
+    data_parallel: PositiveInt | None = None
+    #: Use DistributedDataParallel even on one rank.
+    always_distribute: bool = False
+    #: Let DistributedDataParallel look for parameters that get no gradient.
+    find_unused_parameters: bool = False
+    #: The library through which ranks talk. If unset, it is NCCL on GPUs and Gloo on CPUs.
+    backend: Literal["nccl", "gloo"] | None = None
+    #: Keep the weights themselves in fp16, without loss scaling.
+    half_weights: bool = False
+    #: Replay the compiled code as CUDA graphs. This needs `--compile`, static shapes and no
+    #: accumulation.
+    cuda_graphs: bool = False
+    #: Print a line every so many steps instead of every ten seconds; 0 prints none.
+    report_every: NonNegativeInt | None = None
+    #: The time between two readings of the GPUs.
+    telemetry_interval_ms: Annotated[int, Field(ge=10)] = 1000
+
+
+class Recipe(Record):
+    """A benchmark subclasses this with its own keys. It must not import torch."""
+
+    #: Keys that the closed division may change.
+    tunable: ClassVar[frozenset[str]] = frozenset()
+    #: Keys that name files. They are stored as absolute paths.
+    _paths: ClassVar[frozenset[str]] = frozenset()
+    #: Keys that a resumed run may change, because no earlier step depends on them.
+    _changeable: ClassVar[frozenset[str]] = frozenset({"eval_batch_size", "global_eval_batch_size"})
+
+    #: The network to train, which `--model` also sets.
+    model: str
+    #: The samples in one optimizer step, over all devices.
+    global_batch_size: PositiveInt
+    #: The rate at the end of the warm-up.
+    learning_rate: PositiveFloat
+    #: The size of the training set that `plan` assumes. A run counts its data.
+    train_samples: PositiveInt
+    #: One device's batch in evaluation. If unset, it is the training batch.
+    eval_batch_size: PositiveInt | None = None
+    #: The evaluation batch of all devices together. A `--set eval_batch_size` can lower it.
+    global_eval_batch_size: PositiveInt | None = None
+    #: The gradient is clipped to this norm. If unset, it is not clipped.
+    max_grad_norm: PositiveFloat | None = None
+    #: The value that each metric must reach. All must be met in one evaluation.
+    targets: dict[str, float]
+    #: Rarely needed ways to run, listed under engine settings.
+    engine: EngineSettings = EngineSettings()
+
+    @abstractmethod
+    def schedule(self, train_samples: int) -> Schedule: ...
+
+    @abstractmethod
+    def learning_rate_at(self, step: int, schedule: Schedule) -> float:
+        """The rate of the update that follows `step` finished ones."""
+
+    def rescaled(self, global_batch_size: int) -> Self:
+        """This recipe for another global batch. The default scales the rate by square root."""
+        factor = (global_batch_size / self.global_batch_size) ** 0.5
+        return self.replace(
+            global_batch_size=global_batch_size, learning_rate=self.learning_rate * factor
+        )
+
+    def for_weights(self, source: str) -> Self:
+        """This recipe for `--weights` when `--model` is not given, if their name implies one."""
+        return self
+
+    def with_settings(self, settings: Mapping[str, Any], origin: str) -> Self:
+        """Apply `KEY=VALUE` changes; `targets.top1` reaches into a table."""
+        values = self.model_dump()
+        for key, value in settings.items():
+            table, dot, entry = key.partition(".")
+            if dot and isinstance(values.get(table), dict):
+                values[table] = {**values[table], entry: value}
+            else:
+                values[key] = value
+        return self.parse(values, origin)
+
+    def epoch_number(self, step: int, schedule: Schedule) -> float:
+        """The log's `epoch_num` after `step` steps: whole in the step that ends an epoch."""
+        epochs, surplus = divmod(step * self.global_batch_size, schedule.train_samples)
+        if surplus < self.global_batch_size and (epochs or not surplus):
+            return epochs
+        return round(epochs + surplus / schedule.train_samples, 6)
+
+    def steps_for(self, samples: float) -> int:
+        return int(-(-samples // self.global_batch_size))
+
+    def epoch_ends(self, epochs: int, train_samples: int) -> tuple[int, ...]:
+        return tuple(self.steps_for(epoch * train_samples) for epoch in range(1, epochs + 1))
+
+    def _steps_at_every(self, samples: int, last_step: int) -> tuple[int, ...]:
+        """The step in which each multiple of `samples` falls."""
+        stride = max(samples, self.global_batch_size)
+        due = range(stride, last_step * self.global_batch_size + 1, stride)
+        if len(due) > _MOST_EVALUATIONS:
+            raise InputError(
+                f"The recipe would evaluate {len(due):,} times, and the limit is "
+                f"{_MOST_EVALUATIONS:,}. Evaluate less often, or train for fewer steps."
+            )
+        return tuple(map(self.steps_for, due))
+
+    def _check_model(self) -> None:
+        """Refuse a `model` that cannot be built, or cannot take this recipe's input."""
+
+    def _starts_pretrained(self) -> bool:
+        """Whether the target can be reached only from the manifest's `starting_weights`."""
+        return False
+
+    def _weights_on_hub(self) -> str | None:
+        """The name under which a run gets its starting weights, if the data has none."""
+        return None
+
+    def _least_known_batch(self) -> int | None:
+        """The least global batch at which this recipe is known to have converged."""
+        return None
+
+    def _devices_per_sample(self) -> int:
+        return 1
+
+    def _tokens_per_sample(self) -> int | None:
+        """Where all samples have as many, and rates are also given in tokens."""
+        return None
+
+    def _flops_per_sample(self) -> float | None:
+        """Where a formula is truer than counting."""
+        return None
+
+    def _footprint(self, precision: Precision) -> Footprint | None:
+        """Where a formula gives it for every model."""
+        return None
+
+    def log_values(self, schedule: Schedule, batch_size: int) -> dict[str, Any]:
+        """The hyperparameters as the MLPerf log names them."""
+        return {"opt_base_learning_rate": self.learning_rate}
+
+    def rule_violations(self, batch_size: int) -> list[str]:
+        """Tunable values that the closed division does not allow."""
+        return []
+
+    def warnings(self) -> list[str]:
+        """Settings that are allowed but likely to waste the run."""
+        return []
+
+    def meets_targets(
+        self, metrics: Mapping[str, float], better: Mapping[str, Direction] | None = None
+    ) -> bool:
+        """`better` is the manifest's table, if it has one."""
+        directions = {**_USUAL_DIRECTIONS, **(better or {})}
+
+        def is_met(name: str, target: float) -> bool:
+            if directions.get(name) == "less":
+                return metrics[name] <= target
+            return metrics[name] >= target
+
+        return bool(self.targets) and all(is_met(*target) for target in self.targets.items())
+
+
+class ReferencePoint(Record):
+    """Hyperparameters with which the reference, or a published run, converged at one batch."""
+
+    global_batch_size: PositiveInt
+    learning_rate: PositiveFloat
+
+
+Point = TypeVar("Point", bound=ReferencePoint)
+
+
+def nearest_point(points: Iterable[Point], global_batch_size: int) -> Point:
+    return min(points, key=lambda point: abs(log(point.global_batch_size / global_batch_size)))
+
+
+def settings_near(
+    points: Iterable[Point], global_batch_size: int, step_counts: Iterable[str] = ()
+) -> dict[str, Any]:
+    """The nearest point's values, its rate moved to this batch by square root.
+
+    The values named in `step_counts` are stretched to cover the same samples.
+    Decay, momentum and warm-up were tuned together at each point, so they are not interpolated.
+    """
+    nearest = nearest_point(points, global_batch_size)
+    factor = global_batch_size / nearest.global_batch_size
+    return {
+        **dict(nearest),
+        **{key: ceil(getattr(nearest, key) / factor) for key in step_counts},
+        "global_batch_size": global_batch_size,
+        "learning_rate": float(f"{nearest.learning_rate * factor**0.5:.10g}"),
+    }
+
+
+def least_batch(points: Iterable[ReferencePoint]) -> int | None:
+    return min((point.global_batch_size for point in points), default=None)
+
+
+def beyond_reference(points: Iterable[ReferencePoint], global_batch_size: int) -> list[str]:
+    largest = max((point.global_batch_size for point in points), default=0)
+    if global_batch_size > largest:
+        return [f"the rules have no convergence point above a global batch of {largest:,}"]
+    return []

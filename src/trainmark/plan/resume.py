@@ -1,0 +1,141 @@
+"""The plan of a run that continues from a checkpoint."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from trainmark.errors import InputError
+from trainmark.files import read_json
+from trainmark.masking import is_masked, masked_values
+from trainmark.plan.benchmarks import find_benchmark
+from trainmark.plan.departures import CHOSEN_SEED
+from trainmark.plan.launcher import Placement
+from trainmark.plan.options import Options
+from trainmark.plan.plan import FORMAT_VERSION, Plan
+from trainmark.plan.prospects import convergence_warnings
+from trainmark.plan.resolve import resolve
+from trainmark.plan.run_sets import SetPlace, run_to_resume, where_set_stopped
+from trainmark.wording import format_value
+
+_KEPT = ("batch_size", "accumulation", "scaling", "precision", "loader", "source", "reference")
+
+
+def read_stored_plan(run_folder: Path) -> Plan:
+    path = run_folder / "config.json"
+    if not path.is_file():
+        raise InputError(f"{run_folder} has no config.json. Name a run folder, such as out/run_0.")
+    description = read_json(path)
+    if not isinstance(description, dict) or "recipe" not in description:
+        raise InputError(f"{path} is not the config of a run. Name a run folder.")
+    if description.get("format_version") != FORMAT_VERSION:
+        raise InputError(f"{path} was written by a newer trainmark. Upgrade to read it.")
+    return Plan.from_description(description, path)
+
+
+def resolve_resumed(
+    name: str | Path, options: Options, run_folder: Path, placement: Placement | None
+) -> Plan:
+    """Options that are not given again keep their stored values."""
+    run_folder, runs = _run_and_set_size(run_folder, options)
+    stored = read_stored_plan(run_folder)
+    if find_benchmark(name).name != stored.benchmark.name:
+        raise InputError(f"{run_folder} is a run of {stored.benchmark.name}. Name that benchmark.")
+    stored = _with_addresses_restored(stored, options)
+    given = {key: getattr(options, key) for key in options.model_fields_set}
+    given["settings"] = {**stored.options.settings, **options.settings}
+    given |= {"resume": run_folder, "runs": runs}
+    if placement is None:
+        given = {"nodes": stored.nodes, "devices": stored.devices, **given}
+    replanned = _resolved_at_stored_batch(name, stored)
+    plan = resolve(name, replanned.options.replace(**given), placement)
+
+    # A later release may resolve the stored options otherwise. Only the user's changes count.
+    before, unchanged, now = map(_fixed_values, (stored, replanned, plan))
+    newly_set = {
+        key
+        for key, value in plan.options.settings.items()
+        if value != stored.options.settings.get(key)
+    }
+    changed = [
+        key
+        for key, value in now.items()
+        if value != before[key] and (value != unchanged[key] or key in newly_set)
+    ]
+    # Files may have moved. The data's fingerprint shows whether they are the same.
+    free = stored.recipe._changeable | stored.recipe._paths
+    if refused := [key for key in changed if key not in free]:
+        changes = "; ".join(
+            f"{key} was {format_value(before[key])}, now {format_value(now[key])}"
+            for key in refused
+        )
+        raise InputError(
+            f"Cannot resume {run_folder} with another recipe: {changes}. "
+            "Leave out the options that differ, or start a new run."
+        )
+    # A seed that was drawn is stored like one that was chosen.
+    untrue = {CHOSEN_SEED} - set(stored.not_submittable_because)
+    minutes = plan.recipe.engine.checkpoint_minutes
+    recipe = stored.recipe.replace(**{key: now[key] for key in changed})
+    resumed = plan.replace(
+        not_submittable_because=[own for own in plan.not_submittable_because if own not in untrue],
+        recipe=recipe.replace(engine=recipe.engine.replace(checkpoint_minutes=minutes)),
+        **{key: getattr(stored, key) for key in _KEPT},
+    )
+    # It is the stored recipe that trains on, so that is the one to warn of.
+    misplaced = convergence_warnings(plan)
+    notes = [note for note in plan.notes if note not in misplaced]
+    return resumed.replace(notes=(*notes, *convergence_warnings(resumed)))
+
+
+def _run_and_set_size(named: Path, options: Options) -> tuple[Path, int]:
+    """The run whose plan goes on, and the size of its set if other runs go on with it."""
+    folder = run_to_resume(named.expanduser())
+    place = SetPlace.found_in(folder)
+    size = place.runs if place else 1
+    asked = options.runs if "runs" in options.model_fields_set else size
+    if asked not in (1, size):
+        raise InputError(f"{folder} was started with --runs {size}. Leave out --runs.")
+    stopped = where_set_stopped(folder) if asked > 1 else None
+    return (stopped, size) if stopped else (folder, 1)
+
+
+def _with_addresses_restored(stored: Plan, options: Options) -> Plan:
+    """A stored address is masked. It is taken again from `--set`, or from the benchmark."""
+    known = {**dict(stored.benchmark.recipe(stored.options.quick)), **options.settings}
+    restored = {key: known[key] for key, value in stored.recipe if is_masked(value)}
+    for key, value in restored.items():
+        if masked_values(value) != getattr(stored.recipe, key):
+            raise InputError(
+                f"The run's {key} is stored without its password or query. "
+                f"Give the same address again, with --set {key}=ADDRESS."
+            )
+    settings = {key: restored.get(key, value) for key, value in stored.options.settings.items()}
+    return stored.replace(
+        recipe=stored.recipe.replace(**restored), options=stored.options.replace(settings=settings)
+    )
+
+
+def _resolved_at_stored_batch(name: str | Path, stored: Plan) -> Plan:
+    """Today's plan for the stored options. A batch that they no longer give is asked for."""
+    shape = Placement(world_size=stored.world_size, local_size=stored.devices)
+    batch = stored.recipe.global_batch_size
+    with suppress(InputError):
+        plan = resolve(name, stored.options, shape)
+        if plan.recipe.global_batch_size == batch:
+            return plan
+    return resolve(name, stored.options.replace(global_batch_size=batch), shape)
+
+
+def _fixed_values(plan: Plan) -> dict[str, Any]:
+    return {
+        **dict(plan.recipe),
+        # No result depends on how often a run saves.
+        "engine": plan.recipe.engine.replace(checkpoint_minutes=0),
+        "seed": plan.options.seed,
+        "weights": plan.options.weights,
+        "world_size": plan.world_size,
+        "batch_size": plan.batch_size,
+        "precision": plan.precision,
+        "loader": plan.loader,
+        "ruleset": plan.benchmark.manifest.ruleset,
+    }

@@ -1,0 +1,92 @@
+"""The runs that one `--runs N` asked for, which `--resume` finds again beside each other."""
+
+import re
+from pathlib import Path
+from typing import Self
+
+from pydantic import NonNegativeInt
+
+from trainmark.errors import InputError, abridge
+from trainmark.files import read_json, visible_entries
+from trainmark.plan.frozen import Record
+from trainmark.plan.options import SEED_LIMIT, Count
+
+SET_FILE = "set.json"
+_ENDINGS = ("success", "not_converged", "diverged")
+
+
+class SetPlace(Record):
+    """The contents of `set.json`: which set a run belongs to, and which of its runs it is."""
+
+    format_version: int = 1
+    set_id: str
+    runs: Count
+    first_seed: NonNegativeInt
+    index: NonNegativeInt
+
+    @classmethod
+    def found_in(cls, run_folder: Path) -> Self | None:
+        path = run_folder / SET_FILE
+        return cls.parse(read_json(path), path) if path.is_file() else None
+
+    @property
+    def seed(self) -> int:
+        return (self.first_seed + self.index) % SEED_LIMIT
+
+    @property
+    def runs_after(self) -> int:
+        return self.runs - self.index - 1
+
+
+def has_ended(run_folder: Path) -> bool:
+    """Whether the run has an outcome, as opposed to being stopped, killed or broken."""
+    path = run_folder / "result.json"
+    result = read_json(path) if path.is_file() else None
+    return isinstance(result, dict) and result.get("status") in _ENDINGS
+
+
+def folders_of_set(run_folder: Path, place: SetPlace) -> dict[int, Path]:
+    """By their index in the set, in that order."""
+    folders = {place.index: run_folder}
+    for sibling in _run_folders_in(run_folder.absolute().parent):
+        other = SetPlace.found_in(sibling)
+        if other and other.set_id == place.set_id:
+            folders.setdefault(other.index, sibling)
+    return dict(sorted(folders.items()))
+
+
+def where_set_stopped(run_folder: Path) -> Path | None:
+    """The first unfinished run of this run's set, or else the last that was begun.
+
+    None if the set is complete. A run outside any set counts as a set of one.
+    """
+    place = SetPlace.found_in(run_folder)
+    folders = folders_of_set(run_folder, place) if place else {0: run_folder}
+    unfinished = [folder for folder in folders.values() if not has_ended(folder)]
+    if unfinished:
+        return unfinished[0]
+    return folders[max(folders)] if place and max(folders) + 1 < place.runs else None
+
+
+def run_to_resume(folder: Path) -> Path:
+    """`folder` is a run's folder, or the one that holds its runs."""
+    if (folder / "config.json").exists() or not folder.is_dir():
+        return folder
+    runs = [run for run in _run_folders_in(folder) if (run / "config.json").is_file()]
+    if not runs:
+        return folder
+    by_set = {(place.set_id if (place := SetPlace.found_in(run)) else run): run for run in runs}
+    stopped = [run for run in map(where_set_stopped, by_set.values()) if run]
+    if not stopped:
+        raise InputError(f"All runs in {folder} have ended. Name one of them, or start a new run.")
+    if len(stopped) > 1:
+        raise InputError(
+            f"{folder} holds unfinished runs of several commands. Name one of: {abridge(stopped)}."
+        )
+    return stopped[0]
+
+
+def _run_folders_in(folder: Path) -> list[Path]:
+    names = [entry.name for entry in visible_entries(folder) if entry.is_dir()]
+    numbered = [name for name in names if re.fullmatch(r"run_[0-9]+", name)]
+    return [folder / name for name in sorted(numbered, key=lambda name: (len(name), name))]

@@ -1,0 +1,108 @@
+"""The folder that one run writes."""
+
+import itertools
+import json
+import shutil
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from trainmark.files import make_folder, replacing
+from trainmark.plan.run_sets import SET_FILE
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def create_next(cls, out: Path) -> Self:
+        """`mkdir` is atomic, so jobs that share `out` never get the same folder."""
+        make_folder(out)
+        for index in itertools.count():
+            try:
+                (out / f"run_{index}").mkdir()
+            except FileExistsError:
+                continue
+            break
+        folder = cls(out / f"run_{index}")
+        folder.checkpoints.mkdir()
+        return folder
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.json"
+
+    @property
+    def system(self) -> Path:
+        return self.path / "system.json"
+
+    @property
+    def set_place(self) -> Path:
+        return self.path / SET_FILE
+
+    @property
+    def mllog(self) -> Path:
+        return self.path / "mllog.txt"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def result(self) -> Path:
+        return self.path / "result.json"
+
+    @property
+    def telemetry(self) -> Path:
+        return self.path / "telemetry.json"
+
+    @property
+    def appendix(self) -> Path:
+        """Tables and pictures that a benchmark adds to the report."""
+        return self.path / "appendix.json"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def reserve(self) -> Path:
+        """Room that is given back when the run ends, so that a full disk still takes its result."""
+        return self.path / ".reserve"
+
+    def reopen(self, step: int, evaluated_step: int, other_files: Iterable[Path]) -> None:
+        """Keep the last attempt's files in `attempt_<i>/`, and rewind the metrics to `step`."""
+        names = (self.path / f"attempt_{index}" for index in itertools.count())
+        attempt = next(name for name in names if not name.exists())
+        attempt.mkdir()
+        for file in (
+            self.config,
+            self.system,
+            self.mllog,
+            self.metrics,
+            self.telemetry,
+            self.result,
+            *other_files,
+        ):
+            if file.is_file():
+                copy = attempt / file.relative_to(self.path)
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copy2(file, copy)
+        self.result.unlink(missing_ok=True)
+        self.metrics.touch()
+        with (
+            replacing(self.metrics) as partial,
+            self.metrics.open("rb") as lines,
+            partial.open("wb") as kept,
+        ):
+            kept.writelines(line for line in lines if _is_before(line, step, evaluated_step))
+
+
+def _is_before(line: bytes, step: int, evaluated_step: int) -> bool:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return False  # a kill cut the last line short
+    return bool(record["step"] <= (step if record["event"] == "train" else evaluated_step))

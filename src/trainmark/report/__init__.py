@@ -1,0 +1,1 @@
+"""Scores, packages, compares and reports stored results. Imports no torch."""

@@ -1,0 +1,157 @@
+"""The report's charts, as SVG images in which no text is markup."""
+
+import base64
+import io
+import itertools
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from trainmark.report.series import Points
+
+# Okabe and Ito's colours, which stay apart for colour-blind readers.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
+_PHASE_COLOURS = {
+    "compute": "#0072b2",
+    "data_wait": "#d55e00",
+    "evaluation": "#009e73",
+    "checkpoint": "#e69f00",
+    "other": "#999999",
+}
+_LABEL_LENGTH = 44
+
+
+class Chart(NamedTuple):
+    title: str
+    source: str
+
+
+class Line(NamedTuple):
+    #: Lines with one label share a colour and a legend entry.
+    label: str
+    points: Points
+
+
+@contextmanager
+def _drawing(height: float = 3.2) -> Iterator[Axes]:
+    style = {
+        "text.parse_math": False,
+        "font.size": 9,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+    }
+    with matplotlib.rc_context(style), warnings.catch_warnings():  # type: ignore[arg-type]
+        warnings.filterwarnings("ignore", "Glyph")
+        yield Figure((5.4, height), layout="constrained").add_subplot()
+
+
+def _finish(title: str, axes: Axes) -> Chart:
+    buffer = io.BytesIO()
+    assert isinstance(axes.figure, Figure)
+    axes.figure.savefig(buffer, format="svg", metadata={"Date": None})
+    return Chart(title, f"data:image/svg+xml;base64,{base64.b64encode(buffer.getvalue()).decode()}")
+
+
+def _short(label: str) -> str:
+    printable = "".join(character if character.isprintable() else " " for character in label)
+    return printable if len(printable) <= _LABEL_LENGTH else printable[: _LABEL_LENGTH - 1] + "…"
+
+
+def line_chart(
+    title: str,
+    unit: str,
+    lines: Sequence[Line],
+    target: float | None = None,
+    from_zero: bool = False,
+) -> list[Chart]:
+    """An empty list if there is nothing to draw."""
+    lines = [line for line in lines if line.points]
+    if not lines:
+        return []
+    longest = max(line.points[-1][0] for line in lines)
+    scale, time_unit = (60, "minutes") if longest > 300 else (1, "seconds")
+    labels = list(dict.fromkeys(line.label for line in lines))
+    with _drawing() as axes:
+        handles = {}
+        for label, points in lines:
+            times, values = zip(*points, strict=True)
+            colour, marker = (
+                _COLOURS[labels.index(label) % len(_COLOURS)],
+                "o" if len(points) < 30 else "",
+            )
+            (handles[_short(label)],) = axes.plot(
+                [time / scale for time in times], values, color=colour, lw=1.2, marker=marker, ms=3
+            )
+        if len(labels) == 1 or len(labels) > len(_COLOURS) + 1:
+            handles = {}
+        if target is not None:
+            handles[f"target {target:g}"] = axes.axhline(target, color="black", ls="--", lw=1)
+        if handles:
+            axes.legend(list(handles.values()), list(handles), frameon=False)
+        axes.set(xlabel=time_unit, ylabel=_short(unit), xlim=(0, None))
+        if from_zero:
+            axes.set_ylim(0, 1.1 * max(value for line in lines for _, value in line.points) or 1)
+        axes.grid(alpha=0.25)
+        return [_finish(title, axes)]
+
+
+def size_chart(
+    title: str, sizes: str, unit: str, lines: Sequence[Line], name: Callable[[float], str]
+) -> list[Chart]:
+    """Over sizes that double or more from one to the next. `name` puts a size into words."""
+    lines = [line for line in lines if len(line.points) > 1]
+    if not lines:
+        return []
+    with _drawing() as axes:
+        drawn = [
+            axes.plot(*zip(*line.points, strict=True), color=colour, lw=1.2, marker="o", ms=3)[0]
+            for line, colour in zip(lines, itertools.cycle(_COLOURS))
+        ]
+        axes.set_xscale("log", base=2)
+        ticks = sorted({size for line in lines for size, _ in line.points})
+        axes.set_xticks(ticks, [*map(name, ticks)], rotation=45 if len(ticks) > 8 else 0)
+        highest = max(value for line in lines for _, value in line.points)
+        axes.set(xlabel=sizes, ylabel=_short(unit), ylim=(0, 1.1 * highest or 1))
+        axes.legend(drawn, [_short(line.label) for line in lines], frameon=False)
+        axes.grid(alpha=0.25)
+        return [_finish(title, axes)]
+
+
+def phase_chart(title: str, bars: Sequence[tuple[str, Mapping[str, float]]]) -> list[Chart]:
+    if not bars:
+        return []
+    with _drawing(max(2.2, min(10, 1.2 + 0.28 * len(bars)))) as axes:
+        starts = [0.0] * len(bars)
+        for phase, colour in _PHASE_COLOURS.items():
+            shares = [100 * own.get(phase, 0) / (sum(own.values()) or 1) for _, own in bars]
+            axes.barh(
+                range(len(bars)), shares, 0.6, starts, color=colour, label=phase.replace("_", " ")
+            )
+            starts = [start + share for start, share in zip(starts, shares, strict=True)]
+        axes.set_yticks(range(len(bars)), [_short(label) for label, _ in bars])
+        axes.set(xlabel="% of wall time", xlim=(0, 100), ylim=(len(bars) - 0.4, -0.6))
+        axes.figure.legend(loc="outside upper center", ncols=5, frameon=False, columnspacing=1)
+        return [_finish(title, axes)]
+
+
+def rank_chart(title: str, unit: str, groups: Mapping[str, Sequence[float]]) -> list[Chart]:
+    if not groups:
+        return []
+    with _drawing(2.2) as axes:
+        width, bars = 0.8 / len(groups), []
+        for number, rates in enumerate(groups.values()):
+            places = [rank - 0.4 + width * (number + 0.5) for rank in range(len(rates))]
+            bars.append(axes.bar(places, rates, width, color=_COLOURS[number % len(_COLOURS)])[0])
+        ranks = max(map(len, groups.values()))
+        axes.set_xticks(range(0, ranks, max(1, ranks // 16)))
+        axes.set(xlabel="rank", ylabel=_short(unit), xlim=(-0.8, ranks - 0.2))
+        if len(groups) > 1:
+            axes.figure.legend(
+                bars, [*map(_short, groups)], loc="outside upper center", ncols=2, frameon=False
+            )
+        return [_finish(title, axes)]

@@ -1,0 +1,63 @@
+"""Writes text into HTML, Markdown and CSV, so that it stays text in each."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import jinja2
+
+from trainmark import __version__
+from trainmark.files import replacing
+from trainmark.wording import format_value
+
+
+class Table(NamedTuple):
+    title: str
+    columns: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    note: str = ""
+
+
+def html_page(template: str, **values: object) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("trainmark.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    return environment.get_template(template).render(**values, version=__version__)
+
+
+def markdown_text(value: str) -> str:
+    return re.sub(r"([\\`*\[\]<>|&~!#$]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(str(value).split()))
+
+
+def markdown_table(table: Table) -> list[str]:
+    rows = (table.columns, ["---"] * len(table.columns), *table.rows)
+    lines = ["", f"### {markdown_text(table.title)}", ""]
+    lines += [f"| {' | '.join(map(markdown_text, row))} |" for row in rows]
+    return [*lines, "", markdown_text(table.note)] if table.note else lines
+
+
+def csv_text(columns: Sequence[str], rows: Iterable[dict[str, object]]) -> str:
+    buffer = io.StringIO()
+    writer = csv.writer(buffer)
+    writer.writerow(columns)
+    writer.writerows([_inert(row.get(column)) for column in columns] for row in rows)
+    return buffer.getvalue()
+
+
+def _inert(value: object) -> object:
+    """A spreadsheet would run text that begins like a formula."""
+    if isinstance(value, dict | list | tuple):
+        value = format_value(value) if value else ""
+    if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value):
+        return f"'{value}"
+    return value
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(text.encode(errors="replace"))

@@ -1,0 +1,170 @@
+"""Writes the files of a submission."""
+
+import json
+import re
+import shlex
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from mlperf_logging.compliance_checker.mlp_parser.ruleset_310 import TOKEN
+
+from trainmark.files import decoded, safe_name, write_json
+from trainmark.plan.rulesets import DEFAULT_RULESET
+from trainmark.records.mllog import line_for
+from trainmark.records.stored import StoredConfig, kernel_mode
+from trainmark.report.package_code import Code, copy_code
+from trainmark.report.runs import Run
+from trainmark.report.system_description import logged_status
+
+IMPLEMENTATION = "trainmark"
+_README = """\
+# {benchmark} on {system}
+
+Measured with trainmark {version}, whose code is in `../{implementation}`. MLCommons has not
+verified this result.
+
+1. `./setup.sh` installs that code and its dependencies into `.venv`.
+2. Get the data as `../{implementation}/trainmark/benchmarks/{name}/README.md` describes, set
+   `DATADIR` to it, and check it with `./init_datasets.sh`.
+3. `./run_and_time.sh` makes one run with the settings in `config.json`.{nodes}{weights}
+"""
+_SCRIPT = """\
+#!/usr/bin/env bash
+set -euo pipefail
+# Relative paths are meant from where the script is called.
+for name in DATADIR LOGDIR WEIGHTS; do
+    if [[ -e ${{!name:-}} || ($name == LOGDIR && -n ${{LOGDIR:-}}) ]]; then
+        export "$name=$(realpath -m -- "${{!name}}")"
+    fi
+done
+cd "$(dirname "$0")"
+export PYTHONPATH=$PWD/../{implementation}
+"""
+
+
+def write_tree(
+    root: Path, system: str, description: dict[str, Any], sets: list[list[Run]], code: Code
+) -> None:
+    (root / "systems").mkdir(parents=True)
+    write_json(root / "systems" / f"{system}.json", description)
+    labels = {
+        "submission_org": description["submitter"],
+        "submission_division": description["division"],
+        "submission_status": logged_status(description["status"]),
+    }
+    for runs in sets:
+        benchmark = runs[0].benchmark
+        results = root / "results" / system / benchmark
+        results.mkdir(parents=True)
+        for number, run in enumerate(runs):
+            (results / f"result_{number}.txt").write_text(_labelled(run, labels), encoding="utf-8")
+        implementations = root / "benchmarks" / benchmark / "implementations"
+        copy_code(code, implementations / IMPLEMENTATION / "trainmark")
+        _write_recipe(implementations / system, next(run for run in runs if run.minutes), system)
+
+
+def _labelled(run: Run, labels: dict[str, str]) -> str:
+    """The run's log, whole. Only who submits it, and where, is filled in."""
+    if not run.log.events:
+        return ""
+    with run.log.path.open("rb") as file:
+        lines = "".join(decoded(file, run.log.path, errors="replace")).split("\n")
+    for event in run.log.events:
+        if event.key in labels:
+            values = json.loads(event.text.removeprefix(TOKEN))
+            lines[event.line - 1] = line_for(json.dumps(values | {"value": labels[event.key]}))
+    return "\n".join(lines)
+
+
+def _write_recipe(folder: Path, run: Run, system: str) -> None:
+    assert run.config and run.result  # noqa: PT018
+    config, versions, name = run.config, run.result.versions, run.result.benchmark
+    folder.mkdir()
+    write_json(folder / "config.json", config)
+    write_json(
+        folder / f"{system}_{IMPLEMENTATION}.json",
+        {"framework": f"PyTorch {versions['torch']}", "precision": config["precision"]},
+    )
+    (folder / "platform.toml").write_text(_platform_file(config), encoding="utf-8")
+    (folder / "requirements.txt").write_text(_requirements(versions))
+    options = config["options"]
+    data = '--data "${DATADIR:?Name the data set.}"' if options["data"] else ""
+    quick = "--quick" if options["quick"] else ""
+    weights = '--weights "${WEIGHTS:?Name the starting weights.}"' if options["weights"] else ""
+    rules = [f"--ruleset={run.log.ruleset}"] if run.log.ruleset != DEFAULT_RULESET else []
+    trainmark = ".venv/bin/python -m trainmark"
+    bench = shlex.quote(name)
+    scripts = {
+        "setup.sh": _set_up(versions),
+        "init_datasets.sh": f"{trainmark} data check {bench} {quick} {data}" if data else "",
+        "run_and_time.sh": (
+            f"export BENCHMARK={bench}\nexec .venv/bin/python -m trainmark.cli.launch "
+            f'{shlex.join([*_arguments(config), *rules])} {quick} {data} {weights} "$@"'
+        ),
+    }
+    for file, body in scripts.items():
+        (folder / file).write_text(f"{_SCRIPT.format(implementation=IMPLEMENTATION)}{body}\n")
+        (folder / file).chmod(0o755)
+    nodes = f"\n   Start it with `srun -N {config['nodes']} --ntasks-per-node {config['devices']}`."
+    readme = _README.format(
+        benchmark=run.benchmark,
+        system=system,
+        version=versions.get("trainmark", ""),
+        implementation=IMPLEMENTATION,
+        name=safe_name(name),
+        nodes=nodes if config["nodes"] > 1 else "",
+        weights="\n   Set `WEIGHTS` to the starting weights." if weights else "",
+    )
+    (folder / "README.md").write_text(readme)
+
+
+def _arguments(config: StoredConfig) -> list[str]:
+    """Every resolved value is spelled out, so the result does not depend on any default."""
+    flags = ("nodes", "devices", "batch_size", "global_batch_size", "precision", "loader")
+    recipe = {
+        key: value
+        for key, value in config["recipe"].items()
+        if key not in ("global_batch_size", "reference_points")
+    }
+    limit = config["options"]["max_steps"]
+    compiling = "--compile" if config["compile"] else "--no-compile"
+    return [
+        "--platform=platform.toml",
+        *(f"--{key.replace('_', '-')}={config.get(key)}" for key in flags),
+        *([] if config.get("may_compile") else [compiling]),
+        f"--kernels={kernel_mode(config)}",
+        *([f"--max-steps={limit}"] if limit else []),
+        *(f"--set={key}={json.dumps(value)}" for key, value in recipe.items()),
+    ]
+
+
+def _platform_file(config: StoredConfig) -> str:
+    values = {
+        key: value for key, value in config["platform"].items() if value and key != "benchmarks"
+    }
+    return "".join(
+        f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in values.items()
+    )
+
+
+def _set_up(versions: dict[str, str]) -> str:
+    """PyPI has only one build of torch, which has no code for some GPUs."""
+    lines = ["python3 -m venv .venv"]
+    release, _, build = versions["torch"].partition("+")
+    if re.fullmatch(r"cpu|cu\d+|rocm[\d.]+", build):
+        vision = versions.get("torchvision", "").partition("+")[0]
+        wanted = [f"torch=={release}", f"torchvision=={vision}" if vision else "torchvision"]
+        index = f'"${{TORCH_INDEX:-https://download.pytorch.org/whl/{build}}}"'
+        lines.append(f".venv/bin/pip install --index-url {index} {shlex.join(wanted)}")
+    return "\n".join([*lines, ".venv/bin/pip install -r requirements.txt"])
+
+
+def _requirements(versions: dict[str, str]) -> str:
+    lines = []
+    for requirement in metadata.requires("trainmark") or []:
+        name = re.split(r"[^\w-]", requirement)[0]
+        if "extra ==" not in requirement:
+            used = versions.get(name, "").partition("+")[0]
+            lines.append(f"{name}=={used}" if used else requirement)
+    return "\n".join([*lines, ""])

@@ -1,1 +1,0 @@
-"""Run folders and what is read from them. Internal; imports no torch."""

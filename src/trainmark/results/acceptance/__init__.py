@@ -1,1 +1,0 @@
-"""Judges what `accept` measured, and writes its report."""

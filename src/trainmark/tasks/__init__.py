@@ -1,1 +1,0 @@
-"""What a command does on each rank, and starting the ranks. Internal."""

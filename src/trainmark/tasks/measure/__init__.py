@@ -1,1 +1,0 @@
-"""The tasks that measure without training to a target. Internal."""

@@ -1,1 +1,0 @@
-"""The `accept` task: the first node tells all nodes what to measure, side by side."""

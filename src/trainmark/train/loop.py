@@ -1,0 +1,172 @@
+"""The one training loop. It owns the clock, evaluation and stopping."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from trainmark.data.waiting import waiting_for_data
+from trainmark.launch.signals import StopRequest
+from trainmark.plan.recipe import Schedule
+from trainmark.records.result import Status
+from trainmark.train.checkpoints.manager import Checkpoints
+from trainmark.train.clock import Clock
+from trainmark.train.divergence import DivergenceWatch
+from trainmark.train.monitor import Reading, StepMonitor
+from trainmark.train.observers.events import Evaluated, Moment, Observer, Stepped
+from trainmark.train.read_ahead import ReadAhead
+from trainmark.train.state import RunState
+from trainmark.train.trainer import Trainer
+
+Ending = tuple[Status, str]
+
+
+class Loop:
+    def __init__(
+        self,
+        trainer: Trainer,
+        state: RunState,
+        clock: Clock,
+        schedule: Schedule,
+        observers: Sequence[Observer],
+        stop: StopRequest,
+        checkpoints: Checkpoints | None,
+    ) -> None:
+        self._trainer, self._workload = trainer, trainer.workload
+        self._plan, self._recipe = trainer.workload.plan, trainer.workload.plan.recipe
+        self._state, self._clock, self._schedule = state, clock, schedule
+        self._observers, self._stop, self._checkpoints = observers, stop, checkpoints
+        self._monitor = StepMonitor(trainer.workload.ranks)
+        self._divergence = DivergenceWatch(trainer)
+        self._read_ahead: ReadAhead | None = None
+        self._last_save_s = clock.elapsed_s
+
+    def run(self, after_block: Callable[[float], None]) -> Ending:
+        """Train until an evaluation meets the targets, or until something ends the run.
+
+        `after_block` gets the epoch at each point at which the schedule evaluates.
+        """
+        accumulation = self._plan.accumulation
+        first_batch = self._state.step * accumulation
+        with closing(self._workload.train_batches(first_batch)) as batches:
+            if self._trainer.parallelism.shards_optimizer:
+                ahead = (self._monitor.lag_steps + 1) * accumulation
+                total = self._schedule.max_steps * accumulation - first_batch
+                self._read_ahead = ReadAhead(batches, ahead, total)
+            ending = self._train_and_evaluate(self._read_ahead or batches, after_block)
+            self._clock.stop()
+        return ending
+
+    def _train_and_evaluate(
+        self, batches: Iterator[Any], after_block: Callable[[float], None]
+    ) -> Ending:
+        state = self._state
+        for last_step in self._schedule.evaluation_steps:
+            if last_step < state.step or last_step <= state.evaluated_step:
+                continue
+            last_epoch = self._recipe.epoch_number(last_step, self._schedule)
+            for observer in self._observers:
+                observer.block_started(self.moment(state.step), last_epoch)
+            if ending := self.train_until(last_step, batches):
+                return ending
+            scores = self._evaluate().metrics if self._plan.evaluates else {}
+            after_block(last_epoch)
+            if self._plan.meets_targets(scores):
+                return "success", "The target was reached."
+        if self._recipe.targets:
+            return "not_converged", f"The target was not reached in {state.step:,} steps."
+        if state.step < self._recipe.schedule(self._schedule.train_samples).max_steps:
+            return "not_converged", f"--max-steps cut the run short after step {state.step:,}."
+        return "success", f"All {state.step:,} steps were trained."
+
+    def train_until(self, last_step: int, batches: Iterator[Any]) -> Ending | None:
+        state, every = self._state, self._plan.options.checkpoint_every
+        while state.step < last_step:
+            self._step(batches)
+            save = every is not None and state.step % every == 0
+            readings = self._read(drain=save or state.step == last_step)
+            if any(reading.stop_requested or reading.save_requested for reading in readings):
+                save = True
+                readings += self._read(drain=True)
+            for reading in readings:
+                if message := self._divergence.seen_in(reading):
+                    return "diverged", message
+            if any(reading.stop_requested for reading in readings):
+                return self._interrupted()
+            if save:
+                self.save(required=False)
+                self._last_save_s = self._clock.elapsed_s
+        return None
+
+    def _interrupted(self) -> Ending:
+        """Some rank has asked to stop, because of a signal or a fault in its data."""
+        with self._workload.ranks.failing_together():
+            if self._data_fault:
+                raise self._data_fault
+        self.save(required=True)
+        return "interrupted", f"A signal stopped the run after step {self._state.step:,}."
+
+    @property
+    def _data_fault(self) -> Exception | None:
+        return self._read_ahead.fault if self._read_ahead else None
+
+    def save(self, required: bool, name: str = "") -> None:
+        if self._checkpoints:
+            with self._clock.phase("checkpoint"):
+                self._checkpoints.save(self._state, self._clock, required, name)
+
+    def _is_time_to_save(self) -> bool:
+        """By rank 0's clock. The monitor tells the others, and all save after the same step."""
+        minutes = self._recipe.engine.checkpoint_minutes
+        if not (minutes and self._checkpoints and self._workload.ranks.is_main):
+            return False
+        return self._clock.elapsed_s - self._last_save_s >= 60 * minutes
+
+    def _step(self, batches: Iterator[Any]) -> None:
+        trainer, state, accumulation = self._trainer, self._state, self._plan.accumulation
+        # Measuring holds the first rate: at full rate, made-up data could diverge.
+        scheduled = 0 if self._workload.purpose == "measure" else state.step
+        rate = self._workload.adjust_optimizer(trainer.optimizer, scheduled, self._schedule)
+        losses = []
+        for micro_batch in range(1, accumulation + 1):
+            with self._clock.phase("data_wait"), waiting_for_data():
+                batch = next(batches)
+            with self._clock.phase("forward"):
+                loss = trainer.forward(batch, is_last=micro_batch == accumulation)
+            with self._clock.phase("compute"):
+                losses.append(trainer.backward(loss))
+        with self._clock.phase("compute"):
+            trainer.update()
+            state.step += 1
+            loss = torch.stack(losses).sum()
+            stop, save = self._stop.is_set or bool(self._data_fault), self._is_time_to_save()
+            self._monitor.submit(state.step, rate, loss, trainer.loss_scale(), stop, save)
+        self._clock.end_step()
+
+    def _read(self, drain: bool) -> list[Reading]:
+        readings = []
+        for reading in self._monitor.readings(drain):
+            readings.append(reading)
+            scale = reading.loss_scale if self._trainer.scaler.is_enabled() else None
+            at, waited_s = self.moment(reading.step), self._clock.phases_s["data_wait"]
+            for observer in self._observers:
+                observer.stepped(Stepped(at, reading.loss, reading.learning_rate, scale, waited_s))
+        return readings
+
+    def _evaluate(self) -> Evaluated:
+        started_ms = self._clock.now_ms
+        with self._clock.phase("evaluation"):
+            scores = self._trainer.evaluate()
+        self._state.check_counted(scores.samples)
+        at = self.moment(self._state.step)
+        evaluation = Evaluated(started_ms, at, scores.metrics, scores.samples)
+        self._state.evaluations.append(evaluation)
+        for observer in self._observers:
+            observer.evaluated(evaluation)
+        return evaluation
+
+    def moment(self, step: int) -> Moment:
+        epoch = self._recipe.epoch_number(step, self._schedule)
+        samples = step * self._recipe.global_batch_size
+        return Moment(step, epoch, samples, self._clock.elapsed_s, self._clock.now_ms)

@@ -1,0 +1,1 @@
+"""The MLPerf log, metrics, progress and telemetry, which listen and never steer."""

@@ -1,0 +1,146 @@
+"""Writes `mllog.txt` through mlperf-logging."""
+
+import json
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from mlperf_logging.mllog.mllog import MLLogger
+
+from trainmark.files import replacing
+from trainmark.masking import masked_values
+from trainmark.plan.plan import Plan
+from trainmark.plan.rulesets import round_of
+from trainmark.records.mllog import DEPARTURES_KEY, RULESET_KEY, TRAITS_KEY, line_for
+from trainmark.records.result import Result
+from trainmark.train.observers.events import Evaluated, Moment, Observer, RunStart
+
+_TOKEN = ":::MLLOG "
+_PRECISION_NAMES = {"bf16": "bfloat16"}
+
+
+class _StrictFileHandler(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        raise  # a log with a line missing must not pass for a whole one
+
+    def format(self, record: logging.LogRecord) -> str:
+        return line_for(record.getMessage().partition(_TOKEN)[2])
+
+
+class MLLog(Observer):
+    def __init__(self, path: Path, plan: Plan) -> None:
+        self._path, self._plan = path, plan
+        self._open("w")
+        self._block_epoch: float | None = None
+        self._started = False
+        self._ruleset = plan.benchmark.manifest.ruleset
+
+    def _open(self, mode: str) -> None:
+        self._handler = _StrictFileHandler(self._path, mode=mode, encoding="utf-8", delay=True)
+        logger = logging.Logger("trainmark.mllog")
+        logger.addHandler(self._handler)
+        self._log = MLLogger(logger, root_dir=re.escape(str(Path(__file__).parents[3])))
+
+    def run_started(self, start: RunStart) -> None:
+        """The division depends on the data, which may be read only once the clock runs.
+
+        So the opening events are written now, each with the time at which it happened.
+        """
+        for key, value in masked_values(self._opening(start)).items():
+            self._log.event(key, value, time_ms=start.init_start_ms)
+        self._log.start("init_start", time_ms=start.init_start_ms)
+        self._log.end("init_stop", time_ms=start.run_start_ms)
+        self._log.start("run_start", time_ms=start.run_start_ms)
+        self._log.event("train_samples", start.schedule.train_samples, time_ms=start.run_start_ms)
+        self._log.event("eval_samples", start.eval_samples, time_ms=start.run_start_ms)
+        self._started = True
+        for evaluation in start.evaluations:
+            self.evaluated(evaluation)
+
+    def _opening(self, start: RunStart) -> dict[str, Any]:
+        plan = self._plan
+        return {
+            "cache_clear": start.caches_cleared,
+            "submission_benchmark": plan.benchmark.manifest.mlperf_name or plan.benchmark.name,
+            "submission_org": plan.options.org,
+            "submission_division": "closed" if start.closed_division else "open",
+            "submission_status": "onprem",
+            "submission_platform": f"{plan.nodes}x{plan.platform.name}",
+            "seed": start.seed,
+            "global_batch_size": plan.recipe.global_batch_size,
+            "gradient_accumulation_steps": plan.accumulation,
+            **plan.recipe.log_values(start.schedule, plan.batch_size),
+            **(self._disclosures() if round_of(self._ruleset) >= (6, 0) else {}),
+            RULESET_KEY: self._ruleset,
+            DEPARTURES_KEY: list(start.departures),
+            TRAITS_KEY: start.traits._asdict() if start.traits else None,
+        }
+
+    def _disclosures(self) -> dict[str, Any]:
+        plan = self._plan
+        base = _PRECISION_NAMES.get(plan.base_precision, plan.base_precision)
+        # Sharded weights are gathered, and split sequences traded, in 16 bits.
+        is_narrow = plan._is_sharded and base in ("bfloat16", "fp16")
+        return {
+            "lowest_numerical_precision_in_linear": "fp8" if plan.precision == "fp8" else base,
+            "lowest_numerical_precision_in_attn": base,
+            "lowest_numerical_precision_in_comm": base if is_narrow else "fp32",
+            "tensor_parallelism": 1,
+            "pipeline_parallelism": 1,
+            "context_parallelism": plan.recipe._devices_per_sample(),
+            "expert_parallelism": 1,
+            "micro_batch_size": plan.batch_size,
+            "config_filename": "config.json",
+        }
+
+    def _samples(self, at: Moment) -> dict[str, int]:
+        return {"samples_count": at.samples} if round_of(self._ruleset) >= (4, 0) else {}
+
+    def block_started(self, at: Moment, last_epoch: float) -> None:
+        self._block_epoch = int(at.epoch) + 1
+        span = {"first_epoch_num": self._block_epoch, "epoch_count": last_epoch - int(at.epoch)}
+        self._log.start("block_start", metadata=span | self._samples(at), time_ms=at.time_ms)
+
+    def evaluated(self, evaluation: Evaluated) -> None:
+        manifest = self._plan.benchmark.manifest
+        names, scale = manifest.logged_metrics, manifest.logged_scale
+        scores = evaluation.metrics  # data without masks has no mask AP
+        values = {key: scores[metric] * scale for key, metric in names.items() if metric in scores}
+        accuracy = next(iter(values.values()), None) if len(names) == 1 else values
+        epoch, now = (
+            {"epoch_num": evaluation.at.epoch, **self._samples(evaluation.at)},
+            evaluation.at.time_ms,
+        )
+        self._log.start("eval_start", metadata=epoch, time_ms=evaluation.started_ms)
+        self._log.end("eval_stop", metadata=epoch, time_ms=now)
+        self._log.event("eval_accuracy", accuracy, metadata=epoch, time_ms=now)
+        self._stop_block(evaluation.at)
+
+    def departures_found(self, departures: tuple[str, ...]) -> None:
+        """The rules allow one event for the division, so the opening events are corrected."""
+        corrections = {"submission_division": "open", DEPARTURES_KEY: list(departures)}
+        self._handler.close()
+        lines = []
+        for line in self._path.read_text(encoding="utf-8").splitlines():
+            event = json.loads(line.removeprefix(_TOKEN))
+            event["value"] = corrections.get(event["key"], event["value"])
+            lines.append(f"{line_for(json.dumps(event))}\n")
+        with replacing(self._path) as partial:
+            partial.write_text("".join(lines), encoding="utf-8")
+        self._open("a")
+
+    def run_stopped(self, at: Moment, result: Result) -> None:
+        if self._started:
+            self._stop_block(at)
+            status = "success" if result.status == "success" else "aborted"
+            self._log.end("run_stop", metadata={"status": status}, time_ms=at.time_ms)
+
+    def _stop_block(self, at: Moment) -> None:
+        if self._block_epoch is not None:
+            span = {"first_epoch_num": self._block_epoch, **self._samples(at)}
+            self._log.end("block_stop", metadata=span, time_ms=at.time_ms)
+            self._block_epoch = None
+
+    def close(self) -> None:
+        self._handler.close()

@@ -1,0 +1,121 @@
+"""Shows progress on standard error: a bar on a terminal, plain lines elsewhere."""
+
+import sys
+from collections.abc import Callable
+from datetime import datetime, timedelta
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.text import Text
+
+from trainmark.plan.plan import Plan
+from trainmark.train.observers.events import Evaluated, Moment, Observer, RunStart, Stepped
+from trainmark.wording import (
+    counted,
+    format_duration,
+    format_metrics,
+    format_rate,
+)
+
+_LINE_EVERY_S = 10
+_BAR_EVERY_S = 0.25
+_YEAR_S = 365 * 86400
+
+
+class Progress(Observer):
+    def __init__(self, plan: Plan, gpu_view: Callable[[], str] = lambda: "") -> None:
+        self._plan, self._gpu_view = plan, gpu_view
+        self._live: Live | None = None
+        self._max_steps = self._target_step = 0
+        self._shown_s = -float("inf")
+
+    def run_started(self, start: RunStart) -> None:
+        plan, self._max_steps = self._plan, start.schedule.max_steps
+        self._target_step = _target_step(start)
+        resumed = f", resumed after step {start.at.step:,}" if start.at.step else ""
+        split = plan.recipe._devices_per_sample()
+        holders = counted(plan._data_ranks, "group" if split > 1 else "device")
+        holders += f" of {split} devices" * (split > 1)
+        self.noted(
+            f"{plan.benchmark.manifest.title} on {plan.platform.name}: global batch "
+            f"{plan.recipe.global_batch_size} = {holders} x "
+            f"{plan.batch_size} x {plan.accumulation} accumulation, "
+            f"{plan.precision}, {plan.loader} loader, "
+            f"seed {start.seed}{resumed}"
+        )
+        if sys.stderr.isatty():
+            console = Console(stderr=True)
+            self._live = Live(console=console, auto_refresh=False, transient=True)
+            self._live.start()
+
+    def stepped(self, step: Stepped) -> None:
+        every, quiet_s = self._plan.recipe.engine.report_every, step.at.elapsed_s - self._shown_s
+        if every == 0:
+            return
+        if every:
+            is_line_due = step.at.step % every == 0
+        else:
+            is_line_due = not self._live and quiet_s >= _LINE_EVERY_S
+        if is_line_due:
+            self._shown_s = step.at.elapsed_s
+            self.noted("\n".join([self._describe(step), self._gpu_view()]).strip())
+        elif self._live and quiet_s >= _BAR_EVERY_S:
+            self._shown_s = step.at.elapsed_s
+            text = Text(f"{self._gpu_view()}\n{self._describe(step)}".strip())
+            bar = ProgressBar(total=self._last_step(step.at), completed=step.at.step)
+            self._live.update(Group(text, bar), refresh=True)
+
+    def _describe(self, step: Stepped) -> str:
+        at, unit = step.at, self._plan.benchmark.manifest.sample_unit
+        rate = at.samples / at.elapsed_s
+        tokens = self._plan.recipe._tokens_per_sample()
+        in_tokens = f" ({format_rate(rate * tokens)} tokens/s)" if tokens else ""
+        return (
+            f"step {at.step:,}/{self._max_steps:,}  loss {step.loss:.4g}  "
+            f"{format_rate(rate)} {unit}/s{in_tokens} total, "
+            f"{format_rate(rate / self._plan.device_count)} per device  {self._forecast(at)}"
+        )
+
+    def _last_step(self, at: Moment) -> int:
+        return self._target_step if at.step <= self._target_step else self._max_steps
+
+    def _forecast(self, at: Moment) -> str:
+        last_step = self._last_step(at)
+        when = _describe_future(at.elapsed_s / at.step * (last_step - at.step))
+        if last_step == self._target_step:
+            return f"target expected {when}"
+        return f"ends {when}"
+
+    def evaluated(self, evaluation: Evaluated) -> None:
+        at = evaluation.at
+        scores = format_metrics(evaluation.metrics, self._plan.recipe.targets)
+        self.noted(f"step {at.step:,}  after {format_duration(at.elapsed_s)}  {scores}")
+
+    def noted(self, message: str) -> None:
+        if self._live:
+            self._live.console.print(Text(message))
+        else:
+            print(message, file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self._live:
+            self._live.stop()
+            self._live = None
+
+
+def _target_step(start: RunStart) -> int:
+    """A run stops only at an evaluation. 0 where nothing is known but the schedule's end."""
+    expected = start.expected_steps
+    if expected is None or expected == start.schedule.max_steps:
+        return 0
+    return min(step for step in start.schedule.evaluation_steps if step >= expected)
+
+
+def _describe_future(seconds: float) -> str:
+    if seconds > _YEAR_S:
+        return f"in about {counted(round(seconds / _YEAR_S), 'year')}"
+    moment = datetime.now() + timedelta(seconds=seconds)
+    if seconds < 12 * 3600:
+        return f"at about {moment:%H:%M:%S}"
+    return f"on {moment:%Y-%m-%d at about %H:%M}"

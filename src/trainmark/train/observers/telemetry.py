@@ -1,0 +1,68 @@
+"""GPU telemetry for a whole job. One rank on each node samples that node's GPUs."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from trainmark.files import write_json
+from trainmark.hardware.device import driven_devices
+from trainmark.hardware.sampler import Sampler
+from trainmark.hardware.sensors import Reading, Sensor, amdsmi_sensor, nvml_sensor
+from trainmark.launch.ranks import Ranks
+from trainmark.plan.plan import Plan
+
+FORMAT_VERSION = 1
+
+
+class GpuTelemetry:
+    def __init__(self, plan: Plan, ranks: Ranks) -> None:
+        self._plan, self._ranks = plan, ranks
+        self._sampler: Sampler | None = None
+        self.throttled_by: list[str] = []
+        #: For each GPU that could be read, once `finish` has been called.
+        self.typical: list[Reading] = []
+
+    def start(self, elapsed_s: Callable[[], float]) -> None:
+        sensors = node_sensors(self._plan, self._ranks) if self._plan.options.telemetry else []
+        if sensors:
+            interval_s = self._plan.recipe.engine.telemetry_interval_ms / 1000
+            self._sampler = Sampler(sensors, interval_s, elapsed_s)
+            self._sampler.start()
+
+    def view(self) -> str:
+        tracks = self._sampler.tracks if self._sampler else []
+        return "\n".join(f"GPU {number}  {track.view()}" for number, track in enumerate(tracks))
+
+    def finish(self, path: Path | None) -> float | None:
+        """Write the readings, and return the GPUs' energy if every one of them reported it."""
+        self.close()
+        nodes = self._ranks.gather_on_main(self._sampler.tracks if self._sampler else [])
+        tracks = [track for node in nodes for track in node]
+        self.throttled_by = sorted({reason for track in tracks for reason in track.throttled_by})
+        self.typical = [track.typical() for track in tracks]
+        if tracks and path:
+            contents = {"throttled_by": self.throttled_by, "ranks": [own.history for own in tracks]}
+            write_json(path, {"format_version": FORMAT_VERSION, **contents})
+        energies = [track.energy_j for track in tracks if track.energy_j]
+        return sum(energies) if len(energies) == self._plan.device_count else None
+
+    def close(self) -> None:
+        if self._sampler:
+            self._sampler.stop()
+
+
+def node_sensors(plan: Plan, ranks: Ranks) -> list[Sensor]:
+    if ranks.device.type != "cuda":
+        return []
+    own = [device.index for device in driven_devices(plan, ranks.device)]
+    gpus = ranks.gather(
+        [(index, str(torch.cuda.get_device_properties(index).uuid)) for index in own]
+    )
+    if ranks.local_rank:
+        return []
+    on_node = [gpu for share in gpus[ranks.rank : ranks.rank + plan.devices] for gpu in share]
+    sensors = (
+        amdsmi_sensor(index) if torch.version.hip else nvml_sensor(uuid) for index, uuid in on_node
+    )
+    return [sensor for sensor in sensors if sensor]

@@ -1,0 +1,79 @@
+"""Works out a result's figures."""
+
+import math
+import socket
+from typing import Any
+
+from trainmark.hardware.system import versions
+from trainmark.plan.plan import Plan
+from trainmark.records.result import Result, Status
+from trainmark.train.clock import Clock
+from trainmark.train.state import RunState
+
+
+def describe_rank(plan: Plan, clock: Clock, steps: int) -> dict[str, Any]:
+    """Ranks keep step with each other, so only the forward pass shows a rank's own speed."""
+    samples = steps * plan.batch_size * plan.accumulation / plan.recipe._devices_per_sample()
+    return {
+        "host": socket.gethostname(),
+        "phases_s": clock.phases_s,
+        "forward_samples_per_s": samples / clock.forward_s if clock.forward_s else None,
+    }
+
+
+def summarise(
+    plan: Plan,
+    state: RunState,
+    clock: Clock,
+    status: Status,
+    departures: list[str],
+    energy_j: float | None,
+    kernels: list[dict[str, str]],
+    sample_s_at_peak: float | None,
+    **rest: Any,
+) -> Result:
+    """`sample_s_at_peak` is how long one sample's arithmetic takes at a device's peak rate."""
+    wall_s, samples = clock.elapsed_s, state.step * plan.recipe.global_batch_size
+    rate = samples / wall_s if wall_s else 0.0
+    last = state.evaluations[-1] if state.evaluations else None
+    metrics = last.metrics if last else {}
+    reached = status == "success" and bool(plan.recipe.targets)
+    reasons = departures if status == "success" else [*departures, f"the run ended as {status}"]
+    tuned = [kernel["name"] for kernel in kernels if kernel["chosen"] == "tuned"]
+    tokens = plan.recipe._tokens_per_sample()
+    return Result(
+        benchmark=plan.benchmark.name,
+        status=status,
+        wall_s=wall_s,
+        time_to_train_s=wall_s if reached else None,
+        steps=state.step,
+        epochs=samples / state.data.train_samples if state.data else 0,
+        samples_trained=samples,
+        sample_unit=plan.benchmark.manifest.sample_unit,
+        eval_samples=last.samples if last else 0,
+        metrics={name: value if math.isfinite(value) else None for name, value in metrics.items()},
+        targets=plan.recipe.targets,
+        samples_per_s=rate,
+        samples_per_s_per_device=rate / plan.device_count,
+        tokens_per_s=tokens and tokens * rate,
+        tokens_per_s_per_device=tokens and tokens * rate / plan.device_count,
+        phases_s=clock.phases_s,
+        energy_j=energy_j,
+        samples_per_joule=samples / energy_j if energy_j else None,
+        platform=plan.platform.name,
+        world_size=plan.world_size,
+        device_count=plan.device_count,
+        batch_size=plan.batch_size,
+        accumulation=plan.accumulation,
+        global_batch_size=plan.recipe.global_batch_size,
+        precision=plan.precision,
+        loader=plan.loader,
+        compiled=plan.compile or any(name.startswith("compile") for name in tuned),
+        kernels=kernels,
+        share_of_peak=sample_s_at_peak and sample_s_at_peak * rate / plan.device_count,
+        seed=state.seed,
+        versions=versions(),
+        submittable=not reasons,
+        not_submittable_because=reasons,
+        **rest,
+    )

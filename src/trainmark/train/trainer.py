@@ -1,0 +1,207 @@
+"""Model, optimizer and precision: everything that one optimizer step touches."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
+
+from trainmark.hardware.device import COMPUTE_TYPES, autocast, synchronize
+from trainmark.kernels.choice import Choice, Kernels
+from trainmark.kernels.operator import Target
+from trainmark.plan.layout import Site
+from trainmark.plan.options import SEED_LIMIT
+from trainmark.plan.recipe import Footprint
+from trainmark.plan.sharded_recipe import ShardedRecipe
+from trainmark.train.parallelism import choose_parallelism
+from trainmark.train.tensor_shards import keeping_weights
+from trainmark.train.tuning.race import COMPILE
+from trainmark.train.tuning.tuner import Search, Tuner
+from trainmark.train.workload import Evaluation, Workload
+
+# DDP lays out its buckets after one step, and compilation and cuDNN settle by the third.
+_TUNING_STEPS = 3
+#: Enough samples for `flops_per_sample`, and few enough to fit in plain forms.
+COUNTED_BATCH = 16
+# Large and odd, so that the ranks of runs with neighbouring seeds never share one.
+_SEED_SPACING = 0x9E3779B1
+
+
+class Trainer:
+    def __init__(self, workload: Workload[Any, Any], search: Search | None = None) -> None:
+        self.workload = workload
+        self._plan, self._ranks, self._device = workload.plan, workload.ranks, workload.device
+        torch.manual_seed(workload.seed)
+        self.model = workload.build_model().train()
+        self._has_half_weights = self._plan.recipe.engine.half_weights
+        if self._has_half_weights:
+            self.model.half()
+        precision = self._plan.precision
+        target = Target(self._device, precision, COMPUTE_TYPES[precision])
+        self.kernels = Kernels(target, self._plan.kernels)
+        self.parallelism = choose_parallelism(self._plan, self._ranks)
+        tuned = self._tuned(search or Search())
+        self.optimizer = self._new_optimizer()
+        self.scaler = self._new_scaler()
+        self._trained = self.parallelism.wrap(tuned)
+        self._one = torch.ones((), device=self._device)
+        self._is_warm = False
+        self._optimizer_bytes = 0
+        self._seed_rank()
+
+    def forward(self, batch: Any, is_last: bool) -> torch.Tensor:
+        """One micro-batch's share of the loss. Ranks exchange gradients only after the last."""
+        exchange = nullcontext() if is_last else self.parallelism.skipping_exchange()
+        mixed = autocast(self._device, self._plan.precision)
+        with exchange, self._compiling_stance(), self.kernels.active(), mixed:
+            loss = self.workload.loss(self._trained, batch)
+        return loss.float() / self._plan.accumulation
+
+    def backward(self, loss: torch.Tensor) -> torch.Tensor:
+        self.scaler.scale(loss).backward()
+        return loss.detach()
+
+    def accumulate(self, batch: Any, is_last: bool) -> torch.Tensor:
+        return self.backward(self.forward(batch, is_last))
+
+    def update(self) -> None:
+        self.scaler.unscale_(self.optimizer)
+        if limit := self._plan.recipe.max_grad_norm:
+            self.parallelism.clip(self.model, limit)
+        with self.kernels.active():
+            self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+
+    def loss_scale(self) -> torch.Tensor:
+        """On the device: `GradScaler.get_scale` would wait for it."""
+        return self.scaler.scale(self._one)
+
+    def evaluate(self) -> Evaluation:
+        self.parallelism.prepare_evaluation(self.model)
+        evaluation: Evaluation = self._in_evaluation_mode(self.workload.evaluate)
+        return evaluation
+
+    def warm_up(self) -> None:
+        """Compile, tune and allocate on made-up data, then put every state back as it was."""
+        tunes = self._device.type == "cuda" or self._plan.compile
+        put_weights_back = keeping_weights(self.model)
+        for group in self.optimizer.param_groups:
+            group["lr"] = 0.0
+        steps = range(_TUNING_STEPS if tunes else 1)
+        usual = (self.workload.synthetic_batch(self._plan.batch_size, step) for step in steps)
+        for batch in itertools.chain(usual, self.workload._unusual_batches() if tunes else ()):
+            if tunes and self._plan.accumulation > 1:
+                self.accumulate(batch, is_last=False)
+            self.accumulate(batch, is_last=True)
+            self.update()
+        if tunes:
+            self._in_evaluation_mode(self.workload.warm_up_evaluation)
+        put_weights_back()
+        warm = self.parallelism.give_state(self.model, self.optimizer)
+        self._optimizer_bytes = _bytes_in([warm.optimizer, warm.optimizer_shard])
+        self.kernels.target.memory.clear()
+        self.optimizer = self._new_optimizer()
+        self.scaler = self._new_scaler()
+        self._is_warm = True
+        self._seed_rank()
+        synchronize(self._device)
+
+    def footprint(self) -> Footprint:
+        """After the warm-up, which shows how much state the optimizer keeps. On all ranks."""
+        if by_formula := self._plan.recipe._footprint(self._plan.base_precision):
+            return by_formula
+        weights, moments = _bytes_in(self.model.state_dict()), self._optimizer_bytes
+        if self.parallelism.shards_optimizer:
+            moments = round(self._ranks.sum([moments])[0])
+        return Footprint(weights + moments, weights)
+
+    def fits(self, batch_size: int) -> bool:
+        """Whether two steps at this batch fit in memory. Spoils the weights."""
+        plan = self._plan
+        if plan._is_sharded and isinstance(plan.recipe, ShardedRecipe):
+            # A rank that ran out of memory would leave the others waiting for its shards.
+            site = Site(plan.platform, plan.nodes, plan.devices, plan.precision)
+            return site.holds(plan.recipe, batch_size)
+        try:
+            for step in range(2):
+                batch = self.workload.synthetic_batch(batch_size, step)
+                with self.kernels.active(), autocast(self._device, self._plan.precision):
+                    loss = self.workload.loss(self.model, batch)
+                loss.backward()
+                self.optimizer.step()
+        except torch.OutOfMemoryError:
+            return False
+        finally:
+            self.optimizer.zero_grad()
+        return True
+
+    def flops_per_sample(self, batches: Iterable[Any], batch_size: int) -> float:
+        """Of the plain forms' matrix products and convolutions, forward and backward."""
+        if by_formula := self._plan.recipe._flops_per_sample():
+            return by_formula
+        chosen, counter = list(batches), FlopCounterMode(display=False)
+        module = self.parallelism.unconnected(self.model)
+        buffers = [buffer.clone() for buffer in self.model.buffers()]
+        with torch.compiler.set_stance("force_eager"), counter:
+            for batch in chosen:
+                with autocast(self._device, self._plan.precision):
+                    loss = self.workload.loss(module, batch)
+                loss.backward()
+        self.model.zero_grad()
+        for buffer, before in zip(self.model.buffers(), buffers, strict=True):
+            buffer.copy_(before)
+        total = self._ranks.sum([counter.get_total_flops()])[0]
+        return total / (len(chosen) * batch_size * self._ranks.world_size)
+
+    def _tuned(self, search: Search) -> nn.Module:
+        if self._plan.compile:
+            # Code that was compiled for other shapes would make these dynamic.
+            torch.compiler.reset()
+            self.workload.compile(self.model)
+            self.kernels.record(Choice(COMPILE, "tuned", "it was asked for"))
+        if self.kernels.mode == "plain" or not self.workload._tunable.operators:
+            return self.model
+        return Tuner(self.workload, self.model, self.kernels, search).tune()
+
+    def _compiling_stance(self) -> AbstractContextManager[Any]:
+        """A shape that the warm-up did not meet runs eagerly: compiling it would be timed."""
+        if self._is_warm and COMPILE in self.kernels.selection:
+            stance: AbstractContextManager[Any] = torch.compiler.set_stance("eager_on_recompile")
+            return stance
+        return nullcontext()
+
+    def _in_evaluation_mode(self, work: Callable[[nn.Module], Any]) -> Any:
+        """In plain forms, so that a score never rests on a tuned kernel."""
+        self.model.eval()
+        with (
+            torch.no_grad(),
+            self._compiling_stance(),
+            autocast(self._device, self._plan.precision),
+        ):
+            outcome = work(self.model)
+        self.model.train()
+        return outcome
+
+    def _new_scaler(self) -> torch.amp.GradScaler:
+        scales = self._plan.precision == "fp16" and not self._has_half_weights
+        return torch.amp.GradScaler(self._device.type, enabled=scales)
+
+    def _new_optimizer(self) -> Optimizer:
+        return self.parallelism.wrap_optimizer(self.workload.build_optimizer(self.model))
+
+    def _seed_rank(self) -> None:
+        """The ranks start from the same weights, but must not draw the same dropout."""
+        offset = _SEED_SPACING * (self._ranks.rank + 1)
+        torch.manual_seed((self.workload.seed + offset) % SEED_LIMIT)
+
+
+def _bytes_in(tree: Any) -> int:
+    """Tied weights count once, as `torch.save` writes them."""
+    tensors = [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())

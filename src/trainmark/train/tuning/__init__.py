@@ -1,0 +1,1 @@
+"""Chooses among eager, compiled and fused implementations before the clock starts."""

@@ -1,0 +1,257 @@
+"""Chooses, before the clock starts, the fastest way to train that proves right on this device."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from trainmark.hardware import toolchain
+from trainmark.kernels import requirements
+from trainmark.kernels.choice import (
+    RESUMED,
+    Choice,
+    Kernels,
+    Selection,
+    decide,
+    decide_all,
+    objection,
+)
+from trainmark.kernels.evidence import ANY_SHAPE, Evidence, Times, worst_of
+from trainmark.kernels.survey import survey
+from trainmark.train.tensor_shards import keeping_weights
+from trainmark.train.tuning.race import (
+    COMPILE,
+    CUDA_GRAPHS,
+    EAGER,
+    Contender,
+    Lap,
+    Race,
+    contenders,
+)
+from trainmark.train.tuning.whole_step import Implementation, WholeStep
+from trainmark.train.workload import Workload
+from trainmark.wording import describe_kernels
+
+#: Nothing slow is begun after this long. The rules allow 30 minutes for the whole set-up.
+BUDGET_S = 8 * 60
+# A CPU has no host to wait for, so operators timed alone add up, and compiling gains it nothing.
+_RACED_ON = ("cuda",)
+_CHANNELS_FIRST = "channels_first"
+_CANNOT_GIVE_UP = "a rank on which it failed would leave the others waiting"
+
+
+class Search(NamedTuple):
+    """How the search for the fastest code is to go."""
+
+    #: What a resumed run had chosen. It gets that again, whatever the time.
+    earlier: Selection | None = None
+    budget_s: float = BUDGET_S
+    #: Called whenever the kernels have gained evidence.
+    on_evidence: Callable[[Kernels], None] = lambda kernels: None
+
+
+class Tuner:
+    """All ranks do the same work here, and come to the same choices."""
+
+    def __init__(
+        self,
+        workload: Workload[Any, Any],
+        model: nn.Module,
+        kernels: Kernels,
+        search: Search,
+    ) -> None:
+        self._workload, self._model, self._kernels = workload, model, kernels
+        self._plan, self._ranks, self._device = workload.plan, workload.ranks, workload.device
+        self._tunable, self._earlier = workload._tunable, search.earlier
+        self._on_evidence = search.on_evidence
+        self._deadline = time.monotonic() + search.budget_s if search.earlier is None else math.inf
+        self._all_run_triton = all(self._ranks.gather(toolchain.runs_triton(self._device)))
+        self._step = WholeStep(workload, model, kernels.target)
+
+        # Not a method: that cycle would keep the check's tensors until a full garbage collection.
+        def record_lap(lap: Lap) -> None:
+            kernels.step_evidence[lap.contender.name] = lap.evidence
+            search.on_evidence(kernels)
+
+        self._race = Race(workload, model, self._step, self._deadline, record_lap)
+
+    def tune(self) -> nn.Module:
+        """The module to train through, which shares the model's weights and leaves them as is."""
+        if self._all_run_triton and (lack := self._on_any_rank(toolchain.missing())):
+            self._workload.note(f"Training without tuned kernels, as {lack}. {toolchain.FIX}")
+        put_weights_back = keeping_weights(self._model)
+        is_checked = self._kernels.mode == "auto"
+        trained = (
+            self._choose_by_checking(put_weights_back) if is_checked else self._choose_unchecked()
+        )
+        put_weights_back()
+        self._kernels.target.memory.clear()
+        self._step.forget_reference()
+        self._step.release_memory()
+        for choice in self._kernels.choices.values():
+            if choice.is_fault:
+                self._workload.note(f"Training without the tuned {choice.name}, as {choice.why}.")
+        if is_checked and self._device.type == "cuda":
+            self._workload.note(f"Chosen: {describe_kernels(self._kernels.describe())}.")
+        return trained
+
+    def _choose_unchecked(self) -> nn.Module:
+        """Take every operator that can run, or else compile the model."""
+        with self._kernels.active():
+            self._step.loss(self._model)
+        has_operators = any(self._ranks.gather(bool(self._kernels.selection)))
+        if has_operators or not self._may_compile():
+            return self._model
+        self._kernels.record(Choice(COMPILE, "tuned", "--kernels tuned"))
+        return self._race.build(self._kernels.selection).module
+
+    def _choose_by_checking(self, put_weights_back: Callable[[], None]) -> nn.Module:
+        if self._device.type == "cuda":
+            self._workload.note(
+                "Finding the fastest right code for this GPU. This takes some minutes, untimed."
+            )
+        self._choose_operators(lambda: self._step.loss(self._model))
+        in_model = dict(self._kernels.operator_evidence)
+        if self._all_run_triton and self._tunable.optimizer:
+            self._choose_operators(self._step_optimizer)
+            put_weights_back()
+            self._step.release_memory()
+        if self._device.type not in _RACED_ON or self._plan.compile:
+            return self._model
+        self._choose_layout()
+        return self._choose_implementation(in_model)
+
+    def _choose_operators(self, work: Callable[[], object]) -> None:
+        by_rank = self._ranks.gather(survey(work, self._kernels.target, self._deadline))
+        found = {
+            name: worst_of([evidence[name] for evidence in by_rank if name in evidence])
+            for name in by_rank[0]
+        }
+        self._kernels.operator_evidence |= found
+        for choice in decide_all(found, self._earlier):
+            self._kernels.record(choice)
+        self._on_evidence(self._kernels)
+
+    def _choose_layout(self) -> None:
+        """Tensor cores want channels last. Without them, channels first may be faster."""
+        if not self._tunable.layout or (self._plan.precision != "fp32" and self._all_run_triton):
+            return
+        if self._talks_in_a_step():
+            self._kernels.record(Choice(_CHANNELS_FIRST, "plain", _CANNOT_GIVE_UP))
+            return
+
+        def arranged(layout: torch.memory_format) -> Implementation:
+            self._model.zero_grad()
+            self._workload._use_layout(layout)
+            return Implementation(self._model.to(memory_format=layout), {})
+
+        last = self._race.examine(EAGER, lambda: arranged(torch.channels_last))
+        first = self._race.examine(
+            Contender("channels-first", {}), lambda: arranged(torch.contiguous_format)
+        )
+        last_s = last.total.tuned_s if last.is_right else math.inf
+        first.times = {ANY_SHAPE: Times(last_s, first.total.tuned_s)}
+        self._kernels.operator_evidence[_CHANNELS_FIRST] = first
+        self._kernels.record(decide(_CHANNELS_FIRST, first, self._earlier))
+        if _CHANNELS_FIRST not in self._kernels.selection:
+            arranged(torch.channels_last)
+        # The race's reference is eager code in the layout that was chosen.
+        self._step.forget_reference()
+
+    def _choose_implementation(self, operators: dict[str, Evidence]) -> nn.Module:
+        kernels, race = self._kernels, self._race
+        may_compile, may_graph = self._may_compile(), self._may_graph()
+        if self._talks_in_a_step():
+            return self._model
+        faster = {name: kernels.selection[name] for name in operators if name in kernels.selection}
+        if self._earlier is None:
+            winner = self._run_race(operators, faster, may_compile, may_graph)
+        else:
+            winner = self._repeat_earlier(faster, may_compile, may_graph)
+        return self._model if winner is None else race.build(winner.selection).module
+
+    def _run_race(
+        self, operators: dict[str, Evidence], faster: Selection, may_compile: bool, may_graph: bool
+    ) -> Contender | None:
+        race = self._race
+        # Rivals do the same work in as few launches, so their times alone are the whole story.
+        right = {
+            name: tuple(filter(None, evidence.times))
+            for name, evidence in operators.items()
+            if evidence.is_right and (name in faster or not evidence.rivalry)
+        }
+        parts = tuple(self._workload._compilable_parts(self._model)) if may_compile else ()
+        entered = list(contenders(faster, right, parts))
+        if entered == [EAGER] and not may_graph:
+            return None
+        for contender in entered:
+            lap = race.enter(contender)
+            if may_graph and lap.evidence.is_right:
+                race.enter_with_graphs(lap)
+        if (winner := race.winner()) is None:
+            return None
+        for name in (*operators, COMPILE, CUDA_GRAPHS):
+            if choice := race.choice_of(name, winner):
+                self._kernels.record(choice)
+        return winner.contender
+
+    def _repeat_earlier(
+        self, operators: Selection, may_compile: bool, may_graph: bool
+    ) -> Contender | None:
+        """Check once more what a resumed run had chosen beyond its operators."""
+        allowed = {COMPILE: may_compile, CUDA_GRAPHS: may_graph}
+        wanted = [name for name in allowed if allowed[name] and name in (self._earlier or {})]
+        for name in allowed:
+            if allowed[name]:
+                self._kernels.record(Choice(name, "plain", RESUMED))
+        if not wanted:
+            return None
+        self._race.enter(Contender("fused", operators) if operators else EAGER)
+        lap = self._race.enter(Contender("resumed", {**operators, **dict.fromkeys(wanted, ())}))
+        for name in wanted:
+            self._kernels.record(objection(name, lap.evidence) or Choice(name, "tuned", RESUMED))
+        return lap.contender if lap.evidence.is_right else None
+
+    def _may_compile(self) -> bool:
+        if not (
+            self._tunable.compile and self._plan.may_compile and self._device.type in _RACED_ON
+        ):
+            return False
+        obstacle = requirements.compiler(self._kernels.target)
+        if self._plan.options.quick:
+            obstacle = "compiling would take longer than a quick run"
+        elif self._kernels.mode == "auto" and self._talks_in_a_step():
+            obstacle = _CANNOT_GIVE_UP
+        if obstacle := self._on_any_rank(obstacle):
+            self._kernels.record(Choice(COMPILE, "plain", obstacle))
+            return False
+        # Code that was compiled for other shapes would make these dynamic.
+        torch.compiler.reset()
+        return True
+
+    def _may_graph(self) -> bool:
+        if not self._tunable.cuda_graphs:
+            return False
+        if torch.version.hip:
+            obstacle = "it is not tried on ROCm"
+        elif self._plan.accumulation > 1:
+            obstacle = "a replay would overwrite accumulated gradients"
+        else:
+            return True
+        self._kernels.record(Choice(CUDA_GRAPHS, "plain", obstacle))
+        return False
+
+    def _talks_in_a_step(self) -> bool:
+        has_partners = self._tunable.has_collectives and self._ranks.world_size > 1
+        return has_partners or self._plan._is_sharded
+
+    def _on_any_rank(self, obstacle: str) -> str:
+        return next(filter(None, self._ranks.gather(obstacle)), "")
+
+    def _step_optimizer(self) -> None:
+        for weight in self._model.parameters():
+            weight.grad = torch.randn_like(weight) if weight.requires_grad else None
+        self._workload.build_optimizer(self._model).step()

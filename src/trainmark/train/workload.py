@@ -1,0 +1,179 @@
+"""What a benchmark gives the loop."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeVar, cast
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from trainmark.data.extent import Extent
+from trainmark.data.sampling import SampleOrder
+from trainmark.data.weights.reading import WEIGHTS_FILE, write_weights
+from trainmark.launch.ranks import Ranks
+from trainmark.plan.plan import Plan
+from trainmark.plan.recipe import Recipe, Schedule
+
+RecipeT = TypeVar("RecipeT", bound=Recipe)
+BatchT = TypeVar("BatchT")
+Purpose = Literal["train", "evaluate", "measure"]
+
+
+@dataclass(frozen=True)
+class DataSummary:
+    train_samples: int
+    eval_samples: int
+    #: Changes when the data does. A run resumes only on the same value.
+    fingerprint: str
+    #: Why this is not the benchmark's official data; empty if it is.
+    unofficial_because: str = ""
+    #: Counts worth keeping with the result, such as samples filtered out.
+    details: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Totals over all ranks, and the same on each."""
+
+    metrics: dict[str, float]
+    samples: int
+
+
+@dataclass(frozen=True)
+class Tunable:
+    """What the check before a run may try on a model."""
+
+    operators: bool = False
+    #: The optimizer's step, which must then work on any rank alone.
+    optimizer: bool = True
+    #: Channels first, for a workload that gives its images the layout `_layout`.
+    layout: bool = False
+    #: The parts that `_compilable_parts` names.
+    compile: bool = False
+    #: Whether those leave the layers apart, so that their gradients are all-reduced one by one.
+    compiles_by_layer: bool = False
+    #: The whole model, which must take only tensors, of static shapes.
+    cuda_graphs: bool = False
+    #: Its layers talk between ranks, so no rank can give up a step on its own.
+    has_collectives: bool = False
+
+
+class Workload(ABC, Generic[RecipeT, BatchT]):
+    """Each rank makes one for each run. No method may read data before `open_data`."""
+
+    _tunable = Tunable()
+    _layout = torch.channels_last
+    #: What it may write into `output_folder`. A user's file of such a name is kept from harm.
+    _output_files: tuple[str, ...] = ()
+
+    def __init__(self, plan: Plan, ranks: Ranks, seed: int) -> None:
+        self.plan = plan
+        self.recipe = cast(RecipeT, plan.recipe)
+        self.ranks = ranks
+        self.device = ranks.device
+        #: The same on all ranks.
+        self.seed = seed
+        #: What the result names as the model. Change it if weights bring another architecture.
+        self.model_name = plan.recipe.model
+        #: `evaluate` needs no training set, and `measure` (speed alone) no pretrained weights.
+        self.purpose: Purpose = "train"
+        #: Where predictions and other files may go; set on rank 0 only.
+        self.output_folder: Path | None = None
+        #: Append what keeps this run out of the closed division, such as foreign weights.
+        self.departures: list[str] = []
+        #: Shows a line to the user.
+        self.note: Callable[[str], None] = lambda message: None
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """The model on `self.device`, with `--weights` loaded."""
+
+    @abstractmethod
+    def build_optimizer(self, model: nn.Module) -> Optimizer: ...
+
+    @abstractmethod
+    def synthetic_batch(self, batch_size: int, number: int) -> BatchT:
+        """A made-up batch on the device, as costly as a real one. `number` seeds it."""
+
+    @abstractmethod
+    def open_data(self) -> DataSummary:
+        """Index the data. The clock is running."""
+
+    @abstractmethod
+    def train_batches(self, first: int) -> Generator[BatchT, None, None]:
+        """This rank's micro-batches without end, on the device, from number `first` on.
+
+        A batch may depend only on its number, the rank and the seed: that makes resuming exact.
+        """
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: BatchT) -> torch.Tensor:
+        """The mean loss of one micro-batch. Runs under autocast."""
+
+    @abstractmethod
+    def evaluate(self, model: nn.Module) -> Evaluation:
+        """Score each evaluation sample once. Runs on all ranks, under autocast and `no_grad`."""
+
+    def adjust_optimizer(self, optimizer: Optimizer, step: int, schedule: Schedule) -> float:
+        """Set what the schedule changes before an update, and return the learning rate."""
+        rate = self.recipe.learning_rate_at(step, schedule)
+        for group in optimizer.param_groups:
+            group["lr"] = rate
+        return rate
+
+    def compile(self, model: nn.Module) -> None:
+        """Compile the model, or its parts, in place."""
+        model.compile(mode="reduce-overhead" if self.recipe.engine.cuda_graphs else None)
+
+    def _compilable_parts(self, model: nn.Module) -> Mapping[str, Callable[[nn.Module], None]]:
+        """What compiles each part of a model in place, for the race before a run.
+
+        A part that takes the place of an operator has that operator's name. Each function gets a
+        shallow copy of the model, and must change none of its submodules.
+        """
+        return {"model": self.compile}
+
+    def _unusual_batches(self) -> Iterator[BatchT]:
+        """Made-up batches whose shapes must be met before the clock. As many on each rank."""
+        return iter(())
+
+    def _use_layout(self, layout: torch.memory_format) -> None:
+        self._layout = layout
+
+    def warm_up_evaluation(self, model: nn.Module) -> None:
+        """Run the evaluation's kernels on made-up input, so that tuning them is not timed."""
+
+    def save_weights(self, model: nn.Module, folder: Path) -> None:
+        """Write what `--weights` reads, after the clock. On rank 0; if sharded, on all ranks."""
+        write_weights(model.state_dict(), folder / WEIGHTS_FILE, self.weights_metadata())
+
+    def weights_metadata(self) -> dict[str, str]:
+        """Kept with the weights and in every checkpoint, such as which class each output is."""
+        return {}
+
+    def stored_samples(self, count: int) -> list[Extent]:
+        """Where about `count` training samples lie on storage, for `diagnose` to time reading."""
+        return []
+
+    def close(self) -> None:
+        """Release whatever `open_data` acquired."""
+
+    def loader_workers(self, on_gpu: int) -> int:
+        """`--workers`; else up to `on_gpu` beside a GPU, and one where the cores also compute."""
+        if self.plan.options.workers is not None:
+            return self.plan.options.workers
+        return max(1, min(on_gpu, self.ranks.cores - 1)) if self.device.type == "cuda" else 1
+
+    def sample_order(self, train_samples: int) -> SampleOrder:
+        return SampleOrder(
+            train_samples, self.plan.batch_size, self.ranks.rank, self.ranks.world_size, self.seed
+        )
+
+
+def make_workload(plan: Plan, ranks: Ranks, seed: int) -> Workload[Any, Any]:
+    workload_class = plan.benchmark.load(plan.benchmark.manifest.workload_class)
+    workload: Workload[Any, Any] = workload_class(plan, ranks, seed)
+    return workload

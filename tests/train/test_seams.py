@@ -1,0 +1,83 @@
+"""The interfaces that benchmarks and kinds of parallelism plug into."""
+
+import inspect
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from support import TOY, settings
+from trainmark import Workload
+from trainmark.train import monitor
+from trainmark.train.synthetic import MadeUpData
+
+
+def toy_with(tmp_path, line):
+    folder = shutil.copytree(TOY, tmp_path / "toy")
+    manifest = folder / "benchmark.toml"
+    manifest.write_text(f"{line}\n{manifest.read_text()}")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("line", "target", "status"),
+    [
+        ("", 0.01, "success"),
+        ("", 2, "not_converged"),
+        ('better = { top1 = "less" }', 0.01, "not_converged"),
+        ('better = { top1 = "less" }', 2, "success"),
+    ],
+)
+def test_the_manifest_says_whether_a_target_is_a_floor_or_a_ceiling(
+    cli, tmp_path, line, target, status
+):
+    ran = cli("run", toy_with(tmp_path, line), f"--set=targets.top1={target}", "--json")
+    assert ran.json["status"] == status
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [('better = { top = "less" }', "Did you mean top1"), ('ruleset = "3.1"', "Did you mean 3.1.0")],
+)
+def test_a_manifest_that_names_what_does_not_exist_is_refused(cli, tmp_path, line, words):
+    cli("plan", toy_with(tmp_path, line)).refused("benchmark.toml", words)
+
+
+def test_made_up_data_passes_on_all_that_is_not_about_data():
+    about_data = {"stored_samples", "loader_workers", "sample_order"}
+    methods = {name for name, member in vars(Workload).items() if inspect.isfunction(member)}
+    assert methods - set(vars(MadeUpData)) == about_data
+
+
+def test_on_a_gpu_a_loss_is_read_two_steps_late_and_none_is_lost(monkeypatch):
+    waits = []
+    event = SimpleNamespace(record=lambda: None, synchronize=lambda: waits.append(1))
+    monkeypatch.setattr(torch.cuda, "Event", lambda: event)
+    monkeypatch.setattr(torch, "empty", lambda size, pin_memory: torch.zeros(size))
+    watched = monitor.StepMonitor(SimpleNamespace(device=torch.device("cuda"), world_size=1))
+    read = []
+    for step in range(1, 6):
+        watched.submit(step, 0.1, torch.tensor(10.0 * step), torch.tensor(1.0), stop=step == 2)
+        read.append([(own.loss, own.stop_requested) for own in watched.readings(drain=step == 5)])
+    assert read == [[], [], [(10, False)], [(20, True)], [(30, False), (40, False), (50, False)]]
+    assert len(waits) == 5
+
+
+@pytest.mark.parametrize(
+    ("expected_steps", "options", "words"),
+    [
+        (7, [], "target expected at about"),
+        (20, [], "per device  ends at about"),
+        (20, settings(targets={}), "per device  ends at about"),
+    ],
+)
+def test_progress_forecasts_the_target_where_that_is_known(
+    toy, monkeypatch, expected_steps, options, words
+):
+    forecast = SimpleNamespace(steps=expected_steps)
+    monkeypatch.setattr("trainmark.train.trial.steps_to_converge", lambda *_: forecast)
+    lines = toy("--set=engine.report_every=1", *options).err.splitlines()
+    by_step = {line.split()[1]: line for line in lines if "per device" in line}
+    assert words in by_step["10/20"]
+    assert "target expected" not in by_step["11/20"]
