@@ -14,7 +14,7 @@ from torch.nn import functional
 from trainmark.data.text.packing import Batch
 from trainmark.kernels import requirements
 from trainmark.kernels.dropout import cpu_mask, is_drawn_by_numpy
-from trainmark.kernels.operator import Operator, Target
+from trainmark.kernels.operator import Operator, KernelContext
 
 Attend = Callable[[torch.Tensor, Batch, float], torch.Tensor]
 _CUDNN_LENGTH_MULTIPLE = 512
@@ -48,7 +48,7 @@ def flash_attention(projected: torch.Tensor, batch: Batch, dropout: float) -> to
 
 
 def cudnn_attention(
-    target: Target, projected: torch.Tensor, batch: Batch, dropout: float
+    context: KernelContext, projected: torch.Tensor, batch: Batch, dropout: float
 ) -> torch.Tensor:
     """torch plans anew for each count of tokens, so cuDNN is always given room for as many.
 
@@ -100,7 +100,7 @@ def _attend_on_cpu(
     return (weights * cpu_mask(weights, dropout)) @ (value / (1 - dropout))
 
 
-def _plain_like(
+def _eager_with_same_dropout(
     form: Attend, projected: torch.Tensor, batch: Batch, dropout: float
 ) -> Attend | None:
     """The textbook formula, with the mask that `form` draws, if that drops a likely share."""
@@ -144,13 +144,13 @@ _IN_CUDNN = Operator(
     _attend,
     f"{__name__}:cudnn_attention",
     requirements.packed_cudnn_attention,
-    plain_like=_plain_like,
+    eager_with_same_dropout=_eager_with_same_dropout,
 )
 attention = Operator(
     "attention",
     _attend,
     "trainmark.benchmarks.bert.tuned.encoder_layer:attention",
     requirements.triton_in_16_bits,
-    plain_like=_plain_like,
-    rivals=(_IN_CUDNN,),
+    eager_with_same_dropout=_eager_with_same_dropout,
+    alternatives=(_IN_CUDNN,),
 )

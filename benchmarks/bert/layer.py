@@ -27,7 +27,7 @@ def project(layer: Any, hidden: torch.Tensor, in_fp8: bool) -> torch.Tensor:
 
 
 def attend(layer: Any, projected: torch.Tensor, batch: Batch) -> torch.Tensor:
-    form = attention if projected.shape[3] in _TUNED_HEAD_WIDTHS else attention.plain
+    form = attention if projected.shape[3] in _TUNED_HEAD_WIDTHS else attention.eager
     return form(projected, batch, dropout_rate(layer.attention.self.dropout))
 
 
@@ -83,7 +83,7 @@ def _on_one_mask(form: Callable[..., torch.Tensor], layer: Any, *rest: Any) -> A
     return form(layer, *rest)
 
 
-def has_tuned_form(config: Any) -> bool:
+def has_fused_kernels(config: Any) -> bool:
     return config.hidden_act in _FUSED_ACTIVATIONS
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from trainmark.benchmarks.bert.layer import Style, encoder_layer, finish, has_tuned_form, project
+from trainmark.benchmarks.bert.layer import Style, encoder_layer, finish, has_fused_kernels, project
 from trainmark.data.text.packing import Batch
 from trainmark.kernels.dropout import Dropout
 from trainmark.kernels.linear import linear
@@ -23,11 +23,11 @@ class PackedBert(nn.Module):
             if isinstance(dropout := getattr(module, "dropout", None), nn.Dropout):
                 module.dropout = Dropout(dropout.p)
         self._style = Style(self.config.hidden_act, in_fp8)
-        self._layer = encoder_layer if has_tuned_form(self.config) else encoder_layer.plain
+        self._layer = encoder_layer if has_fused_kernels(self.config) else encoder_layer.eager
 
     def compile_layers(self) -> None:
         """Two graphs serve every layer and token count; attention is one kernel already."""
-        self._layer = encoder_layer.plain
+        self._layer = encoder_layer.eager
         self._style = self._style._replace(
             project=torch.compile(project, fullgraph=True),
             finish=torch.compile(finish, fullgraph=True),

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainmark.kernels import requirements
 from trainmark.kernels.linear import in_fp8, linear
-from trainmark.kernels.operator import Operator, Target
+from trainmark.kernels.operator import Operator, KernelContext
 
 NORM_EPSILON = 1e-5
 
@@ -83,7 +83,9 @@ def _has_flash(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
-def attend_through_cudnn(target: Target, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+def attend_through_cudnn(
+    context: KernelContext, query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         return _attend(query, key, value)
 
@@ -99,7 +101,7 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _without_target(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda target, *arguments: _compiled(function)(*arguments)
+    return lambda context, *arguments: _compiled(function)(*arguments)
 
 
 class Forms(NamedTuple):

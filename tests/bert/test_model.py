@@ -19,7 +19,7 @@ from trainmark.benchmarks.bert.weights import build_stock
 from trainmark.benchmarks.squad.model import AnsweringBert, span_loss
 from trainmark.data.text.packing import balanced_share, pack, place
 from trainmark.kernels.comparison import error_of
-from trainmark.kernels.operator import Target
+from trainmark.kernels.operator import KernelContext
 
 SMALL = Architecture(2, 32, 4, 64, 2048)
 CPU = torch.device("cpu")
@@ -92,8 +92,10 @@ def test_attention_with_dropout_on_a_cpu_equals_the_formula(samples):
     batch = place(pack_samples(samples(6), "cuda"), CPU)
     assert any(group.is_padded for group in batch.groups)
     projected = torch.randn(len(batch["tokens"]), 3, 2, 8, requires_grad=True)
-    operator = replace(attention.attention, tuned_path=f"{__name__}:grouped")
-    assert error_of(operator, Target(CPU, "fp32", torch.float32), (projected, batch, 0.1)) < 1
+    operator = replace(attention.attention, fused_path=f"{__name__}:grouped")
+    assert (
+        error_of(operator, KernelContext(CPU, "fp32", torch.float32), (projected, batch, 0.1)) < 1
+    )
 
 
 def grouped(target, *arguments):

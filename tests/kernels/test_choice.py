@@ -14,58 +14,58 @@ from trainmark import RunError
 from trainmark.hardware import toolchain
 from trainmark.hardware.peaks import peak_flops
 from trainmark.kernels import comparison
-from trainmark.kernels.choice import Kernels, decide, decide_all, stored_selection
-from trainmark.kernels.evidence import OUT_OF_TIME, Evidence, Times, worst_of
+from trainmark.kernels.choice import KernelDispatcher, decide, decide_all, stored_selection
+from trainmark.kernels.evidence import OUT_OF_TIME, KernelCheck, KernelTimes, worst_of
 from trainmark.kernels.linear import through_onednn
-from trainmark.kernels.operator import Operator, Target
+from trainmark.kernels.operator import Operator, KernelContext
 from trainmark.kernels.survey import survey
 from trainmark.kernels.timing import best_seconds
 
-CPU = Target(torch.device("cpu"), "fp32", torch.float32)
+CPU = KernelContext(torch.device("cpu"), "fp32", torch.float32)
 
 
 def normalise(norm, values):
     return norm(values).tanh()
 
 
-def right(target, norm, values):
+def right(context, norm, values):
     return 2 * (2 * norm(values)).sigmoid() - 1
 
 
-def wrong_value(target, norm, values):
+def wrong_value(context, norm, values):
     return normalise(norm, values) + 0.01
 
 
-def wrong_gradient(target, norm, values):
+def wrong_gradient(context, norm, values):
     return normalise(norm, values) + 0.01 * (norm.bias - norm.bias.detach())
 
 
-def wrong_statistics(target, norm, values):
+def wrong_statistics(context, norm, values):
     norm.momentum = 0.11
     return normalise(norm, values)
 
 
-def ignoring_its_weight(target, norm, values):
+def ignoring_its_weight(context, norm, values):
     """Right for a new norm, whose weight is 1."""
     return (norm(values) / norm.weight.detach()).tanh()
 
 
-def forgetting(target, norm, values):
+def forgetting(context, norm, values):
     """Right for a new norm, whose running mean is 0."""
     norm.running_mean.zero_()
     return normalise(norm, values)
 
 
-def not_finite(target, norm, values):
+def not_finite(context, norm, values):
     return normalise(norm, values) * torch.nan
 
 
-def crashing(target, norm, values):
+def crashing(context, norm, values):
     raise RuntimeError("no kernel image\nand more")
 
 
-def operator_with(tuned, obstacle=""):
-    return Operator("norm", normalise, f"{__name__}:{tuned.__name__}", lambda target: obstacle)
+def operator_with(tuned, skip_reason=""):
+    return Operator("norm", normalise, f"{__name__}:{tuned.__name__}", lambda context: skip_reason)
 
 
 def evidence_for(operator, calls=1):
@@ -119,14 +119,14 @@ def test_each_work_gets_its_own_best_time(monkeypatch):
 @pytest.mark.parametrize(
     "other",
     [
-        Evidence(times={"": Times(2, 1.95)}),
-        Evidence(error=1.5, times={"": Times(2, 1)}),
-        Evidence(failure="out of memory"),
-        Evidence(obstacle="there is no C compiler"),
+        KernelCheck(times={"": KernelTimes(2, 1.95)}),
+        KernelCheck(error=1.5, times={"": KernelTimes(2, 1)}),
+        KernelCheck(failure="out of memory"),
+        KernelCheck(skip_reason="there is no C compiler"),
     ],
 )
 def test_one_rank_can_turn_a_form_down_for_all(other):
-    good = Evidence(error=0.5, times={"": Times(2, 1)})
+    good = KernelCheck(error=0.5, times={"": KernelTimes(2, 1)})
     by_ranks = [good, good], [good, other], [other, good]
     chosen = [decide("norm", worst_of(by_rank)).chosen for by_rank in by_ranks]
     assert chosen == ["tuned", "plain", "plain"]
@@ -142,13 +142,13 @@ def test_an_operator_is_chosen_for_each_shape_apart_and_resumes_so(monkeypatch):
     def work():
         return [operator(nn.Identity(), torch.zeros(rows)).mean().item() for rows in (2, 3)]
 
-    evidence, kernels = survey(work, CPU)["norm"], Kernels(CPU, "auto")
-    kernels.record(decide("norm", evidence))
+    check, kernels = survey(work, CPU)["norm"], KernelDispatcher(CPU, "auto")
+    kernels.record(decide("norm", check))
     with kernels.active():
         assert work() == pytest.approx([0.01, 0])
     assert "1 of 2 shapes" in kernels.choices["norm"].why
     stored = stored_selection(json.loads(json.dumps(kernels.describe())))
-    assert decide("norm", evidence, stored).shapes == ("2 rows",)
+    assert decide("norm", check, stored).shapes == ("2 rows",)
 
 
 @pytest.mark.parametrize(
@@ -158,8 +158,14 @@ def test_an_operator_is_chosen_for_each_shape_apart_and_resumes_so(monkeypatch):
 def test_the_fastest_right_one_of_rivals_runs(rival, rival_s, winner, monkeypatch):
     seconds = iter([[4, 2], [4, rival_s]])
     monkeypatch.setattr(comparison, "best_seconds", lambda works, device: next(seconds))
-    operator = replace(operator_with(right), rivals=(replace(operator_with(rival), name="rival"),))
-    arguments, kernels, ran = (nn.BatchNorm1d(8), torch.randn(32, 8)), Kernels(CPU, "auto"), []
+    operator = replace(
+        operator_with(right), alternatives=(replace(operator_with(rival), name="rival"),)
+    )
+    arguments, kernels, ran = (
+        (nn.BatchNorm1d(8), torch.randn(32, 8)),
+        KernelDispatcher(CPU, "auto"),
+        [],
+    )
     for choice in decide_all(survey(lambda: operator(*arguments), CPU)):
         kernels.record(choice)
     monkeypatch.setattr(Operator, "tuned", lambda self, *_: ran.append(self.name))
@@ -176,7 +182,7 @@ def test_nothing_is_compared_after_the_deadline():
 
 @pytest.mark.parametrize(("mode", "shift"), [("tuned", 0.01), ("plain", 0), ("auto", 0)])
 def test_only_an_explicit_mode_runs_an_unchecked_form(mode, shift):
-    operator, kernels = operator_with(wrong_value), Kernels(CPU, mode)
+    operator, kernels = operator_with(wrong_value), KernelDispatcher(CPU, mode)
     arguments = nn.Identity(), torch.zeros(1)
     with kernels.active():
         assert operator(*arguments).item() == pytest.approx(shift)

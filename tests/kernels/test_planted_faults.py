@@ -19,7 +19,7 @@ from trainmark.benchmarks.maskrcnn import operators
 from trainmark.benchmarks.resnet50.network import bottleneck
 from trainmark.data.text.packing import pack, place
 from trainmark.kernels.comparison import error_of
-from trainmark.kernels.operator import Target
+from trainmark.kernels.operator import KernelContext
 from trainmark.source import path_of
 
 CPU = torch.device("cpu")
@@ -138,7 +138,9 @@ def error_with(tmp_path, monkeypatch):
         operator, *arguments = make_call()
         with torch.autocast("cpu", torch.float16):
             # A copy of the operator has not yet looked its tuned form up.
-            return error_of(replace(operator), Target(CPU, "fp16", torch.float16), tuple(arguments))
+            return error_of(
+                replace(operator), KernelContext(CPU, "fp16", torch.float16), tuple(arguments)
+            )
 
     def load(name, path):
         spec = importlib.util.spec_from_file_location(name, path)

@@ -45,14 +45,14 @@ def operator_for(part):
     def plain(values):
         return spend(part, "plain", values)
 
-    return Operator(part, plain, f"{__name__}:fused_{part}", lambda target: "")
+    return Operator(part, plain, f"{__name__}:fused_{part}", lambda context: "")
 
 
-def fused_stem(target, values):
+def fused_stem(context, values):
     return spend("stem", "fused", values)
 
 
-def fused_blocks(target, values):
+def fused_blocks(context, values):
     return spend("blocks", "fused", values)
 
 
@@ -120,7 +120,7 @@ def race(monkeypatch):
     """Gives the trainer, and what then runs in a training step."""
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: machine.now))
     monkeypatch.setattr(tuner, "_RACED_ON", ("cpu",))
-    monkeypatch.setattr(requirements, "compiler", lambda target: "")
+    monkeypatch.setattr(requirements, "compiler", lambda context: "")
     monkeypatch.setattr(torch.compiler, "reset", lambda: None)
     monkeypatch.setattr(whole_step, "gc", SimpleNamespace(collect=lambda: None))
     monkeypatch.setattr(whole_step, "graphed", Replay)
@@ -132,7 +132,7 @@ def race(monkeypatch):
         plan = resolve(TOY, Options(platform="CPU", **dict(options)))
         workload = Raced(plan, Ranks(Placement(), torch.device("cpu"), 1), seed=0)
         workload.ranks.world_size = ranks
-        trainer = Trainer(workload, tuner.Search(**search))
+        trainer = Trainer(workload, tuner.TuningOptions(**search))
         machine.ran = []
         trainer.accumulate(workload.synthetic_batch(4, 0), is_last=True)
         return trainer, machine.ran
@@ -203,9 +203,7 @@ def test_compiled_code_that_is_wrong_or_fails_loses_however_fast(race, trouble, 
     trainer, ran = race(costs, earlier=earlier, **{trouble: ["compiled"]})
     assert ran == (["plain stem", "plain blocks"] if earlier else ["fused stem", "fused blocks"])
     assert trainer.kernels.choices["compile"].is_fault
-    verdicts = {
-        entry["verdict"] for entry in trainer.kernels.describe_evidence()["implementations"]
-    }
+    verdicts = {entry["verdict"] for entry in trainer.kernels.describe_checks()["implementations"]}
     assert {"wrong": "wrong", "crashing": "failed"}[trouble] in verdicts
 
 
@@ -229,7 +227,7 @@ def test_the_checks_batch_is_freed_without_a_garbage_collection(race, monkeypatc
 def test_a_wrong_operator_enters_no_lap(race):
     trainer, ran = race(SLOW_HOST, wrong=["fused"])
     assert ran == ["compiled stem", "compiled blocks"]
-    assert [name for name in trainer.kernels.step_evidence if "fused" in name] == []
+    assert [name for name in trainer.kernels.step_checks if "fused" in name] == []
 
 
 def test_other_draws_of_dropout_are_not_mistaken_for_wrong_values(race):

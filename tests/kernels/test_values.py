@@ -26,7 +26,7 @@ from trainmark.hardware.device import COMPUTE_TYPES, autocast, set_precision
 from trainmark.kernels.adam import AdamSettings, lamb_step
 from trainmark.kernels.comparison import error_of
 from trainmark.kernels.dropout import Draw
-from trainmark.kernels.operator import Target
+from trainmark.kernels.operator import KernelContext
 
 IS_INTERPRETED = os.environ["TRITON_INTERPRET"] == "1"
 DEVICE = torch.device("cpu") if IS_INTERPRETED else torch.device("cuda", 0)
@@ -46,9 +46,9 @@ def _seeded():
 
 
 def assert_right(operator, precision, *arguments):
-    target = Target(DEVICE, precision, COMPUTE_TYPES[precision])
+    context = KernelContext(DEVICE, precision, COMPUTE_TYPES[precision])
     with autocast(DEVICE, precision):
-        assert error_of(operator, target, arguments) < 1
+        assert error_of(operator, context, arguments) < 1
 
 
 def randomised(module):
@@ -111,9 +111,9 @@ def test_encoder_layer(precision, activation, rows):
     assert_right(encoder_layer, precision, layer, hidden, packed(70, 19, 1), rows, style)
 
 
-def round_to_fp8(values, source, target, mode):
+def round_to_fp8(values, source, context, mode):
     """The interpreter's own rounding loses the carry into the exponent: 1.97 becomes 1."""
-    dtype = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}[target.name]
+    dtype = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}[context.name]
     return torch.from_numpy(values).to(dtype).view(torch.uint8).numpy()
 
 
@@ -126,12 +126,12 @@ def test_encoder_layer_in_fp8(monkeypatch):
 
     def twice(form, *own):
         """The second pass takes its scales from the first."""
-        encoder_layer.comparably(form, *own).sum().backward()
-        return encoder_layer.comparably(form, *own)
+        encoder_layer.call_in_check(form, *own).sum().backward()
+        return encoder_layer.call_in_check(form, *own)
 
-    for operator in (encoder_layer, replace(encoder_layer, comparably=twice)):
+    for operator in (encoder_layer, replace(encoder_layer, call_in_check=twice)):
         with autocast(DEVICE, "fp16"):
-            assert error_of(operator, Target(DEVICE, "fp8", torch.float16), arguments) < 1
+            assert error_of(operator, KernelContext(DEVICE, "fp8", torch.float16), arguments) < 1
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -210,7 +210,7 @@ def random_boxes(*shape, extent=100):
 
 def test_suppression():
     found = random_boxes(2, 2, 150, extent=40)
-    expected = operators.survivors.plain(found, 0.4)
+    expected = operators.survivors.eager(found, 0.4)
     assert 0.1 < expected.float().mean() < 0.6
     assert_right(operators.survivors, "fp32", found, 0.4)
 

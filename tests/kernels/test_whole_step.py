@@ -23,13 +23,13 @@ def error_after(monkeypatch):
     def judge(benchmark, change, **options):
         plan = resolve(benchmark, Options(platform="CPU", quick=True, kernels="plain", **options))
         trainer = Trainer(make_workload(plan, Ranks(Placement(), torch.device("cpu")), seed=1))
-        step = WholeStep(trainer.workload, trainer.model, trainer.kernels.target)
+        step = WholeStep(trainer.workload, trainer.model, trainer.kernels.context)
         implementation = Implementation(trainer.model, {})
         assert step.examine("eager", lambda: implementation).is_right
         change(trainer.model)
-        evidence = step.examine("changed", lambda: implementation)
-        assert not evidence.failure
-        return evidence.error
+        check = step.examine("changed", lambda: implementation)
+        assert not check.failure
+        return check.error
 
     return judge
 

@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainmark.benchmarks.llama31_8b import layers, loss, weights
 from trainmark.benchmarks.llama31_8b.model import Execution, Llama
-from trainmark.kernels.choice import Kernels
+from trainmark.kernels.choice import KernelDispatcher
 from trainmark.kernels.comparison import error_of
-from trainmark.kernels.operator import Target, dispatching
+from trainmark.kernels.operator import KernelContext, dispatching
 from trainmark.plan.benchmarks import find_benchmark
 
 FULL, QUICK = (find_benchmark("llama31_8b").recipe(quick) for quick in (False, True))
@@ -121,7 +121,7 @@ def test_a_recomputed_layer_takes_the_same_tuned_forms(monkeypatch):
     monkeypatch.setattr("trainmark.kernels.linear._LEAST_WEIGHTS", 1)
     plain, tuned = llama(), llama(QUICK.replace(recomputed_layers=3))
     plain(tokens_for(QUICK)).backward()
-    kernels = Kernels(Target(CPU, "fp32", torch.float32), "tuned")
+    kernels = KernelDispatcher(KernelContext(CPU, "fp32", torch.float32), "tuned")
     with kernels.active():
         mean = tuned(tokens_for(QUICK))
     mean.backward()
@@ -146,9 +146,9 @@ def test_the_check_before_a_run_accepts_the_compiled_forms_in_16_bits():
         if operator.name.startswith("compiled") and operator.name not in errors:
             with dispatching(None):
                 errors[operator.name] = error_of(
-                    operator, Target(CPU, "bf16", torch.bfloat16), arguments
+                    operator, KernelContext(CPU, "bf16", torch.bfloat16), arguments
                 )
-        return operator.plain(*arguments)
+        return operator.eager(*arguments)
 
     with dispatching(compare):
         model(tokens_for(recipe))

@@ -10,8 +10,8 @@ import torch
 
 from trainmark.hardware.device import claim_device
 from trainmark.kernels import survey
-from trainmark.kernels.comparison import Comparison
-from trainmark.kernels.evidence import Times
+from trainmark.kernels.comparison import OperatorComparison
+from trainmark.kernels.evidence import KernelTimes
 from trainmark.launch.ranks import Ranks
 from trainmark.plan.launcher import Placement
 from trainmark.plan.options import Options
@@ -27,21 +27,21 @@ def race(case):
     plan = resolve(benchmark, Options(devices=1, scaling="rescale", loader="torch", **options))
     trainer = Trainer(make_workload(plan, Ranks(Placement(), *claim_device(plan, Placement())), 1))
     trainer.warm_up()
-    return trainer.kernels.describe_evidence() | {"kernels": trainer.kernels.describe()}
+    return trainer.kernels.describe_checks() | {"kernels": trainer.kernels.describe()}
 
 
 def judged(examine):
     """Compiled code is made to win, so that the warm-up trains through it."""
 
     def with_set_time(self, name, build):
-        evidence = examine(self, name, build)
-        evidence.error, evidence.times = 0, {"": Times(tuned_s=1 if "compiled" in name else 2)}
-        return evidence
+        check = examine(self, name, build)
+        check.error, check.times = 0, {"": KernelTimes(fused_s=1 if "compiled" in name else 2)}
+        return check
 
     return with_set_time
 
 
-survey.compare = lambda operator, target, arguments: Comparison(0, Times(2, 1))
+survey.compare = lambda operator, context, arguments: OperatorComparison(0, KernelTimes(2, 1))
 whole_step.WholeStep.examine = judged(whole_step.WholeStep.examine)
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("cases", nargs="+", metavar="OPTIONS", help='such as {"benchmark": "bert"}')

@@ -15,7 +15,7 @@ from trainmark.data.text.packing import Batch
 from trainmark.kernels.dropout import Draw
 from trainmark.kernels.fused.linear import History, Linears, Linears8, Linears16
 from trainmark.kernels.fused.operands import Gelu
-from trainmark.kernels.operator import Target
+from trainmark.kernels.operator import KernelContext
 
 _PROJECT, _MERGE, _WIDEN, _NARROW = range(4)
 
@@ -25,17 +25,17 @@ class _Project(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, hidden: torch.Tensor, linears: Linears, *weights_then_biases: torch.Tensor
+        ctx: Any, hidden: torch.Tensor, linears: Linears, *weights_then_biases: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
         inputs = linears.inputs(_PROJECT, hidden)
         bias = torch.cat(weights_then_biases[3:]).to(hidden.dtype)
-        context.kept = linears, inputs.for_weights()
+        ctx.kept = linears, inputs.for_weights()
         return linears.forward(_PROJECT, inputs, bias), hidden
 
     @staticmethod
-    def backward(context: Any, to_projected: torch.Tensor, to_hidden: torch.Tensor) -> Any:
-        linears, inputs = context.kept
-        del context.kept
+    def backward(ctx: Any, to_projected: torch.Tensor, to_hidden: torch.Tensor) -> Any:
+        linears, inputs = ctx.kept
+        del ctx.kept
         gradients = linears.gradients(_PROJECT, to_projected.contiguous(), with_sums=True)
         return (
             linears.to_inputs(_PROJECT, gradients, add_to=to_hidden),
@@ -48,28 +48,28 @@ class _Project(torch.autograd.Function):
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, projected: torch.Tensor, sequences: Sequences, dropout: Draw
+        ctx: Any, projected: torch.Tensor, sequences: Sequences, dropout: Draw
     ) -> torch.Tensor:
         attended, log_sums = attend(projected, sequences, dropout)
-        context.save_for_backward(attended, log_sums, projected)
-        context.settings = sequences, dropout
+        ctx.save_for_backward(attended, log_sums, projected)
+        ctx.settings = sequences, dropout
         return attended
 
     @staticmethod
-    def backward(context: Any, gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+    def backward(ctx: Any, gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         return (
-            attend_backward(gradients.contiguous(), *context.saved_tensors, *context.settings),
+            attend_backward(gradients.contiguous(), *ctx.saved_tensors, *ctx.settings),
             None,
             None,
         )
 
 
 def attention(
-    target: Target, projected: torch.Tensor, batch: Batch, dropout: float
+    context: KernelContext, projected: torch.Tensor, batch: Batch, dropout: float
 ) -> torch.Tensor:
     sequences = Sequences(batch["starts"], batch.groups[0].length, projected.shape[2])
     rows = projected.flatten(1).contiguous()
-    attended: torch.Tensor = _Attend.apply(rows, sequences, Draw.of(dropout, target.device))
+    attended: torch.Tensor = _Attend.apply(rows, sequences, Draw.of(dropout, context.device))
     return attended
 
 
@@ -78,7 +78,7 @@ class _FeedForward(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any,
+        ctx: Any,
         attended: torch.Tensor,
         hidden: torch.Tensor,
         layer: Any,
@@ -102,13 +102,13 @@ class _FeedForward(torch.autograd.Function):
         wide = linears.inputs(_NARROW, widened, gelu)
         output, last_norm = close(layer.output, linears.forward(_NARROW, wide), middle)
         inputs = [operand.for_weights() for operand in (merged, narrow, wide)]
-        context.kept = layer, linears, inputs, first_norm, last_norm, widened, gelu
+        ctx.kept = layer, linears, inputs, first_norm, last_norm, widened, gelu
         return output
 
     @staticmethod
-    def backward(context: Any, to_output: torch.Tensor) -> Any:
-        layer, linears, (merged, narrow, wide), first_norm, last_norm, widened, gelu = context.kept
-        del context.kept
+    def backward(ctx: Any, to_output: torch.Tensor) -> Any:
+        layer, linears, (merged, narrow, wide), first_norm, last_norm, widened, gelu = ctx.kept
+        del ctx.kept
         values, to_middle, last_vectors = add_norm_backward(
             to_output.contiguous(), None, layer.output.LayerNorm, last_norm
         )
@@ -131,7 +131,7 @@ class _FeedForward(torch.autograd.Function):
 
 
 def encoder_layer(
-    target: Target,
+    context: KernelContext,
     layer: Any,
     hidden: torch.Tensor,
     batch: Batch,
@@ -145,13 +145,13 @@ def encoder_layer(
     weights = [stacked, [merge.dense.weight], [widen.weight], [narrow.dense.weight]]
     linears: Linears
     if style.in_fp8:
-        if layer not in target.memory:
-            target.memory[layer] = History(len(weights), target.device)
-        linears = Linears8(weights, target.dtype, target.memory[layer])
+        if layer not in context.module_state:
+            context.module_state[layer] = History(len(weights), context.device)
+        linears = Linears8(weights, context.dtype, context.module_state[layer])
     else:
-        linears = Linears16(weights, target.dtype)
+        linears = Linears16(weights, context.dtype)
     biases = (part.bias for part in projections)
-    projected, hidden = _Project.apply(hidden.to(target.dtype), linears, *stacked, *biases)
+    projected, hidden = _Project.apply(hidden.to(context.dtype), linears, *stacked, *biases)
     by_head = projected.view(len(projected), 3, own.num_attention_heads, -1)
     attended = plain.attend(layer, by_head, batch)
     if rows is not None:

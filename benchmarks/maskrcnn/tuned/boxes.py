@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from trainmark.kernels.fused.tiles import Pointer, Value, blocks, upload
-from trainmark.kernels.operator import Target
+from trainmark.kernels.operator import KernelContext
 
 _WORD = tl.constexpr(32)
 _PAIRED_ROWS, _ANCHORS = 128, 1024
@@ -77,7 +77,7 @@ def _sweep(kept: Pointer, conflicts: Pointer, count: Value, WORDS: tl.constexpr)
         tl.store(kept + group * count + number, (own >> bit) & 1 == 0, number < count)
 
 
-def survivors(target: Target, boxes: torch.Tensor, threshold: float) -> torch.Tensor:
+def survivors(context: KernelContext, boxes: torch.Tensor, threshold: float) -> torch.Tensor:
     images, levels, count, _ = boxes.shape
     used_words = blocks(count, _WORD.value)
     words = max(_WORD.value, 1 << (used_words - 1).bit_length())
@@ -125,12 +125,12 @@ def _compare(
 
 
 def compare_anchors(
-    target: Target, anchors: torch.Tensor, truths: torch.Tensor, counts: list[int]
+    context: KernelContext, anchors: torch.Tensor, truths: torch.Tensor, counts: list[int]
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     (images, most, _), count = truths.shape, len(anchors)
     best = anchors.new_empty(images, count)
     nearest, is_best = (torch.empty_like(best, dtype=kind) for kind in (torch.long, torch.bool))
-    on_device = upload(counts, target.device)
+    on_device = upload(counts, context.device)
     highest = anchors.new_zeros(images, most)
     for knows_highest in (False, True):
         # Ties decide which anchors are positive, so both passes must round exactly as torch does.

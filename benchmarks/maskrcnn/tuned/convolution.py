@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from trainmark.kernels.fused.matmul import multiply
 from trainmark.kernels.fused.tiles import Pointer, Tile, Value, as_maps, as_rows, blocks
-from trainmark.kernels.operator import Target
+from trainmark.kernels.operator import KernelContext
 
 _TILE = Tile(64, 64)
 
@@ -40,7 +40,7 @@ def _finish(
 class _Convolve(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any,
+        ctx: Any,
         maps: torch.Tensor,
         weight: torch.Tensor,
         bias: torch.Tensor,
@@ -65,19 +65,19 @@ class _Convolve(torch.autograd.Function):
             programs = blocks(len(rows), _TILE.rows) * blocks(shape[1], _TILE.columns)
             _finish[(programs,)](rows, bias, added, *rows.shape, relu, **_TILE.launch)
         out = as_maps(rows, shape)
-        context.save_for_backward(maps, rounded, scale, out if relu else None)
-        context.geometry = [stride] * 2, [padding] * 2, [1, 1], False, [0, 0], 1
+        ctx.save_for_backward(maps, rounded, scale, out if relu else None)
+        ctx.geometry = [stride] * 2, [padding] * 2, [1, 1], False, [0, 0], 1
         return out
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        maps, rounded, scale, out = context.saved_tensors
-        needs_maps, needs_weight, needs_bias, needs_residual = context.needs_input_grad[:4]
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        maps, rounded, scale, out = ctx.saved_tensors
+        needs_maps, needs_weight, needs_bias, needs_residual = ctx.needs_input_grad[:4]
         if out is not None:
             gradient = torch.ops.aten.threshold_backward(gradient, out, 0)
         gradient = gradient.contiguous(memory_format=torch.channels_last)
         to_maps, to_weight, _ = torch.ops.aten.convolution_backward(
-            gradient, maps, rounded, None, *context.geometry, [needs_maps, needs_weight, False]
+            gradient, maps, rounded, None, *ctx.geometry, [needs_maps, needs_weight, False]
         )
         if needs_weight and scale is not None:
             to_weight = to_weight * scale
@@ -86,7 +86,7 @@ class _Convolve(torch.autograd.Function):
 
 
 def convolve(
-    target: Target,
+    context: KernelContext,
     maps: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor,
@@ -95,7 +95,7 @@ def convolve(
     stride: int,
     relu: bool,
 ) -> torch.Tensor:
-    maps = maps.to(target.dtype)
-    residual = None if residual is None else residual.to(target.dtype)
+    maps = maps.to(context.dtype)
+    residual = None if residual is None else residual.to(context.dtype)
     out: torch.Tensor = _Convolve.apply(maps, weight, bias, residual, scale, stride, relu)
     return out

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from trainmark.kernels.fused.tiles import Pointer, Value, as_rows, blocks
-from trainmark.kernels.operator import Target
+from trainmark.kernels.operator import KernelContext
 
 _CHANNELS = 256
 _FINEST_STRIDE = tl.constexpr(4)
@@ -113,8 +113,8 @@ def _launch(
 
 class _Pool(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, requests: Sequence[Any], *pyramid: torch.Tensor) -> Any:
-        context.requests, context.shapes = requests, [maps.shape for maps in pyramid]
+    def forward(ctx: Any, requests: Sequence[Any], *pyramid: torch.Tensor) -> Any:
+        ctx.requests, ctx.shapes = requests, [maps.shape for maps in pyramid]
         rows, outputs = [*map(as_rows, pyramid)], []
         for regions, levels, grid in requests:
             pooled = rows[0].new_empty(len(regions), grid, grid, rows[0].shape[1])
@@ -123,11 +123,11 @@ class _Pool(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        shapes, sizes = context.shapes, [shape.numel() for shape in context.shapes]
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        shapes, sizes = ctx.shapes, [shape.numel() for shape in ctx.shapes]
         # Many regions add into one pixel, which 16 bits would round each time.
         sums = gradients[0].new_zeros(sum(sizes), dtype=torch.float32)
-        for (regions, levels, _), gradient in zip(context.requests, gradients, strict=True):
+        for (regions, levels, _), gradient in zip(ctx.requests, gradients, strict=True):
             pooled = gradient.permute(0, 2, 3, 1).contiguous()
             _launch(pooled, sums.split(sizes), shapes[0], regions, levels, is_backward=True)
         parts = zip(sums.to(gradients[0].dtype).split(sizes), shapes, strict=True)
@@ -138,7 +138,7 @@ class _Pool(torch.autograd.Function):
 
 
 def pool_all(
-    target: Target, pyramid: list[torch.Tensor], requests: Sequence[Any]
+    context: KernelContext, pyramid: list[torch.Tensor], requests: Sequence[Any]
 ) -> list[torch.Tensor]:
     """A request is regions, their levels and a grid. Each of four levels is half the last."""
     return list(_Pool.apply(requests, *pyramid))

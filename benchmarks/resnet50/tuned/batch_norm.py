@@ -218,15 +218,15 @@ def _applied(
 class _NormRelu(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, values: torch.Tensor, norm: nn.BatchNorm2d, *weights: torch.Tensor
+        ctx: Any, values: torch.Tensor, norm: nn.BatchNorm2d, *weights: torch.Tensor
     ) -> torch.Tensor:
         statistics = gather_statistics(values, norm)
-        context.save_for_backward(values, statistics)
+        ctx.save_for_backward(values, statistics)
         return _applied(values, statistics)
 
     @staticmethod
-    def backward(context: Any, gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (values, statistics), gradients = context.saved_tensors, gradients.contiguous()
+    def backward(ctx: Any, gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        (values, statistics), gradients = ctx.saved_tensors, gradients.contiguous()
         sums = sum_columns(values, gradients, statistics).sum(dim=0)
         return _applied(values, statistics, gradients, sums), None, sums[1], sums[0]
 

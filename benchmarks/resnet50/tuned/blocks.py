@@ -11,7 +11,7 @@ from trainmark.benchmarks.resnet50.tuned.projected_norm import project_norm
 from trainmark.kernels.fused.linear import wide_product
 from trainmark.kernels.fused.matmul import multiply
 from trainmark.kernels.fused.tiles import as_maps, as_rows
-from trainmark.kernels.operator import Target
+from trainmark.kernels.operator import KernelContext
 
 
 def _convolve(convolution: Any, maps: torch.Tensor) -> torch.Tensor:
@@ -20,9 +20,9 @@ def _convolve(convolution: Any, maps: torch.Tensor) -> torch.Tensor:
 
 
 def stem(
-    target: Target, convolution: Any, norm: Any, pool: Any, images: torch.Tensor
+    context: KernelContext, convolution: Any, norm: Any, pool: Any, images: torch.Tensor
 ) -> torch.Tensor:
-    return norm_relu_pool(_convolve(convolution, images.to(target.dtype)), norm)
+    return norm_relu_pool(_convolve(convolution, images.to(context.dtype)), norm)
 
 
 class _Fork(torch.autograd.Function):
@@ -33,21 +33,21 @@ class _Fork(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        context: Any, maps: torch.Tensor, weights: torch.Tensor, stride: int
+        ctx: Any, maps: torch.Tensor, weights: torch.Tensor, stride: int
     ) -> tuple[torch.Tensor, torch.Tensor]:
         rows, rounded = as_rows(maps), weights.to(maps.dtype)
         shortcut = as_rows(maps[:, :, ::stride, ::stride])
-        context.save_for_backward(rows, rounded, shortcut)
-        context.shape, context.stride = maps.shape, stride
+        ctx.save_for_backward(rows, rounded, shortcut)
+        ctx.shape, ctx.stride = maps.shape, stride
         return rows @ rounded.T, shortcut
 
     @staticmethod
     def backward(
-        context: Any, gradients: torch.Tensor, from_shortcut: torch.Tensor
+        ctx: Any, gradients: torch.Tensor, from_shortcut: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, None]:
-        (rows, rounded, shortcut), stride = context.saved_tensors, context.stride
+        (rows, rounded, shortcut), stride = ctx.saved_tensors, ctx.stride
         residual = from_shortcut.contiguous() if stride == 1 else None
-        to_maps = as_maps(multiply(gradients, rounded, residual=residual, gate=rows), context.shape)
+        to_maps = as_maps(multiply(gradients, rounded, residual=residual, gate=rows), ctx.shape)
         if stride > 1:
             taken = to_maps[:, :, ::stride, ::stride]
             gated = torch.ops.aten.threshold_backward(from_shortcut, shortcut, 0)
@@ -55,9 +55,9 @@ class _Fork(torch.autograd.Function):
         return to_maps, wide_product(gradients.T, rows), None
 
 
-def bottleneck(target: Target, block: Any, maps: torch.Tensor) -> torch.Tensor:
+def bottleneck(context: KernelContext, block: Any, maps: torch.Tensor) -> torch.Tensor:
     """Takes the output of a ReLU. What follows must be another tuned block, or a ReLU."""
-    rows, shortcut = _Fork.apply(maps.to(target.dtype), as_rows(block.conv1.weight), block.stride)
+    rows, shortcut = _Fork.apply(maps.to(context.dtype), as_rows(block.conv1.weight), block.stride)
     middle = _convolve(block.conv2, as_maps(norm_relu(rows, block.bn1), maps.shape))
     if block.downsample is not None:
         shortcut = project_norm(shortcut, *block.downsample)

@@ -107,7 +107,7 @@ def _unpool(
 class _NormReluPool(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, maps: torch.Tensor, norm: nn.BatchNorm2d, *weights: torch.Tensor
+        ctx: Any, maps: torch.Tensor, norm: nn.BatchNorm2d, *weights: torch.Tensor
     ) -> torch.Tensor:
         values, (images, columns, height, width) = as_rows(maps), maps.shape
         statistics = gather_statistics(values, norm)
@@ -117,22 +117,22 @@ class _NormReluPool(torch.autograd.Function):
         _pool[_grid(out)](
             out, winners, corners, values, statistics, *out.shape, height, width, **_TILE.launch
         )
-        context.save_for_backward(values, winners, corners, statistics)
-        context.shape = maps.shape
+        ctx.save_for_backward(values, winners, corners, statistics)
+        ctx.shape = maps.shape
         return as_maps(out, pooled)
 
     @staticmethod
-    def backward(context: Any, gradient_maps: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        values, winners, corners, statistics = context.saved_tensors
+    def backward(ctx: Any, gradient_maps: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        values, winners, corners, statistics = ctx.saved_tensors
         gradients, out = as_rows(gradient_maps), torch.empty_like(values)
         # Only the winners have a gradient, so the norm's sums need no other pixel.
         sums = sum_columns(winners, gradients, statistics).sum(dim=0)
         _unpool[_grid(winners)](
             *(out, values, gradients, corners, statistics, sums),
-            *(len(winners), *values.shape, *context.shape[2:]),
+            *(len(winners), *values.shape, *ctx.shape[2:]),
             **_TILE.launch,
         )
-        return as_maps(out, context.shape), None, sums[1], sums[0]
+        return as_maps(out, ctx.shape), None, sums[1], sums[0]
 
 
 def _grid(pooled: torch.Tensor) -> tuple[int, int]:

@@ -89,7 +89,7 @@ def _unfold(
 class _ProjectNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any,
+        ctx: Any,
         values: torch.Tensor,
         residual: torch.Tensor | None,
         weights: torch.Tensor,
@@ -106,13 +106,13 @@ class _ProjectNorm(torch.autograd.Function):
             *(folded, shifts, inverses, weights, spread, mean, *norm_weights, *tracked_by(norm)),
             *(count, depth, _block_for(depth)),
         )
-        context.save_for_backward(values, folded, weights, spread, mean, norm.weight, inverses)
-        context.has_residual = residual is not None
-        return multiply(values, folded.T, bias=shifts, residual=residual, relu=context.has_residual)
+        ctx.save_for_backward(values, folded, weights, spread, mean, norm.weight, inverses)
+        ctx.has_residual = residual is not None
+        return multiply(values, folded.T, bias=shifts, residual=residual, relu=ctx.has_residual)
 
     @staticmethod
-    def backward(context: Any, gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        values, folded, weights, spread, mean, norm_weight, inverses = context.saved_tensors
+    def backward(ctx: Any, gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        values, folded, weights, spread, mean, norm_weight, inverses = ctx.saved_tensors
         (count, depth), gradients = values.shape, gradients.contiguous()
         crossed, sums = cross(gradients, values)
         weight_gradients, pulls = torch.empty_like(weights), torch.empty_like(weights)
@@ -124,7 +124,7 @@ class _ProjectNorm(torch.autograd.Function):
         pull = (weights.T @ pulls).to(values.dtype)
         offset = (mean @ pull.float()).addmv_(folded.float().T, sums, beta=-1, alpha=-1 / count)
         value_gradients = multiply(gradients, folded, plus_product=(values, pull), bias=offset)
-        residual_gradients = gradients if context.has_residual else None
+        residual_gradients = gradients if ctx.has_residual else None
         return value_gradients, residual_gradients, weight_gradients, None, norm_gradients, sums
 
 

@@ -79,6 +79,6 @@ lamb_step = Operator(
     _lamb_step,
     "trainmark.kernels.fused.lamb:lamb_step",
     requirements.triton,
-    comparably=_changes,
+    call_in_check=_changes,
     tolerance=1e-3,
 )

@@ -4,19 +4,19 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple
 
-from trainmark.kernels.evidence import ANY_SHAPE, Evidence, Times
-from trainmark.kernels.operator import Operator, Target, dispatching
+from trainmark.kernels.evidence import ANY_SHAPE, KernelCheck, KernelTimes
+from trainmark.kernels.operator import Operator, KernelContext, dispatching
 from trainmark.plan.frozen import KernelMode
 
 #: The tuned code in use, by name, with the shapes that it is used for. None listed means all.
-Selection = Mapping[str, tuple[str, ...]]
+KernelSelection = Mapping[str, tuple[str, ...]]
 RESUMED = "as before the run was resumed"
 # Below this, noise would decide.
 _LEAST_GAIN = 1.05
 _BETWEEN_SHAPES = "; "
 
 
-class Choice(NamedTuple):
+class KernelChoice(NamedTuple):
     name: str
     chosen: Literal["tuned", "plain"]
     why: str
@@ -30,7 +30,7 @@ class Choice(NamedTuple):
         return {"name": self.name, "chosen": self.chosen, "why": self.why, **shapes}
 
 
-def stored_selection(described: Iterable[Mapping[str, str]]) -> Selection:
+def stored_selection(described: Iterable[Mapping[str, str]]) -> KernelSelection:
     """Read the `kernels` of a run's files."""
     return {
         entry["name"]: tuple(filter(None, entry.get("shapes", "").split(_BETWEEN_SHAPES)))
@@ -39,79 +39,84 @@ def stored_selection(described: Iterable[Mapping[str, str]]) -> Selection:
     }
 
 
-def objection(name: str, evidence: Evidence) -> Choice | None:
+def rejection(name: str, check: KernelCheck) -> KernelChoice | None:
     """The choice against tuned code that was not tried, failed, or gave wrong values."""
-    if evidence.error > 1:
-        why = f"its error was {evidence.error:.3g} times the allowed one"
-        return Choice(name, "plain", why, is_fault=True)
-    if evidence.obstacle:
-        return Choice(name, "plain", evidence.obstacle)
-    if evidence.failure:
-        return Choice(name, "plain", f"it failed with {evidence.failure}", is_fault=True)
+    if check.error > 1:
+        why = f"its error was {check.error:.3g} times the allowed one"
+        return KernelChoice(name, "plain", why, is_fault=True)
+    if check.skip_reason:
+        return KernelChoice(name, "plain", check.skip_reason)
+    if check.failure:
+        return KernelChoice(name, "plain", f"it failed with {check.failure}", is_fault=True)
     return None
 
 
-def decide(name: str, evidence: Evidence, earlier: Selection | None = None) -> Choice:
+def decide(name: str, check: KernelCheck, earlier: KernelSelection | None = None) -> KernelChoice:
     """Take a right form where it is faster. A resumed run keeps its `earlier` choice instead."""
-    if refusal := objection(name, evidence):
+    if refusal := rejection(name, check):
         return refusal
     if earlier is not None:
         chosen: Literal["tuned", "plain"] = "tuned" if name in earlier else "plain"
-        return Choice(name, chosen, RESUMED, shapes=earlier.get(name, ()))
+        return KernelChoice(name, chosen, RESUMED, shapes=earlier.get(name, ()))
     faster = {
         shape: times
-        for shape, times in evidence.times.items()
-        if times.tuned_s * _LEAST_GAIN < times.plain_s
+        for shape, times in check.times.items()
+        if times.fused_s * _LEAST_GAIN < times.eager_s
     }
     if not faster:
-        return Choice(name, "plain", f"right but not clearly faster: {in_words(evidence.total)}")
-    gain = in_words(Evidence(times=faster).total)
+        return KernelChoice(name, "plain", f"right but not clearly faster: {in_words(check.total)}")
+    gain = in_words(KernelCheck(times=faster).total)
     if ANY_SHAPE in faster:
-        return Choice(name, "tuned", f"right and faster: {gain}")
-    why = f"right, and faster at {len(faster)} of {len(evidence.times)} shapes: {gain}"
-    return Choice(name, "tuned", why, shapes=tuple(faster))
+        return KernelChoice(name, "tuned", f"right and faster: {gain}")
+    why = f"right, and faster at {len(faster)} of {len(check.times)} shapes: {gain}"
+    return KernelChoice(name, "tuned", why, shapes=tuple(faster))
 
 
-def decide_all(found: Mapping[str, Evidence], earlier: Selection | None = None) -> list[Choice]:
+def decide_all(
+    found: Mapping[str, KernelCheck], earlier: KernelSelection | None = None
+) -> list[KernelChoice]:
     """Decide on each operator. Of rivals that beat their plain form, only the fastest is taken."""
-    choices = {name: decide(name, evidence, earlier) for name, evidence in found.items()}
+    choices = {name: decide(name, check, earlier) for name, check in found.items()}
     tuned = [name for name, choice in choices.items() if choice.chosen == "tuned"]
     fastest: dict[str, str] = {}
-    for name in sorted(tuned, key=lambda name: found[name].total.tuned_s):
-        winner = fastest.setdefault(found[name].rivalry or name, name)
+    for name in sorted(tuned, key=lambda name: found[name].total.fused_s):
+        winner = fastest.setdefault(found[name].alternative_to or name, name)
         if winner != name:
-            times = Times(found[winner].total.tuned_s, found[name].total.tuned_s)
+            times = KernelTimes(found[winner].total.fused_s, found[name].total.fused_s)
             why = f"right but slower than {winner}: {in_words(times)}"
-            choices[name] = Choice(name, "plain", why)
+            choices[name] = KernelChoice(name, "plain", why)
     return list(choices.values())
 
 
-def in_words(times: Times) -> str:
-    return f"{times.tuned_s * 1000:,.1f} ms a step against {times.plain_s * 1000:,.1f} ms"
+def in_words(times: KernelTimes) -> str:
+    return f"{times.fused_s * 1000:,.1f} ms a step against {times.eager_s * 1000:,.1f} ms"
 
 
 def run_selected(
-    target: Target, selection: Selection, called: Operator[Any], arguments: tuple[Any, ...]
+    context: KernelContext,
+    selection: KernelSelection,
+    called: Operator[Any],
+    arguments: tuple[Any, ...],
 ) -> Any:
-    for operator in (called, *called.rivals):
+    for operator in (called, *called.alternatives):
         shapes = selection.get(operator.name)
         if shapes is not None and (not shapes or operator.shape_of(*arguments) in shapes):
-            return operator.tuned(target, *arguments)
-    return called.plain(*arguments)
+            return operator.fused(context, *arguments)
+    return called.eager(*arguments)
 
 
-class Kernels:
+class KernelDispatcher:
     """A run's choices, and what they rest on."""
 
-    def __init__(self, target: Target, mode: KernelMode) -> None:
-        self.target, self.mode = target, mode
-        self.choices: dict[str, Choice] = {}
+    def __init__(self, context: KernelContext, mode: KernelMode) -> None:
+        self.context, self.mode = context, mode
+        self.choices: dict[str, KernelChoice] = {}
         self.selection: dict[str, tuple[str, ...]] = {}
         #: Of each operator alone, and of each implementation of the whole step.
-        self.operator_evidence: dict[str, Evidence] = {}
-        self.step_evidence: dict[str, Evidence] = {}
+        self.operator_checks: dict[str, KernelCheck] = {}
+        self.step_checks: dict[str, KernelCheck] = {}
 
-    def record(self, choice: Choice) -> None:
+    def record(self, choice: KernelChoice) -> None:
         self.choices[choice.name] = choice
         self.selection.pop(choice.name, None)
         if choice.chosen == "tuned":
@@ -124,26 +129,26 @@ class Kernels:
     def describe(self) -> list[dict[str, str]]:
         return [choice.describe() for choice in self.choices.values()]
 
-    def describe_evidence(self) -> dict[str, list[dict[str, Any]]]:
+    def describe_checks(self) -> dict[str, list[dict[str, Any]]]:
         """The errors and times that the check measured."""
         operators = [
-            {"name": name, **evidence.describe(), "times": evidence.describe_times()}
-            for name, evidence in self.operator_evidence.items()
+            {"name": name, **check.describe(), "times": check.describe_times()}
+            for name, check in self.operator_checks.items()
         ]
         steps = [
-            {"name": name, **evidence.describe(), "step_s": evidence.total.tuned_s or None}
-            for name, evidence in self.step_evidence.items()
+            {"name": name, **check.describe(), "step_s": check.total.fused_s or None}
+            for name, check in self.step_checks.items()
         ]
         return {"operators": operators, "implementations": steps}
 
     def _dispatch(self, operator: Operator[Any], arguments: tuple[Any, ...]) -> Any:
         if operator.name not in self.choices:
             self.record(self._unchecked(operator))
-        return run_selected(self.target, self.selection, operator, arguments)
+        return run_selected(self.context, self.selection, operator, arguments)
 
-    def _unchecked(self, operator: Operator[Any]) -> Choice:
-        if obstacle := operator.obstacle(self.target):
-            return Choice(operator.name, "plain", obstacle)
+    def _unchecked(self, operator: Operator[Any]) -> KernelChoice:
+        if skip_reason := operator.why_unsupported(self.context):
+            return KernelChoice(operator.name, "plain", skip_reason)
         if self.mode == "auto":
-            return Choice(operator.name, "plain", "the check did not meet it")
-        return Choice(operator.name, self.mode, f"--kernels {self.mode}")
+            return KernelChoice(operator.name, "plain", "the check did not meet it")
+        return KernelChoice(operator.name, self.mode, f"--kernels {self.mode}")

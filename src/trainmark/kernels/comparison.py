@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from trainmark.kernels.evidence import Times
-from trainmark.kernels.operator import Operator, Target
+from trainmark.kernels.evidence import KernelTimes
+from trainmark.kernels.operator import Operator, KernelContext
 from trainmark.kernels.timing import best_seconds
 
 #: Relative to a tensor's norm. Two roundings to each format stay well inside these.
@@ -23,36 +23,38 @@ _TIMES_PLAIN_ERROR = 3
 _GRADIENT_SIZE = 1 / 16
 
 
-class Comparison(NamedTuple):
+class OperatorComparison(NamedTuple):
     #: The worst tensor's error as a share of what is allowed, so above 1 is wrong.
     error: float
-    times: Times
+    times: KernelTimes
 
 
-def compare(operator: Operator[Any], target: Target, arguments: tuple[Any, ...]) -> Comparison:
+def compare(
+    operator: Operator[Any], context: KernelContext, arguments: tuple[Any, ...]
+) -> OperatorComparison:
     """Leaves the arguments as they were."""
-    error = error_of(operator, target, arguments)
+    error = error_of(operator, context, arguments)
     copies = _copied(arguments)
-    forms = operator.plain, partial(operator.tuned, target)
-    seconds = best_seconds([_both_ways(form, copies) for form in forms], target.device)
-    return Comparison(error, Times(*seconds))
+    forms = operator.eager, partial(operator.fused, context)
+    seconds = best_seconds([_both_ways(form, copies) for form in forms], context.device)
+    return OperatorComparison(error, KernelTimes(*seconds))
 
 
-def error_of(operator: Operator[Any], target: Target, arguments: tuple[Any, ...]) -> float:
+def error_of(operator: Operator[Any], context: KernelContext, arguments: tuple[Any, ...]) -> float:
     """Of outputs, gradients and buffers, against the plain form in strict fp32."""
-    tuned_form = partial(_seeded, partial(operator.tuned, target))
-    plain_form: Callable[..., Any] | None = partial(_seeded, operator.plain)
-    if operator.plain_like:
-        plain_form = operator.plain_like(tuned_form, *arguments)
+    tuned_form = partial(_seeded, partial(operator.fused, context))
+    plain_form: Callable[..., Any] | None = partial(_seeded, operator.eager)
+    if operator.eager_with_same_dropout:
+        plain_form = operator.eager_with_same_dropout(tuned_form, *arguments)
     if plain_form is None:
         return math.inf
-    with _in_strict_fp32(target.device):
+    with _in_strict_fp32(context.device):
         exact = _outcome(operator, plain_form, _shaken(_copied(arguments, widen=True)))
     if not any(tensor.any() for tensor in exact if tensor.ndim):
         return math.inf  # a form that wrote nothing would agree
     plain = _outcome(operator, plain_form, _shaken(_copied(arguments)))
     tuned = _outcome(operator, tuned_form, _shaken(_copied(arguments)))
-    tolerance = operator.tolerance or _TOLERANCES[target.precision]
+    tolerance = operator.tolerance or _TOLERANCES[context.precision]
     return max(_error(*tensors, tolerance) for tensors in zip(exact, plain, tuned, strict=True))
 
 
@@ -98,7 +100,7 @@ def _error(
 def _outcome(
     operator: Operator[Any], form: Callable[..., Any], arguments: tuple[Any, ...]
 ) -> list[torch.Tensor]:
-    outputs = _tensors_in(operator.comparably(form, *arguments))
+    outputs = _tensors_in(operator.call_in_check(form, *arguments))
     gradients = _backward(outputs, _made_up_gradients(outputs), arguments)
     buffers = [buffer for module in _modules_in(arguments) for buffer in module.buffers()]
     return [tensor.detach() for tensor in (*outputs, *gradients, *buffers)]

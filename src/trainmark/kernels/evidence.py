@@ -16,38 +16,40 @@ OUT_OF_TIME = "the time for the check had run out"
 _TRACEBACK_LINES = 100
 
 
-class Times(NamedTuple):
+class KernelTimes(NamedTuple):
     """Summed over a step's calls."""
 
-    plain_s: float = 0
-    tuned_s: float = 0
+    eager_s: float = 0
+    fused_s: float = 0
 
 
 @dataclass
-class Evidence:
+class KernelCheck:
     #: Why it was not tried.
-    obstacle: str = ""
+    skip_reason: str = ""
     #: What it raised.
     failure: str = ""
     traceback: str = ""
     #: As a share of what is allowed, so above 1 is wrong.
     error: float = 0
     #: By shape.
-    times: dict[str, Times] = field(default_factory=dict)
+    times: dict[str, KernelTimes] = field(default_factory=dict)
     #: Names the operators that compute the same thing, of which only one can be used.
-    rivalry: str = ""
+    alternative_to: str = ""
 
     @property
     def is_right(self) -> bool:
-        return not (self.obstacle or self.failure or self.error > 1)
+        return not (self.skip_reason or self.failure or self.error > 1)
 
     @property
-    def total(self) -> Times:
-        return Times(*map(sum, zip(*self.times.values(), strict=True)))
+    def total(self) -> KernelTimes:
+        return KernelTimes(*map(sum, zip(*self.times.values(), strict=True)))
 
-    def add_times(self, shape: str, more: Times) -> None:
-        before = self.times.get(shape, Times())
-        self.times[shape] = Times(before.plain_s + more.plain_s, before.tuned_s + more.tuned_s)
+    def add_times(self, shape: str, more: KernelTimes) -> None:
+        before = self.times.get(shape, KernelTimes())
+        self.times[shape] = KernelTimes(
+            before.eager_s + more.eager_s, before.fused_s + more.fused_s
+        )
 
     def note_failure(self, name: str, error: Exception, device: torch.device) -> None:
         """Keep what the code `name` raised, or end the run if that has disabled the GPU.
@@ -70,27 +72,30 @@ class Evidence:
     def describe(self) -> dict[str, Any]:
         if self.error > 1:
             return {"verdict": "wrong", "error": self.error}
-        if self.obstacle:
-            return {"verdict": "not tried", "why": self.obstacle}
+        if self.skip_reason:
+            return {"verdict": "not tried", "why": self.skip_reason}
         if self.failure:
             return {"verdict": "failed", "why": self.failure, "traceback": self.traceback}
         return {"verdict": "right", "error": self.error}
 
     def describe_times(self) -> list[dict[str, Any]]:
-        return [{"shape": shape, **times._asdict()} for shape, times in self.times.items()]
+        return [
+            {"shape": shape, "plain_s": times.eager_s, "tuned_s": times.fused_s}
+            for shape, times in self.times.items()
+        ]
 
 
-def worst_of(by_rank: Sequence[Evidence]) -> Evidence:
+def worst_of(by_rank: Sequence[KernelCheck]) -> KernelCheck:
     """Join the ranks' evidence: any rank's objection stands, and the slowest rank's times count."""
-    times: dict[str, Times] = {}
-    for evidence in by_rank:
-        for shape, found in evidence.times.items():
-            times[shape] = Times(*map(max, times.get(shape, found), found))
-    return Evidence(
-        obstacle=next(filter(None, (evidence.obstacle for evidence in by_rank)), ""),
-        failure=next(filter(None, (evidence.failure for evidence in by_rank)), ""),
-        traceback=next(filter(None, (evidence.traceback for evidence in by_rank)), ""),
-        error=max(evidence.error for evidence in by_rank),
+    times: dict[str, KernelTimes] = {}
+    for check in by_rank:
+        for shape, found in check.times.items():
+            times[shape] = KernelTimes(*map(max, times.get(shape, found), found))
+    return KernelCheck(
+        skip_reason=next(filter(None, (check.skip_reason for check in by_rank)), ""),
+        failure=next(filter(None, (check.failure for check in by_rank)), ""),
+        traceback=next(filter(None, (check.traceback for check in by_rank)), ""),
+        error=max(check.error for check in by_rank),
         times=times,
-        rivalry=by_rank[0].rivalry,
+        alternative_to=by_rank[0].alternative_to,
     )

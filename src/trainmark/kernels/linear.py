@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from trainmark.kernels import requirements
-from trainmark.kernels.operator import Operator, Target
+from trainmark.kernels.operator import Operator, KernelContext
 
 # Smaller products are too short to time reliably, and too cheap to matter.
 _LEAST_WEIGHTS = 512 * 512
@@ -24,18 +24,18 @@ class _OnednnLinear(torch.autograd.Function):
     """oneDNN's own backward pass is slow when the count of rows keeps changing."""
 
     @staticmethod
-    def forward(context: Any, values: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        context.save_for_backward(values, weight)
+    def forward(ctx: Any, values: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(values, weight)
         return _onednn_product(values, weight)
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        values, weight = context.saved_tensors
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        values, weight = ctx.saved_tensors
         return _onednn_product(gradient, weight.T), _onednn_product(gradient.T, values.T)
 
 
 def through_onednn(
-    target: Target, values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    context: KernelContext, values: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
     product: torch.Tensor = _OnednnLinear.apply(values, weight)
     return product if bias is None else product + bias
@@ -75,13 +75,13 @@ def _fp8_product(
 
 class _Fp8Linear(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, values: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        context.save_for_backward(values, weight)
+    def forward(ctx: Any, values: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(values, weight)
         return _fp8_product(values, weight, torch.float8_e4m3fn, values.dtype)
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        values, weight = context.saved_tensors
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        values, weight = ctx.saved_tensors
         return (
             _fp8_product(gradient, weight.T, torch.float8_e5m2, values.dtype),
             _fp8_product(gradient.T, values.T, torch.float8_e5m2, weight.dtype),

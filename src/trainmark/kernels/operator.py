@@ -22,7 +22,7 @@ _dispatch: ContextVar[Dispatch | None] = ContextVar("dispatch", default=None)
 
 
 @dataclass(frozen=True)
-class Target:
+class KernelContext:
     """What a tuned form runs on."""
 
     device: torch.device
@@ -30,7 +30,7 @@ class Target:
     #: Of activations.
     dtype: torch.dtype
     #: What an operator keeps about a module from step to step. Checkpoints leave it out.
-    memory: WeakKeyDictionary[nn.Module, Any] = field(default_factory=WeakKeyDictionary)
+    module_state: WeakKeyDictionary[nn.Module, Any] = field(default_factory=WeakKeyDictionary)
 
 
 def _call(form: Callable[..., Any], *arguments: Any) -> Any:
@@ -42,36 +42,36 @@ class Operator(Generic[Output]):
     """Called like its plain form, which is what runs outside `dispatching`."""
 
     name: str
-    plain: Callable[..., Output]
-    #: `module:function`, imported only when needed. It takes a `Target` first, without autocast.
-    tuned_path: str
+    eager: Callable[..., Output]
+    #: `module:function`, imported only when needed. It takes a `KernelContext` first, without autocast.
+    fused_path: str
     #: Why the tuned form cannot run on a target; empty if it can.
-    obstacle: Callable[[Target], str]
+    why_unsupported: Callable[[KernelContext], str]
     #: Calls a form so that the two must agree, such as on one mask. May change its arguments.
-    comparably: Callable[..., Any] = _call
+    call_in_check: Callable[..., Any] = _call
     #: The relative error allowed besides the plain form's own, if not the precision's usual one.
     tolerance: float | None = None
     #: Names the shape of a call, for an operator that is chosen for each shape apart.
     shape_of: Callable[..., str] = lambda *arguments: ANY_SHAPE
     #: For a tuned form that draws its own dropout. Given that form and a call's arguments, it
     #: returns a plain form that drops the same values, or None if the draws cannot be right.
-    plain_like: Callable[..., Callable[..., Output] | None] | None = None
+    eager_with_same_dropout: Callable[..., Callable[..., Output] | None] | None = None
     #: Other tuned forms of the same plain one.
-    rivals: tuple["Operator[Output]", ...] = ()
+    alternatives: tuple["Operator[Output]", ...] = ()
 
     def __call__(self, *arguments: Any) -> Output:
         if torch.compiler.is_compiling() or (dispatch := _dispatch.get()) is None:
-            return self.plain(*arguments)
+            return self.eager(*arguments)
         output: Output = dispatch(self, arguments)
         return output
 
-    def tuned(self, target: Target, *arguments: Any) -> Output:
-        with torch.autocast(target.device.type, enabled=False):
-            return self._tuned(target, *arguments)
+    def fused(self, context: KernelContext, *arguments: Any) -> Output:
+        with torch.autocast(context.device.type, enabled=False):
+            return self._fused(context, *arguments)
 
     @cached_property
-    def _tuned(self) -> Callable[..., Output]:
-        function: Callable[..., Output] = pkgutil.resolve_name(self.tuned_path)
+    def _fused(self) -> Callable[..., Output]:
+        function: Callable[..., Output] = pkgutil.resolve_name(self.fused_path)
         return function
 
 

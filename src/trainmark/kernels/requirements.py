@@ -3,41 +3,41 @@
 import torch
 
 from trainmark.hardware import toolchain
-from trainmark.kernels.operator import Target
+from trainmark.kernels.operator import KernelContext
 
 
-def triton(target: Target) -> str:
-    if not toolchain.runs_triton(target.device):
+def triton(context: KernelContext) -> str:
+    if not toolchain.runs_triton(context.device):
         return "it needs an NVIDIA GPU of compute capability 8.0"
     return toolchain.missing()
 
 
-def triton_in_16_bits(target: Target) -> str:
-    return triton(target) or ("" if target.dtype.itemsize == 2 else "it needs 16-bit precision")
+def triton_in_16_bits(context: KernelContext) -> str:
+    return triton(context) or ("" if context.dtype.itemsize == 2 else "it needs 16-bit precision")
 
 
-def compiler(target: Target) -> str:
+def compiler(context: KernelContext) -> str:
     """`torch.compile` also has code for AMD's GPUs."""
-    is_amd = target.device.type == "cuda" and torch.version.hip
-    return toolchain.missing() if is_amd else triton(target)
+    is_amd = context.device.type == "cuda" and torch.version.hip
+    return toolchain.missing() if is_amd else triton(context)
 
 
-def cudnn_attention(target: Target) -> str:
-    if not (toolchain.runs_triton(target.device) and target.dtype.itemsize == 2):
+def cudnn_attention(context: KernelContext) -> str:
+    if not (toolchain.runs_triton(context.device) and context.dtype.itemsize == 2):
         return "it needs 16 bits and an NVIDIA GPU of compute capability 8.0"
     return "" if torch.backends.cuda.cudnn_sdp_enabled() else "it is switched off in torch"
 
 
-def packed_cudnn_attention(target: Target) -> str:
+def packed_cudnn_attention(context: KernelContext) -> str:
     """Only where torch's own `varlen_attn` trusts cuDNN with sequences that lie end to end."""
-    if lack := cudnn_attention(target):
+    if lack := cudnn_attention(context):
         return lack
-    generation, _ = torch.cuda.get_device_capability(target.device)
+    generation, _ = torch.cuda.get_device_capability(context.device)
     is_recent = torch.__version__ >= "2.14" and (torch.backends.cudnn.version() or 0) >= 91800
     is_met = is_recent and generation in (9, 10)
     return "" if is_met else "it needs torch 2.14, cuDNN 9.18 and compute capability 9 or 10"
 
 
-def cpu_in_fp32(target: Target) -> str:
-    is_met = target.device.type == "cpu" and target.precision == "fp32"
+def cpu_in_fp32(context: KernelContext) -> str:
+    is_met = context.device.type == "cpu" and context.precision == "fp32"
     return "" if is_met else "it is for fp32 on a CPU"

@@ -8,45 +8,47 @@ from typing import Any
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
-from trainmark.kernels.comparison import Comparison, compare, signature
-from trainmark.kernels.evidence import OUT_OF_TIME, Evidence
-from trainmark.kernels.operator import Operator, Target, dispatching
+from trainmark.kernels.comparison import OperatorComparison, compare, signature
+from trainmark.kernels.evidence import OUT_OF_TIME, KernelCheck
+from trainmark.kernels.operator import Operator, KernelContext, dispatching
 
 
 def survey(
-    work: Callable[[], object], target: Target, deadline: float = math.inf
-) -> dict[str, Evidence]:
+    work: Callable[[], object], context: KernelContext, deadline: float = math.inf
+) -> dict[str, KernelCheck]:
     """Run `work` in plain forms, and return what was found about each operator that it calls.
 
     It may not go backward, as nothing is kept for that. No comparison starts after `deadline`,
     a reading of `time.monotonic`.
     """
-    found: dict[str, Evidence] = {}
-    compared: dict[tuple[Any, ...], Comparison] = {}
+    found: dict[str, KernelCheck] = {}
+    compared: dict[tuple[Any, ...], OperatorComparison] = {}
 
     def examine(operator: Operator[Any], arguments: tuple[Any, ...]) -> None:
-        key, evidence = (operator.name, signature(arguments)), found[operator.name]
+        key, check = (operator.name, signature(arguments)), found[operator.name]
         if key not in compared:
             if time.monotonic() > deadline:
-                evidence.obstacle = OUT_OF_TIME
+                check.skip_reason = OUT_OF_TIME
                 return
             with dispatching(None), saved_tensors_hooks(torch.Tensor.detach, lambda kept: kept):
-                compared[key] = compare(operator, target, arguments)
-        evidence.error = max(evidence.error, compared[key].error)
-        evidence.add_times(operator.shape_of(*arguments), compared[key].times)
+                compared[key] = compare(operator, context, arguments)
+        check.error = max(check.error, compared[key].error)
+        check.add_times(operator.shape_of(*arguments), compared[key].times)
 
     def dispatch(called: Operator[Any], arguments: tuple[Any, ...]) -> Any:
-        for operator in (called, *called.rivals):
+        for operator in (called, *called.alternatives):
             if operator.name not in found:
-                rivalry = called.name if called.rivals else ""
-                found[operator.name] = Evidence(operator.obstacle(target), rivalry=rivalry)
-            evidence = found[operator.name]
-            if not (evidence.obstacle or evidence.failure):
+                alternative_to = called.name if called.alternatives else ""
+                found[operator.name] = KernelCheck(
+                    operator.why_unsupported(context), alternative_to=alternative_to
+                )
+            check = found[operator.name]
+            if not (check.skip_reason or check.failure):
                 try:
                     examine(operator, arguments)
                 except Exception as error:
-                    evidence.note_failure(operator.name, error, target.device)
-        return called.plain(*arguments)
+                    check.note_failure(operator.name, error, context.device)
+        return called.eager(*arguments)
 
     # Dropping the activations leaves the device's memory to the comparisons.
     with dispatching(dispatch), saved_tensors_hooks(lambda tensor: None, lambda kept: kept):

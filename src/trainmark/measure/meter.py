@@ -19,7 +19,7 @@ from trainmark.train.observers.events import Observer, Stepped
 from trainmark.train.state import RunState
 from trainmark.train.synthetic import MadeUpData
 from trainmark.train.trainer import COUNTED_BATCH, Trainer
-from trainmark.train.tuning.tuner import Search
+from trainmark.train.tuning.tuner import TuningOptions
 from trainmark.train.workload import make_workload
 
 
@@ -32,7 +32,7 @@ class _FirstLoss(Observer):
 
 class Meter:
     def __init__(
-        self, plan: Plan, ranks: Ranks, stop: StopRequest, search: Search | None = None
+        self, plan: Plan, ranks: Ranks, stop: StopRequest, search: TuningOptions | None = None
     ) -> None:
         set_precision(plan.precision)
         self._plan, self._ranks, self._stop = plan, ranks, stop

@@ -20,7 +20,7 @@ from trainmark.files import write_json
 from trainmark.hardware import toolchain
 from trainmark.hardware.health import GpuHealth
 from trainmark.hardware.system import describe_device, describe_node, versions
-from trainmark.kernels.choice import Kernels
+from trainmark.kernels.choice import KernelDispatcher
 from trainmark.kernels.evidence import OUT_OF_TIME
 from trainmark.launch.ranks import Ranks
 from trainmark.launch.signals import StopRequest
@@ -30,7 +30,7 @@ from trainmark.measure.sweep import Pace
 from trainmark.measure.throughput import measure_throughput
 from trainmark.plan.plan import Plan
 from trainmark.train.tensor_shards import keeping_weights
-from trainmark.train.tuning.tuner import BUDGET_S, Search
+from trainmark.train.tuning.tuner import BUDGET_S, TuningOptions
 from trainmark.train.tuning.whole_step import Implementation, WholeStep
 
 #: These name the machine or its owner, so they stay out of a file that is meant to be sent.
@@ -96,7 +96,7 @@ def measure_variant(plan: Plan, ranks: Ranks, out: Path, deadline: float) -> Non
     """Write the row again after each part, so that a crash or a time-out keeps the earlier ones."""
     started = time.monotonic()
     budget_s = min(BUDGET_S, (deadline - started) * _SHARE_FOR_THE_RACE)
-    search = Search(None, budget_s, lambda kernels: write_json(out, _verdicts(kernels)))
+    search = TuningOptions(None, budget_s, lambda kernels: write_json(out, _verdicts(kernels)))
     meter = Meter(plan, ranks, StopRequest(), search)
     if plan.compile:
         _compare_with_eager(meter)
@@ -120,9 +120,9 @@ def measure_variant(plan: Plan, ranks: Ranks, out: Path, deadline: float) -> Non
     write_json(out, entry | {"costliest_kernels": _costliest_kernels(meter)})
 
 
-def _verdicts(kernels: Kernels) -> dict[str, Any]:
+def _verdicts(kernels: KernelDispatcher) -> dict[str, Any]:
     """Code that this GPU could run, but for the time or a compiler, is `unchecked`."""
-    evidence = kernels.describe_evidence()
+    evidence = kernels.describe_checks()
     found = [*evidence["operators"], *evidence["implementations"]]
     wrong = [item["name"] for item in found if item["verdict"] == "wrong"]
     hindrances = OUT_OF_TIME, toolchain.missing()
@@ -134,14 +134,14 @@ def _verdicts(kernels: Kernels) -> dict[str, Any]:
 def _compare_with_eager(meter: Meter) -> None:
     trainer = meter.trainer
     put_weights_back = keeping_weights(trainer.model)
-    step = WholeStep(meter.workload, trainer.model, trainer.kernels.target)
+    step = WholeStep(meter.workload, trainer.model, trainer.kernels.context)
     implementation = Implementation(trainer.model, {})
     with torch.compiler.set_stance("force_eager"):
         eager = step.examine("eager step", lambda: implementation)
-    trainer.kernels.step_evidence["eager"] = eager
+    trainer.kernels.step_checks["eager"] = eager
     if eager.is_right:
         compiled = step.examine("compiled step", lambda: implementation)
-        trainer.kernels.step_evidence["compiled"] = compiled
+        trainer.kernels.step_checks["compiled"] = compiled
     put_weights_back()
 
 

@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from trainmark.hardware.device import COMPUTE_TYPES, autocast, synchronize
-from trainmark.kernels.choice import Choice, Kernels
-from trainmark.kernels.operator import Target
+from trainmark.kernels.choice import KernelChoice, KernelDispatcher
+from trainmark.kernels.operator import KernelContext
 from trainmark.plan.layout import Site
 from trainmark.plan.options import SEED_LIMIT
 from trainmark.plan.recipe import Footprint
@@ -21,7 +21,7 @@ from trainmark.plan.sharded_recipe import ShardedRecipe
 from trainmark.train.parallelism import choose_parallelism
 from trainmark.train.tensor_shards import keeping_weights
 from trainmark.train.tuning.race import COMPILE
-from trainmark.train.tuning.tuner import Search, Tuner
+from trainmark.train.tuning.tuner import TuningOptions, Tuner
 from trainmark.train.workload import Evaluation, Workload
 
 # DDP lays out its buckets after one step, and compilation and cuDNN settle by the third.
@@ -33,7 +33,7 @@ _SEED_SPACING = 0x9E3779B1
 
 
 class Trainer:
-    def __init__(self, workload: Workload[Any, Any], search: Search | None = None) -> None:
+    def __init__(self, workload: Workload[Any, Any], search: TuningOptions | None = None) -> None:
         self.workload = workload
         self._plan, self._ranks, self._device = workload.plan, workload.ranks, workload.device
         torch.manual_seed(workload.seed)
@@ -42,10 +42,10 @@ class Trainer:
         if self._has_half_weights:
             self.model.half()
         precision = self._plan.precision
-        target = Target(self._device, precision, COMPUTE_TYPES[precision])
-        self.kernels = Kernels(target, self._plan.kernels)
+        target = KernelContext(self._device, precision, COMPUTE_TYPES[precision])
+        self.kernels = KernelDispatcher(target, self._plan.kernels)
         self.parallelism = choose_parallelism(self._plan, self._ranks)
-        tuned = self._tuned(search or Search())
+        tuned = self._tuned(search or TuningOptions())
         self.optimizer = self._new_optimizer()
         self.scaler = self._new_scaler()
         self._trained = self.parallelism.wrap(tuned)
@@ -105,7 +105,7 @@ class Trainer:
         put_weights_back()
         warm = self.parallelism.give_state(self.model, self.optimizer)
         self._optimizer_bytes = _bytes_in([warm.optimizer, warm.optimizer_shard])
-        self.kernels.target.memory.clear()
+        self.kernels.context.module_state.clear()
         self.optimizer = self._new_optimizer()
         self.scaler = self._new_scaler()
         self._is_warm = True
@@ -159,12 +159,12 @@ class Trainer:
         total = self._ranks.sum([counter.get_total_flops()])[0]
         return total / (len(chosen) * batch_size * self._ranks.world_size)
 
-    def _tuned(self, search: Search) -> nn.Module:
+    def _tuned(self, search: TuningOptions) -> nn.Module:
         if self._plan.compile:
             # Code that was compiled for other shapes would make these dynamic.
             torch.compiler.reset()
             self.workload.compile(self.model)
-            self.kernels.record(Choice(COMPILE, "tuned", "it was asked for"))
+            self.kernels.record(KernelChoice(COMPILE, "tuned", "it was asked for"))
         if self.kernels.mode == "plain" or not self.workload._tunable.operators:
             return self.model
         return Tuner(self.workload, self.model, self.kernels, search).tune()

@@ -13,7 +13,7 @@ from trainmark.files import read_json, write_json
 from trainmark.hardware.device import peak_flops_of
 from trainmark.hardware.page_cache import clear_caches
 from trainmark.hardware.system import describe_system
-from trainmark.kernels.choice import Selection, stored_selection
+from trainmark.kernels.choice import KernelSelection, stored_selection
 from trainmark.launch.failures import Failure
 from trainmark.launch.ranks import JoinedRanks
 from trainmark.launch.signals import StopRequest
@@ -40,7 +40,7 @@ from trainmark.train.state import RunState
 from trainmark.train.summary import describe_rank, summarise
 from trainmark.train.synthetic import MadeUpData
 from trainmark.train.trainer import COUNTED_BATCH, Trainer
-from trainmark.train.tuning.tuner import Search
+from trainmark.train.tuning.tuner import TuningOptions
 from trainmark.train.workload import DataSummary, Workload, make_workload
 
 _MOST_SET_UP_MINUTES = 30
@@ -118,7 +118,7 @@ class Trial:
         for note in plan.notes:
             self._note(note)
         workload = self._make_workload()
-        self._trainer = trainer = Trainer(workload, Search(self._earlier_kernels()))
+        self._trainer = trainer = Trainer(workload, TuningOptions(self._earlier_kernels()))
         if peak := peak_flops_of(ranks.device, plan.precision):
             # Small batches, since the run's own may fit only in tuned forms.
             size = min(plan.batch_size, COUNTED_BATCH)
@@ -132,7 +132,7 @@ class Trial:
         self._restore(trainer, checkpoints)
         self._system = describe_system(plan, ranks) | {
             "kernels": trainer.kernels.describe(),
-            "kernel_check": trainer.kernels.describe_evidence(),
+            "kernel_check": trainer.kernels.describe_checks(),
         }
         caches_cleared = plan.options.clear_caches and self._clear_caches()
 
@@ -209,7 +209,7 @@ class Trial:
         if self._plan.recipe.engine.epoch_checkpoints and is_end_of_epoch:
             self._loop.save(required=True, name=f"epoch_{epoch}.pt")
 
-    def _earlier_kernels(self) -> Selection | None:
+    def _earlier_kernels(self) -> KernelSelection | None:
         if not self._is_resumed:
             return None
         path = self._folder.system

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from trainmark.kernels.fused.tiles import Pointer, Value, blocks, upload
-from trainmark.kernels.operator import Target
+from trainmark.kernels.operator import KernelContext
 
 _CHUNK, _BLOCK = 1 << 15, 2048
 _COLUMNS = tl.constexpr(6)
@@ -82,7 +82,7 @@ def _update(
 
 
 def lamb_step(
-    target: Target,
+    context: KernelContext,
     tensors: list[list[torch.Tensor]],
     found_inf: torch.Tensor | None,
     settings: tuple[float, ...],
@@ -95,7 +95,7 @@ def lamb_step(
     rows = [
         [*(own.data_ptr() for own in row), row[0].numel()] for row in zip(*tensors, strict=True)
     ]
-    table = upload(rows, target.device)
+    table = upload(rows, context.device)
     chunks = blocks(max(weight.numel() for weight in weights), _CHUNK)
     parts = weights[0].new_zeros(len(weights), 2, chunks)
     # Gradients are left out: under DistributedDataParallel they lie anywhere in its buckets.

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from trainmark.kernels.choice import Choice, Selection, in_words, objection
-from trainmark.kernels.evidence import OUT_OF_TIME, Evidence, Times, worst_of
+from trainmark.kernels.choice import KernelChoice, KernelSelection, in_words, rejection
+from trainmark.kernels.evidence import OUT_OF_TIME, KernelCheck, KernelTimes, worst_of
 from trainmark.kernels.timing import best_seconds
 from trainmark.train.tuning.whole_step import Implementation, WholeStep
 from trainmark.train.workload import Workload
@@ -22,30 +22,32 @@ COMPILE, CUDA_GRAPHS = "compile", "cuda_graphs"
 _LEAST_GAIN = 1.02
 
 
-class Contender(NamedTuple):
+class Candidate(NamedTuple):
     name: str
     #: Operators, and perhaps `COMPILE` and `CUDA_GRAPHS`.
-    selection: Selection
+    selection: KernelSelection
 
     def with_graphs(self) -> "Contender":
-        return Contender(f"{self.name} in CUDA graphs", {**self.selection, CUDA_GRAPHS: ()})
+        return Candidate(f"{self.name} in CUDA graphs", {**self.selection, CUDA_GRAPHS: ()})
 
 
-class Lap(NamedTuple):
-    contender: Contender
-    evidence: Evidence
+class RaceEntry(NamedTuple):
+    candidate: Candidate
+    check: KernelCheck
     #: The time of an all-reduce that the backward pass cannot hide.
     exposed_s: float = 0
 
     @property
     def step_s(self) -> float:
-        return self.evidence.total.tuned_s + self.exposed_s
+        return self.check.total.fused_s + self.exposed_s
 
 
-EAGER = Contender("eager", {})
+EAGER = Candidate("eager", {})
 
 
-def contenders(faster: Selection, right: Selection, parts: tuple[str, ...]) -> Iterator[Contender]:
+def candidates(
+    faster: KernelSelection, right: KernelSelection, parts: tuple[str, ...]
+) -> Iterator[Candidate]:
     """List what is worth trying, the quickest to build first.
 
     `faster` are the operators that won when timed alone, and `right` all that may be used. One
@@ -54,16 +56,16 @@ def contenders(faster: Selection, right: Selection, parts: tuple[str, ...]) -> I
     """
     yield EAGER
     if faster:
-        yield Contender("fused", faster)
+        yield Candidate("fused", faster)
     if right != faster:
-        yield Contender("fused wherever it is right", right)
+        yield Candidate("fused wherever it is right", right)
     if parts:
         outside = {name: shapes for name, shapes in faster.items() if name not in parts}
-        yield Contender("compiled", {**outside, COMPILE: ()})
+        yield Candidate("compiled", {**outside, COMPILE: ()})
         for part in parts:
             if part in right and len(parts) > 1:
                 selection = {**outside, part: right[part], COMPILE: ()}
-                yield Contender(f"compiled around the fused {part}", selection)
+                yield Candidate(f"compiled around the fused {part}", selection)
 
 
 class Race:
@@ -75,15 +77,15 @@ class Race:
         model: nn.Module,
         step: WholeStep,
         deadline: float,
-        on_lap: Callable[[Lap], None],
+        on_entry: Callable[[RaceEntry], None],
     ) -> None:
         """Nothing is compiled or captured after `deadline`, a reading of `time.monotonic`."""
         self._workload, self._model, self._step = workload, model, step
         self._ranks, self._deadline = workload.ranks, deadline
-        self._on_lap = on_lap
-        self.laps: list[Lap] = []
+        self._on_entry = on_entry
+        self.entries: list[RaceEntry] = []
 
-    def build(self, selection: Selection, deadline: float = math.inf) -> Implementation:
+    def build(self, selection: KernelSelection, deadline: float = math.inf) -> Implementation:
         module = self._model
         if COMPILE in selection:
             # A shallow copy shares the weights, and leaves the model itself as it was.
@@ -96,64 +98,68 @@ class Race:
             self._step.meet_every_shape(implementation, deadline)
         return self._step.graphed(implementation) if CUDA_GRAPHS in selection else implementation
 
-    def enter(self, contender: Contender) -> Lap:
-        evidence = self.examine(contender, partial(self.build, contender.selection, self._deadline))
-        return self._record(Lap(contender, evidence, self._exposed_s(contender.selection)))
+    def enter(self, candidate: Candidate) -> RaceEntry:
+        check = self.examine(candidate, partial(self.build, candidate.selection, self._deadline))
+        return self._record(RaceEntry(candidate, check, self._exposed_s(candidate.selection)))
 
-    def enter_with_graphs(self, lap: Lap) -> None:
+    def enter_with_graphs(self, entry: RaceEntry) -> None:
         """Graphs cost memory, so they are tried only where the GPU has to wait for the host."""
-        contender = lap.contender.with_graphs()
-        is_host_bound = self._step.is_host_bound(self.build(lap.contender.selection))
+        candidate = entry.candidate.with_graphs()
+        is_host_bound = self._step.is_host_bound(self.build(entry.candidate.selection))
         if any(self._ranks.gather(is_host_bound)):
-            self.enter(contender)
+            self.enter(candidate)
         else:
-            self._record(Lap(contender, Evidence("the host keeps ahead of the GPU")))
+            self._record(RaceEntry(candidate, KernelCheck("the host keeps ahead of the GPU")))
 
-    def examine(self, contender: Contender, build: Callable[[], Implementation]) -> Evidence:
-        obstacle = ""
+    def examine(self, candidate: Candidate, build: Callable[[], Implementation]) -> KernelCheck:
+        skip_reason = ""
         # The other laps take seconds, and without them the operators' check would be wasted.
-        if {COMPILE, CUDA_GRAPHS} & contender.selection.keys():
+        if {COMPILE, CUDA_GRAPHS} & candidate.selection.keys():
             if time.monotonic() > self._deadline:
-                obstacle = OUT_OF_TIME
+                skip_reason = OUT_OF_TIME
             elif not self._step.has_reference:
-                obstacle = "no eager step ran to compare it with"
-        if obstacle := next(filter(None, self._ranks.gather(obstacle)), ""):
-            return Evidence(obstacle)
-        return worst_of(self._ranks.gather(self._step.examine(f"{contender.name} step", build)))
+                skip_reason = "no eager step ran to compare it with"
+        if skip_reason := next(filter(None, self._ranks.gather(skip_reason)), ""):
+            return KernelCheck(skip_reason)
+        return worst_of(self._ranks.gather(self._step.examine(f"{candidate.name} step", build)))
 
-    def winner(self) -> Lap | None:
+    def winner(self) -> RaceEntry | None:
         """The fastest lap that is right."""
         leader = None
-        for lap in self.laps:
-            is_ahead = leader is None or lap.step_s * _LEAST_GAIN < leader.step_s
-            if lap.evidence.is_right and is_ahead:
-                leader = lap
+        for entry in self.entries:
+            is_ahead = leader is None or entry.step_s * _LEAST_GAIN < leader.step_s
+            if entry.check.is_right and is_ahead:
+                leader = entry
         return leader
 
-    def choice_of(self, name: str, winner: Lap) -> Choice | None:
+    def choice_of(self, name: str, winner: RaceEntry) -> KernelChoice | None:
         """What the race decided about one piece of tuned code, if any lap had it."""
-        having = [lap for lap in self.laps if name in lap.contender.selection]
-        if name in winner.contender.selection:
-            why = f"the fastest right step is {winner.contender.name}"
-            if rival := self._fastest([lap for lap in self.laps if lap not in having]):
-                why += f": {in_words(Times(rival.step_s, winner.step_s))} {rival.contender.name}"
-            return Choice(name, "tuned", why, shapes=winner.contender.selection[name])
+        having = [entry for entry in self.entries if name in entry.candidate.selection]
+        if name in winner.candidate.selection:
+            why = f"the fastest right step is {winner.candidate.name}"
+            if rival := self._fastest([entry for entry in self.entries if entry not in having]):
+                why += (
+                    f": {in_words(KernelTimes(rival.step_s, winner.step_s))} {rival.candidate.name}"
+                )
+            return KernelChoice(name, "tuned", why, shapes=winner.candidate.selection[name])
         if best := self._fastest(having):
-            times = f"{in_words(Times(winner.step_s, best.step_s))} {winner.contender.name}"
-            return Choice(name, "plain", f"right but not clearly faster in the whole step: {times}")
-        refusals = filter(None, (objection(name, lap.evidence) for lap in having))
+            times = f"{in_words(KernelTimes(winner.step_s, best.step_s))} {winner.candidate.name}"
+            return KernelChoice(
+                name, "plain", f"right but not clearly faster in the whole step: {times}"
+            )
+        refusals = filter(None, (rejection(name, entry.check) for entry in having))
         return max(refusals, key=lambda choice: choice.is_fault, default=None)
 
-    def _fastest(self, laps: list[Lap]) -> Lap | None:
-        right = (lap for lap in laps if lap.evidence.is_right)
-        return min(right, key=lambda lap: lap.step_s, default=None)
+    def _fastest(self, entries: list[RaceEntry]) -> RaceEntry | None:
+        right = (entry for entry in entries if entry.check.is_right)
+        return min(right, key=lambda entry: entry.step_s, default=None)
 
-    def _record(self, lap: Lap) -> Lap:
-        self.laps.append(lap)
-        self._on_lap(lap)
-        return lap
+    def _record(self, entry: RaceEntry) -> RaceEntry:
+        self.entries.append(entry)
+        self._on_entry(entry)
+        return entry
 
-    def _exposed_s(self, selection: Selection) -> float:
+    def _exposed_s(self, selection: KernelSelection) -> float:
         """A graph, or a model compiled in one piece, gives all its gradients at the very end."""
         is_one_piece = COMPILE in selection and not self._workload._tunable.compiles_by_layer
         if self._ranks.world_size == 1 or not (is_one_piece or CUDA_GRAPHS in selection):

@@ -12,24 +12,24 @@ from trainmark.hardware import toolchain
 from trainmark.kernels import requirements
 from trainmark.kernels.choice import (
     RESUMED,
-    Choice,
-    Kernels,
-    Selection,
+    KernelChoice,
+    KernelDispatcher,
+    KernelSelection,
     decide,
     decide_all,
-    objection,
+    rejection,
 )
-from trainmark.kernels.evidence import ANY_SHAPE, Evidence, Times, worst_of
+from trainmark.kernels.evidence import ANY_SHAPE, KernelCheck, KernelTimes, worst_of
 from trainmark.kernels.survey import survey
 from trainmark.train.tensor_shards import keeping_weights
 from trainmark.train.tuning.race import (
     COMPILE,
     CUDA_GRAPHS,
     EAGER,
-    Contender,
-    Lap,
+    Candidate,
+    RaceEntry,
     Race,
-    contenders,
+    candidates,
 )
 from trainmark.train.tuning.whole_step import Implementation, WholeStep
 from trainmark.train.workload import Workload
@@ -43,14 +43,14 @@ _CHANNELS_FIRST = "channels_first"
 _CANNOT_GIVE_UP = "a rank on which it failed would leave the others waiting"
 
 
-class Search(NamedTuple):
+class TuningOptions(NamedTuple):
     """How the search for the fastest code is to go."""
 
     #: What a resumed run had chosen. It gets that again, whatever the time.
-    earlier: Selection | None = None
+    earlier: KernelSelection | None = None
     budget_s: float = BUDGET_S
     #: Called whenever the kernels have gained evidence.
-    on_evidence: Callable[[Kernels], None] = lambda kernels: None
+    on_progress: Callable[[KernelDispatcher], None] = lambda kernels: None
 
 
 class Tuner:
@@ -60,23 +60,23 @@ class Tuner:
         self,
         workload: Workload[Any, Any],
         model: nn.Module,
-        kernels: Kernels,
-        search: Search,
+        kernels: KernelDispatcher,
+        search: TuningOptions,
     ) -> None:
         self._workload, self._model, self._kernels = workload, model, kernels
         self._plan, self._ranks, self._device = workload.plan, workload.ranks, workload.device
         self._tunable, self._earlier = workload._tunable, search.earlier
-        self._on_evidence = search.on_evidence
+        self._on_progress = search.on_progress
         self._deadline = time.monotonic() + search.budget_s if search.earlier is None else math.inf
         self._all_run_triton = all(self._ranks.gather(toolchain.runs_triton(self._device)))
-        self._step = WholeStep(workload, model, kernels.target)
+        self._step = WholeStep(workload, model, kernels.context)
 
         # Not a method: that cycle would keep the check's tensors until a full garbage collection.
-        def record_lap(lap: Lap) -> None:
-            kernels.step_evidence[lap.contender.name] = lap.evidence
-            search.on_evidence(kernels)
+        def record_entry(entry: RaceEntry) -> None:
+            kernels.step_checks[entry.candidate.name] = entry.check
+            search.on_progress(kernels)
 
-        self._race = Race(workload, model, self._step, self._deadline, record_lap)
+        self._race = Race(workload, model, self._step, self._deadline, record_entry)
 
     def tune(self) -> nn.Module:
         """The module to train through, which shares the model's weights and leaves them as is."""
@@ -88,7 +88,7 @@ class Tuner:
             self._choose_by_checking(put_weights_back) if is_checked else self._choose_unchecked()
         )
         put_weights_back()
-        self._kernels.target.memory.clear()
+        self._kernels.context.module_state.clear()
         self._step.forget_reference()
         self._step.release_memory()
         for choice in self._kernels.choices.values():
@@ -105,7 +105,7 @@ class Tuner:
         has_operators = any(self._ranks.gather(bool(self._kernels.selection)))
         if has_operators or not self._may_compile():
             return self._model
-        self._kernels.record(Choice(COMPILE, "tuned", "--kernels tuned"))
+        self._kernels.record(KernelChoice(COMPILE, "tuned", "--kernels tuned"))
         return self._race.build(self._kernels.selection).module
 
     def _choose_by_checking(self, put_weights_back: Callable[[], None]) -> nn.Module:
@@ -114,7 +114,7 @@ class Tuner:
                 "Finding the fastest right code for this GPU. This takes some minutes, untimed."
             )
         self._choose_operators(lambda: self._step.loss(self._model))
-        in_model = dict(self._kernels.operator_evidence)
+        in_model = dict(self._kernels.operator_checks)
         if self._all_run_triton and self._tunable.optimizer:
             self._choose_operators(self._step_optimizer)
             put_weights_back()
@@ -125,22 +125,22 @@ class Tuner:
         return self._choose_implementation(in_model)
 
     def _choose_operators(self, work: Callable[[], object]) -> None:
-        by_rank = self._ranks.gather(survey(work, self._kernels.target, self._deadline))
+        by_rank = self._ranks.gather(survey(work, self._kernels.context, self._deadline))
         found = {
-            name: worst_of([evidence[name] for evidence in by_rank if name in evidence])
+            name: worst_of([check[name] for check in by_rank if name in check])
             for name in by_rank[0]
         }
-        self._kernels.operator_evidence |= found
+        self._kernels.operator_checks |= found
         for choice in decide_all(found, self._earlier):
             self._kernels.record(choice)
-        self._on_evidence(self._kernels)
+        self._on_progress(self._kernels)
 
     def _choose_layout(self) -> None:
         """Tensor cores want channels last. Without them, channels first may be faster."""
         if not self._tunable.layout or (self._plan.precision != "fp32" and self._all_run_triton):
             return
         if self._talks_in_a_step():
-            self._kernels.record(Choice(_CHANNELS_FIRST, "plain", _CANNOT_GIVE_UP))
+            self._kernels.record(KernelChoice(_CHANNELS_FIRST, "plain", _CANNOT_GIVE_UP))
             return
 
         def arranged(layout: torch.memory_format) -> Implementation:
@@ -150,18 +150,18 @@ class Tuner:
 
         last = self._race.examine(EAGER, lambda: arranged(torch.channels_last))
         first = self._race.examine(
-            Contender("channels-first", {}), lambda: arranged(torch.contiguous_format)
+            Candidate("channels-first", {}), lambda: arranged(torch.contiguous_format)
         )
-        last_s = last.total.tuned_s if last.is_right else math.inf
-        first.times = {ANY_SHAPE: Times(last_s, first.total.tuned_s)}
-        self._kernels.operator_evidence[_CHANNELS_FIRST] = first
+        last_s = last.total.fused_s if last.is_right else math.inf
+        first.times = {ANY_SHAPE: KernelTimes(last_s, first.total.fused_s)}
+        self._kernels.operator_checks[_CHANNELS_FIRST] = first
         self._kernels.record(decide(_CHANNELS_FIRST, first, self._earlier))
         if _CHANNELS_FIRST not in self._kernels.selection:
             arranged(torch.channels_last)
         # The race's reference is eager code in the layout that was chosen.
         self._step.forget_reference()
 
-    def _choose_implementation(self, operators: dict[str, Evidence]) -> nn.Module:
+    def _choose_implementation(self, operators: dict[str, KernelCheck]) -> nn.Module:
         kernels, race = self._kernels, self._race
         may_compile, may_graph = self._may_compile(), self._may_graph()
         if self._talks_in_a_step():
@@ -174,59 +174,65 @@ class Tuner:
         return self._model if winner is None else race.build(winner.selection).module
 
     def _run_race(
-        self, operators: dict[str, Evidence], faster: Selection, may_compile: bool, may_graph: bool
-    ) -> Contender | None:
+        self,
+        operators: dict[str, KernelCheck],
+        faster: KernelSelection,
+        may_compile: bool,
+        may_graph: bool,
+    ) -> Candidate | None:
         race = self._race
         # Rivals do the same work in as few launches, so their times alone are the whole story.
         right = {
-            name: tuple(filter(None, evidence.times))
-            for name, evidence in operators.items()
-            if evidence.is_right and (name in faster or not evidence.rivalry)
+            name: tuple(filter(None, check.times))
+            for name, check in operators.items()
+            if check.is_right and (name in faster or not check.alternative_to)
         }
         parts = tuple(self._workload._compilable_parts(self._model)) if may_compile else ()
-        entered = list(contenders(faster, right, parts))
+        entered = list(candidates(faster, right, parts))
         if entered == [EAGER] and not may_graph:
             return None
-        for contender in entered:
-            lap = race.enter(contender)
-            if may_graph and lap.evidence.is_right:
-                race.enter_with_graphs(lap)
+        for candidate in entered:
+            entry = race.enter(candidate)
+            if may_graph and entry.check.is_right:
+                race.enter_with_graphs(entry)
         if (winner := race.winner()) is None:
             return None
         for name in (*operators, COMPILE, CUDA_GRAPHS):
             if choice := race.choice_of(name, winner):
                 self._kernels.record(choice)
-        return winner.contender
+        return winner.candidate
 
     def _repeat_earlier(
-        self, operators: Selection, may_compile: bool, may_graph: bool
-    ) -> Contender | None:
+        self, operators: KernelSelection, may_compile: bool, may_graph: bool
+    ) -> Candidate | None:
         """Check once more what a resumed run had chosen beyond its operators."""
         allowed = {COMPILE: may_compile, CUDA_GRAPHS: may_graph}
         wanted = [name for name in allowed if allowed[name] and name in (self._earlier or {})]
         for name in allowed:
             if allowed[name]:
-                self._kernels.record(Choice(name, "plain", RESUMED))
+                self._kernels.record(KernelChoice(name, "plain", RESUMED))
         if not wanted:
             return None
-        self._race.enter(Contender("fused", operators) if operators else EAGER)
-        lap = self._race.enter(Contender("resumed", {**operators, **dict.fromkeys(wanted, ())}))
+        self._race.enter(Candidate("fused", operators) if operators else EAGER)
+        entry = self._race.enter(Candidate("resumed", {**operators, **dict.fromkeys(wanted, ())}))
         for name in wanted:
-            self._kernels.record(objection(name, lap.evidence) or Choice(name, "tuned", RESUMED))
-        return lap.contender if lap.evidence.is_right else None
+            self._kernels.record(
+                rejection(name, entry.check) or KernelChoice(name, "tuned", RESUMED)
+            )
+        return entry.candidate if entry.check.is_right else None
 
     def _may_compile(self) -> bool:
         if not (
             self._tunable.compile and self._plan.may_compile and self._device.type in _RACED_ON
         ):
             return False
-        obstacle = requirements.compiler(self._kernels.target)
+        skip_reason = requirements.compiler(self._kernels.context)
         if self._plan.options.quick:
-            obstacle = "compiling would take longer than a quick run"
+            skip_reason = "compiling would take longer than a quick run"
         elif self._kernels.mode == "auto" and self._talks_in_a_step():
-            obstacle = _CANNOT_GIVE_UP
-        if obstacle := self._on_any_rank(obstacle):
-            self._kernels.record(Choice(COMPILE, "plain", obstacle))
+            skip_reason = _CANNOT_GIVE_UP
+        if skip_reason := self._on_any_rank(skip_reason):
+            self._kernels.record(KernelChoice(COMPILE, "plain", skip_reason))
             return False
         # Code that was compiled for other shapes would make these dynamic.
         torch.compiler.reset()
@@ -236,20 +242,20 @@ class Tuner:
         if not self._tunable.cuda_graphs:
             return False
         if torch.version.hip:
-            obstacle = "it is not tried on ROCm"
+            skip_reason = "it is not tried on ROCm"
         elif self._plan.accumulation > 1:
-            obstacle = "a replay would overwrite accumulated gradients"
+            skip_reason = "a replay would overwrite accumulated gradients"
         else:
             return True
-        self._kernels.record(Choice(CUDA_GRAPHS, "plain", obstacle))
+        self._kernels.record(KernelChoice(CUDA_GRAPHS, "plain", skip_reason))
         return False
 
     def _talks_in_a_step(self) -> bool:
         has_partners = self._tunable.has_collectives and self._ranks.world_size > 1
         return has_partners or self._plan._is_sharded
 
-    def _on_any_rank(self, obstacle: str) -> str:
-        return next(filter(None, self._ranks.gather(obstacle)), "")
+    def _on_any_rank(self, skip_reason: str) -> str:
+        return next(filter(None, self._ranks.gather(skip_reason)), "")
 
     def _step_optimizer(self) -> None:
         for weight in self._model.parameters():
