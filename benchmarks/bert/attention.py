@@ -14,7 +14,7 @@ from torch.nn import functional
 from trainmark.data.text.packing import Batch
 from trainmark.kernels import requirements
 from trainmark.kernels.dropout import cpu_mask, is_drawn_by_numpy
-from trainmark.kernels.operator import Operator, KernelContext
+from trainmark.kernels.operator import KernelContext, Operator
 
 Attend = Callable[[torch.Tensor, Batch, float], torch.Tensor]
 _CUDNN_LENGTH_MULTIPLE = 512

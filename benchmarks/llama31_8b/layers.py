@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trainmark.kernels import requirements
 from trainmark.kernels.linear import in_fp8, linear
-from trainmark.kernels.operator import Operator, KernelContext
+from trainmark.kernels.operator import KernelContext, Operator
 
 NORM_EPSILON = 1e-5
 

@@ -9,8 +9,8 @@ from torchvision import ops
 
 from trainmark.benchmarks.maskrcnn import boxes
 from trainmark.kernels import requirements
-from trainmark.kernels.comparison import shake
 from trainmark.kernels.operator import Operator
+from trainmark.kernels.self_check import shake
 
 _FUSED = "trainmark.benchmarks.maskrcnn.tuned"
 # A region of this size is pooled from the third of four levels.

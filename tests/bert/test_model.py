@@ -18,8 +18,8 @@ from trainmark.benchmarks.bert.train import Bert
 from trainmark.benchmarks.bert.weights import build_stock
 from trainmark.benchmarks.squad.model import AnsweringBert, span_loss
 from trainmark.data.text.packing import balanced_share, pack, place
-from trainmark.kernels.comparison import error_of
 from trainmark.kernels.operator import KernelContext
+from trainmark.kernels.self_check import error_of
 
 SMALL = Architecture(2, 32, 4, 64, 2048)
 CPU = torch.device("cpu")

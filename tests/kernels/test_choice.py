@@ -13,12 +13,17 @@ from support import final_weights, losses
 from trainmark import RunError
 from trainmark.hardware import toolchain
 from trainmark.hardware.peaks import peak_flops
-from trainmark.kernels import comparison
+from trainmark.kernels import self_check
 from trainmark.kernels.choice import KernelDispatcher, decide, decide_all, stored_selection
-from trainmark.kernels.evidence import OUT_OF_TIME, KernelCheck, KernelTimes, worst_of
 from trainmark.kernels.linear import through_onednn
-from trainmark.kernels.operator import Operator, KernelContext
-from trainmark.kernels.survey import survey
+from trainmark.kernels.operator import KernelContext, Operator
+from trainmark.kernels.self_check import (
+    OUT_OF_TIME,
+    KernelCheck,
+    KernelTimes,
+    check_operators,
+    worst_of,
+)
 from trainmark.kernels.timing import best_seconds
 
 CPU = KernelContext(torch.device("cpu"), "fp32", torch.float32)
@@ -71,14 +76,14 @@ def operator_with(tuned, skip_reason=""):
 def evidence_for(operator, calls=1):
     torch.manual_seed(0)
     norm, values = nn.BatchNorm1d(8), torch.randn(32, 8, requires_grad=True)
-    found = survey(lambda: [operator(norm, values) for _ in range(calls)], CPU)["norm"]
+    found = check_operators(lambda: [operator(norm, values) for _ in range(calls)], CPU)["norm"]
     assert norm.num_batches_tracked == calls, "comparing must leave the model alone"
     return found
 
 
 @pytest.fixture
 def tuned_is_faster(monkeypatch):
-    monkeypatch.setattr(comparison, "best_seconds", lambda works, device: [0.002, 0.001])
+    monkeypatch.setattr(self_check, "best_seconds", lambda works, device: [0.002, 0.001])
 
 
 @pytest.mark.usefixtures("tuned_is_faster")
@@ -136,13 +141,13 @@ def test_an_operator_is_chosen_for_each_shape_apart_and_resumes_so(monkeypatch):
     operator = replace(operator_with(wrong_value), shape_of=lambda _, values: f"{len(values)} rows")
     # Summed over both shapes it would win, and displace the plain form where that is faster.
     seconds = iter([[9, 1], [1, 2]])
-    monkeypatch.setattr(comparison, "best_seconds", lambda works, device: next(seconds))
-    monkeypatch.setattr(comparison, "error_of", lambda *arguments: 0)
+    monkeypatch.setattr(self_check, "best_seconds", lambda works, device: next(seconds))
+    monkeypatch.setattr(self_check, "error_of", lambda *arguments: 0)
 
     def work():
         return [operator(nn.Identity(), torch.zeros(rows)).mean().item() for rows in (2, 3)]
 
-    check, kernels = survey(work, CPU)["norm"], KernelDispatcher(CPU, "auto")
+    check, kernels = check_operators(work, CPU)["norm"], KernelDispatcher(CPU, "auto")
     kernels.record(decide("norm", check))
     with kernels.active():
         assert work() == pytest.approx([0.01, 0])
@@ -157,7 +162,7 @@ def test_an_operator_is_chosen_for_each_shape_apart_and_resumes_so(monkeypatch):
 )
 def test_the_fastest_right_one_of_rivals_runs(rival, rival_s, winner, monkeypatch):
     seconds = iter([[4, 2], [4, rival_s]])
-    monkeypatch.setattr(comparison, "best_seconds", lambda works, device: next(seconds))
+    monkeypatch.setattr(self_check, "best_seconds", lambda works, device: next(seconds))
     operator = replace(
         operator_with(right), alternatives=(replace(operator_with(rival), name="rival"),)
     )
@@ -166,9 +171,9 @@ def test_the_fastest_right_one_of_rivals_runs(rival, rival_s, winner, monkeypatc
         KernelDispatcher(CPU, "auto"),
         [],
     )
-    for choice in decide_all(survey(lambda: operator(*arguments), CPU)):
+    for choice in decide_all(check_operators(lambda: operator(*arguments), CPU)):
         kernels.record(choice)
-    monkeypatch.setattr(Operator, "tuned", lambda self, *_: ran.append(self.name))
+    monkeypatch.setattr(Operator, "fused", lambda self, *_: ran.append(self.name))
     with kernels.active():
         operator(*arguments)
     assert ran == list(kernels.selection) == [winner]
@@ -176,7 +181,9 @@ def test_the_fastest_right_one_of_rivals_runs(rival, rival_s, winner, monkeypatc
 
 def test_nothing_is_compared_after_the_deadline():
     operator = operator_with(crashing)
-    found = survey(lambda: operator(nn.Identity(), torch.ones(1)), CPU, time.monotonic() - 1)
+    found = check_operators(
+        lambda: operator(nn.Identity(), torch.ones(1)), CPU, time.monotonic() - 1
+    )
     assert decide("norm", found["norm"])[1:4] == ("plain", OUT_OF_TIME, False)
 
 
@@ -209,7 +216,7 @@ def test_the_product_through_onednn_equals_float64():
 
 def test_a_resumed_run_keeps_its_choice_and_its_losses(cli, monkeypatch):
     monkeypatch.setattr("trainmark.kernels.linear._LEAST_WEIGHTS", 0)
-    monkeypatch.setattr(comparison, "best_seconds", lambda works, device: [2, 1])
+    monkeypatch.setattr(self_check, "best_seconds", lambda works, device: [2, 1])
     run = [
         "run",
         "bert",
@@ -221,7 +228,7 @@ def test_a_resumed_run_keeps_its_choice_and_its_losses(cli, monkeypatch):
     ]
     whole = cli(*run, "--max-steps=4").json
     first = cli(*run, "--max-steps=2", "--checkpoint-every=2").json
-    monkeypatch.setattr(comparison, "best_seconds", lambda works, device: [1, 2])
+    monkeypatch.setattr(self_check, "best_seconds", lambda works, device: [1, 2])
     second = cli("run", "bert", "--resume", first["run_folder"], "--max-steps=4", "--json").json
     for result in (first, second):
         chosen = {own["name"]: own["chosen"] for own in result["kernels"]}

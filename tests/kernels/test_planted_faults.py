@@ -18,8 +18,8 @@ from trainmark.benchmarks.bert.weights import build_stock
 from trainmark.benchmarks.maskrcnn import operators
 from trainmark.benchmarks.resnet50.network import bottleneck
 from trainmark.data.text.packing import pack, place
-from trainmark.kernels.comparison import error_of
 from trainmark.kernels.operator import KernelContext
+from trainmark.kernels.self_check import error_of
 from trainmark.source import path_of
 
 CPU = torch.device("cpu")

@@ -14,8 +14,8 @@ from support import TOY
 from trainmark import Workload
 from trainmark.kernels import requirements, timing
 from trainmark.kernels.choice import stored_selection
-from trainmark.kernels.evidence import OUT_OF_TIME
 from trainmark.kernels.operator import Operator
+from trainmark.kernels.self_check import OUT_OF_TIME
 from trainmark.launch.ranks import Ranks
 from trainmark.plan.launcher import Placement
 from trainmark.plan.options import Options

@@ -24,9 +24,9 @@ from trainmark.data.text.packing import pack, place
 from trainmark.hardware import toolchain
 from trainmark.hardware.device import COMPUTE_TYPES, autocast, set_precision
 from trainmark.kernels.adam import AdamSettings, lamb_step
-from trainmark.kernels.comparison import error_of
 from trainmark.kernels.dropout import Draw
 from trainmark.kernels.operator import KernelContext
+from trainmark.kernels.self_check import error_of
 
 IS_INTERPRETED = os.environ["TRITON_INTERPRET"] == "1"
 DEVICE = torch.device("cpu") if IS_INTERPRETED else torch.device("cuda", 0)

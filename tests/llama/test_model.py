@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from trainmark.benchmarks.llama31_8b import layers, loss, weights
 from trainmark.benchmarks.llama31_8b.model import Execution, Llama
 from trainmark.kernels.choice import KernelDispatcher
-from trainmark.kernels.comparison import error_of
 from trainmark.kernels.operator import KernelContext, dispatching
+from trainmark.kernels.self_check import error_of
 from trainmark.plan.benchmarks import find_benchmark
 
 FULL, QUICK = (find_benchmark("llama31_8b").recipe(quick) for quick in (False, True))

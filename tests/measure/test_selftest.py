@@ -124,7 +124,7 @@ def test_a_wrong_operator_is_reported_although_its_row_is_lost_later(cli, monkey
     def lost(*arguments):
         raise RuntimeError("an illegal memory access was encountered")
 
-    monkeypatch.setattr("trainmark.kernels.comparison.error_of", lambda *arguments: 7.0)
+    monkeypatch.setattr("trainmark.kernels.self_check.error_of", lambda *arguments: 7.0)
     monkeypatch.setattr("trainmark.train.tuning.whole_step.WholeStep.release_memory", lost)
     ran = cli("selftest", "--quick", "--benchmarks=bert", "--json")
     row = ran.json["rows"][0]

@@ -9,9 +9,8 @@ import json
 import torch
 
 from trainmark.hardware.device import claim_device
-from trainmark.kernels import survey
-from trainmark.kernels.comparison import OperatorComparison
-from trainmark.kernels.evidence import KernelTimes
+from trainmark.kernels import self_check
+from trainmark.kernels.self_check import KernelTimes, OperatorComparison
 from trainmark.launch.ranks import Ranks
 from trainmark.plan.launcher import Placement
 from trainmark.plan.options import Options
@@ -41,7 +40,7 @@ def judged(examine):
     return with_set_time
 
 
-survey.compare = lambda operator, context, arguments: OperatorComparison(0, KernelTimes(2, 1))
+self_check.compare = lambda operator, context, arguments: OperatorComparison(0, KernelTimes(2, 1))
 whole_step.WholeStep.examine = judged(whole_step.WholeStep.examine)
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("cases", nargs="+", metavar="OPTIONS", help='such as {"benchmark": "bert"}')

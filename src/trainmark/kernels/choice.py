@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple
 
-from trainmark.kernels.evidence import ANY_SHAPE, KernelCheck, KernelTimes
-from trainmark.kernels.operator import Operator, KernelContext, dispatching
+from trainmark.kernels.operator import ANY_SHAPE, KernelContext, Operator, dispatching
+from trainmark.kernels.self_check import KernelCheck, KernelTimes
 from trainmark.plan.frozen import KernelMode
 
 #: The tuned code in use, by name, with the shapes that it is used for. None listed means all.

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from trainmark.kernels import requirements
-from trainmark.kernels.operator import Operator, KernelContext
+from trainmark.kernels.operator import KernelContext, Operator
 
 # Smaller products are too short to time reliably, and too cheap to matter.
 _LEAST_WEIGHTS = 512 * 512

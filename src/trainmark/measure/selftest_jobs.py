@@ -21,7 +21,7 @@ from trainmark.hardware import toolchain
 from trainmark.hardware.health import GpuHealth
 from trainmark.hardware.system import describe_device, describe_node, versions
 from trainmark.kernels.choice import KernelDispatcher
-from trainmark.kernels.evidence import OUT_OF_TIME
+from trainmark.kernels.self_check import OUT_OF_TIME
 from trainmark.launch.ranks import Ranks
 from trainmark.launch.signals import StopRequest
 from trainmark.measure import probes

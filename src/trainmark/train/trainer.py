@@ -21,7 +21,7 @@ from trainmark.plan.sharded_recipe import ShardedRecipe
 from trainmark.train.parallelism import choose_parallelism
 from trainmark.train.tensor_shards import keeping_weights
 from trainmark.train.tuning.race import COMPILE
-from trainmark.train.tuning.tuner import TuningOptions, Tuner
+from trainmark.train.tuning.tuner import Tuner, TuningOptions
 from trainmark.train.workload import Evaluation, Workload
 
 # DDP lays out its buckets after one step, and compilation and cuDNN settle by the third.

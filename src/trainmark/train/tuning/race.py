@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from trainmark.kernels.choice import KernelChoice, KernelSelection, in_words, rejection
-from trainmark.kernels.evidence import OUT_OF_TIME, KernelCheck, KernelTimes, worst_of
+from trainmark.kernels.self_check import OUT_OF_TIME, KernelCheck, KernelTimes, worst_of
 from trainmark.kernels.timing import best_seconds
 from trainmark.train.tuning.whole_step import Implementation, WholeStep
 from trainmark.train.workload import Workload
@@ -27,7 +27,7 @@ class Candidate(NamedTuple):
     #: Operators, and perhaps `COMPILE` and `CUDA_GRAPHS`.
     selection: KernelSelection
 
-    def with_graphs(self) -> "Contender":
+    def with_graphs(self) -> "Candidate":
         return Candidate(f"{self.name} in CUDA graphs", {**self.selection, CUDA_GRAPHS: ()})
 
 

@@ -19,16 +19,16 @@ from trainmark.kernels.choice import (
     decide_all,
     rejection,
 )
-from trainmark.kernels.evidence import ANY_SHAPE, KernelCheck, KernelTimes, worst_of
-from trainmark.kernels.survey import survey
+from trainmark.kernels.operator import ANY_SHAPE
+from trainmark.kernels.self_check import KernelCheck, KernelTimes, check_operators, worst_of
 from trainmark.train.tensor_shards import keeping_weights
 from trainmark.train.tuning.race import (
     COMPILE,
     CUDA_GRAPHS,
     EAGER,
     Candidate,
-    RaceEntry,
     Race,
+    RaceEntry,
     candidates,
 )
 from trainmark.train.tuning.whole_step import Implementation, WholeStep
@@ -125,7 +125,7 @@ class Tuner:
         return self._choose_implementation(in_model)
 
     def _choose_operators(self, work: Callable[[], object]) -> None:
-        by_rank = self._ranks.gather(survey(work, self._kernels.context, self._deadline))
+        by_rank = self._ranks.gather(check_operators(work, self._kernels.context, self._deadline))
         found = {
             name: worst_of([check[name] for check in by_rank if name in check])
             for name in by_rank[0]

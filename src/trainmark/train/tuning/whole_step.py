@@ -1,22 +1,156 @@
 """Runs a model's forward and backward pass on one made-up batch, for its values and its time."""
 
 import gc
+import math
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from trainmark.hardware.device import autocast
+from trainmark.hardware.device import autocast, synchronize
 from trainmark.kernels.choice import KernelSelection, run_selected
-from trainmark.kernels.evidence import ANY_SHAPE, OUT_OF_TIME, KernelCheck, KernelTimes
-from trainmark.kernels.operator import KernelContext, dispatching
+from trainmark.kernels.operator import ANY_SHAPE, KernelContext, dispatching
+from trainmark.kernels.self_check import OUT_OF_TIME, KernelCheck, KernelTimes
 from trainmark.kernels.timing import best_seconds
-from trainmark.train.tuning.cuda_graphs import graphed, is_host_bound
-from trainmark.train.tuning.step_reference import StepReference
+from trainmark.plan.frozen import Precision
 from trainmark.train.workload import Workload
+
+Context = Callable[[], AbstractContextManager[Any]]
+# The share of a step that the host must spend launching it for graphs to be worth their memory.
+_HOST_BOUND_SHARE = 0.7
+
+
+def is_host_bound(step: Callable[[], object], device: torch.device) -> bool:
+    step()
+    synchronize(device)
+    started = time.perf_counter()
+    step()
+    launched_s = time.perf_counter() - started
+    synchronize(device)
+    return launched_s > _HOST_BOUND_SHARE * (time.perf_counter() - started)
+
+
+def graphed(model: nn.Module, step: Callable[[nn.Module], object], autocast: Context) -> nn.Module:
+    """A module that replays `model` on inputs like those that `step` gives a module."""
+    inputs: list[torch.Tensor] = []
+    module = _UnderAutocast(model, autocast)
+    # A capture that fails midway can spoil torch's state, and waiting is the usual cause.
+    with module.register_forward_pre_hook(lambda _, given: inputs.extend(given)), _never_waiting():
+        step(module)
+    model.zero_grad()
+    # Leaving the stream's context restores it, which a failed capture would not.
+    with torch.cuda.stream(torch.cuda.current_stream()):
+        torch.cuda.make_graphed_callables(module, tuple(own.clone() for own in inputs))
+    return module
+
+
+class _UnderAutocast(nn.Module):
+    """A capture includes the backward pass, which must not run under autocast."""
+
+    def __init__(self, model: nn.Module, autocast: Context) -> None:
+        super().__init__()
+        self.model, self._autocast = model, autocast
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        with self._autocast():
+            return self.model(*inputs)
+
+
+@contextmanager
+def _never_waiting() -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
+
+
+_DRAWS, _TIMES_THE_SCATTER = 5, 3
+_ROUNDING = {"fp32": 2**-20, "tf32": 2**-11, "fp16": 2**-11, "bf16": 2**-8, "fp8": 2**-6}
+_LOSS_TOLERANCES = {"fp32": 2e-3, "tf32": 2e-2, "fp16": 2e-2, "bf16": 6e-2, "fp8": 6e-2}
+#: Of each weight's gradient, beyond the scatter.
+_GRADIENT_TOLERANCE = 0.2
+# Of the median gradient's norm, since some gradients are nothing but rounding.
+_GRADIENT_FLOOR = 0.05
+# A few draws say little about a tensor of a few elements. So this share of the tensors may be
+# beyond their limits, by this share of the whole gradient's norm in all.
+_OUTLIERS = 0.05
+_VECTOR_NOISE = 0.1
+
+
+class StepReference:
+    """Making one changes the model's weights, and later steps must run on the changed ones."""
+
+    @torch.no_grad()
+    def __init__(self, model: nn.Module, step: Callable[[], float], precision: Precision) -> None:
+        """`step` returns the loss, and leaves the gradients in the model."""
+        self._weights = [weight for weight in model.parameters() if weight.requires_grad]
+        torch.manual_seed(0)
+        # Norms start as 1 and 0, and biases as 0, which would hide code that ignores them.
+        for vector in (weight for weight in self._weights if weight.ndim == 1):
+            vector.add_(torch.randn_like(vector), alpha=_VECTOR_NOISE)
+        self._mean = [torch.zeros_like(weight) for weight in self._weights]
+        losses, norms = [], []
+        for seed in range(1, _DRAWS + 1):
+            torch.manual_seed(seed)
+            for weight in self._weights:
+                weight.addcmul_(weight, torch.randn_like(weight), value=_ROUNDING[precision])
+            with torch.enable_grad():
+                losses.append(step())
+            norms.append(_norms(self._gradients()))
+            torch._foreach_add_(self._mean, self._gradients(), alpha=1 / _DRAWS)
+        by_draw = torch.stack(norms)
+        if not (math.isfinite(sum(losses)) and by_draw.isfinite().all()):
+            raise FloatingPointError("its loss or gradient is not finite")
+
+        self._loss = sum(losses) / _DRAWS
+        self._loss_allowed = _LOSS_TOLERANCES[precision] * abs(self._loss)
+        self._loss_allowed += _TIMES_THE_SCATTER * (max(losses) - min(losses))
+        self._norms = by_draw.mean(dim=0)
+        variances = (by_draw.square().mean(dim=0) - _norms(self._mean).square()).clamp(min=0)
+        deviations = (variances * _DRAWS / (_DRAWS - 1)).sqrt()
+        tolerated = _GRADIENT_TOLERANCE * self._norms + _GRADIENT_FLOOR * self._norms.median()
+        self._distances_allowed = tolerated + _TIMES_THE_SCATTER * deviations
+        self._norms_allowed = tolerated + _TIMES_THE_SCATTER * by_draw.std(dim=0)
+
+    @torch.no_grad()
+    def error_of(self, loss: float) -> float:
+        """Judge a step by its loss and the gradients that it left. Above 1 is wrong.
+
+        Where rounding alone turns a gradient around, its norm is all that can be compared.
+        """
+        gradients = self._gradients()
+        pairs = zip(gradients, self._mean, strict=True)
+        distances = torch.stack([torch.dist(found, mean) for found, mean in pairs]).cpu().double()
+        excesses = torch.maximum(
+            distances - self._distances_allowed,
+            (_norms(gradients) - self._norms).abs() - self._norms_allowed,
+        )
+        allowed = _OUTLIERS * self._norms.norm().item()
+        errors = (
+            (excesses > 0).sum().item() / max(2, _OUTLIERS * len(excesses)),
+            excesses.clamp(min=0).norm().item() / max(allowed, 1e-30),
+            abs(loss - self._loss) / max(self._loss_allowed, 1e-30),
+        )
+        return math.inf if math.isnan(sum(errors)) else max(errors)
+
+    def _gradients(self) -> list[torch.Tensor]:
+        return [
+            torch.zeros_like(weight) if weight.grad is None else weight.grad
+            for weight in self._weights
+        ]
+
+
+def _norms(tensors: list[torch.Tensor]) -> torch.Tensor:
+    return torch.stack(torch._foreach_norm(tensors)).cpu().double()
+
 
 _FIRST_LOSS_SCALE, _SCALE_ROOM = 2.0**16, 4
 
