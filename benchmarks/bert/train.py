@@ -29,7 +29,7 @@ _PROBED_BYTES = 32 << 20
 
 
 class Bert(Workload[BertRecipe, Batch]):
-    _tunable = Tunable(operators=True, compile=True, compiles_by_layer=True)
+    auto_tuning = Tunable(operators=True, compile=True, compiles_by_layer=True)
 
     def build_model(self) -> nn.Module:
         recipe, source = self.recipe, self._weights_source()
@@ -78,7 +78,7 @@ class Bert(Workload[BertRecipe, Batch]):
         assert isinstance(model, PretrainingModel)
         model.compile_layers()
 
-    def _compilable_parts(self, model: nn.Module) -> Mapping[str, Callable[[nn.Module], None]]:
+    def compilable_parts(self, model: nn.Module) -> Mapping[str, Callable[[nn.Module], None]]:
         return {encoder_layer.name: self.compile}
 
     def synthetic_batch(self, batch_size: int, number: int) -> Batch:
@@ -90,7 +90,7 @@ class Bert(Workload[BertRecipe, Batch]):
         ]
         return place(pack_samples(samples, self.device.type), self.device)
 
-    def _unusual_batches(self) -> Iterator[Batch]:
+    def extra_warm_up_batches(self) -> Iterator[Batch]:
         return (self.synthetic_batch(size, 0) for size in sizes_around(self.plan.batch_size))
 
     def open_data(self) -> DataSummary:

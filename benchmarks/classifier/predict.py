@@ -15,12 +15,13 @@ from trainmark.data.images.transform import DEVIATION, MEAN, Transform
 from trainmark.launch.ranks import Ranks
 from trainmark.plan.launcher import Placement
 from trainmark.plan.plan import Plan
+from trainmark.train.workload import make_workload
 
 
 def predict(plan: Plan, picture: Path) -> tuple[str, float]:
     """The likeliest class and its probability. One picture needs no GPU."""
-    workload = Classifier(plan, Ranks(Placement(), torch.device("cpu")), seed=0)
-    workload.purpose = "evaluate"
+    workload = make_workload(plan, Ranks(Placement(), torch.device("cpu")), 0, purpose="evaluate")
+    assert isinstance(workload, Classifier)
     model, recipe = workload.build_model().eval(), workload.recipe
     transform = Transform(recipe.image_size, recipe.eval_resize, recipe.min_crop_area)
     images = FileSet(picture.parent, [picture.name], [0])

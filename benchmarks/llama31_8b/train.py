@@ -28,7 +28,7 @@ from trainmark.train.workload import DataSummary, Evaluation, Tunable, Workload
 class Pretraining(Workload[LlamaRecipe, Tensor]):
     """A batch holds this rank's stretch of each sequence, and the token after it."""
 
-    _tunable = Tunable(operators=True, optimizer=False)
+    auto_tuning = Tunable(operators=True, optimizer=False)
 
     def build_model(self) -> nn.Module:
         plan = self.plan

@@ -36,8 +36,8 @@ _PASTERS = 12
 
 
 class MaskRcnn(Workload[MaskRcnnRecipe, Batch]):
-    _tunable = Tunable(operators=True, compile=True)
-    _output_files = ("bbox.json", "segm.json")
+    auto_tuning = Tunable(operators=True, compile=True)
+    output_file_names = ("bbox.json", "segm.json")
     _results: dict[str, Results] | None = None
 
     def build_model(self) -> nn.Module:
@@ -104,7 +104,7 @@ class MaskRcnn(Workload[MaskRcnnRecipe, Batch]):
         seed = [number, self.ranks.rank]
         return synthetic_batch(self.recipe, self._colours, batch_size, seed, self.device)
 
-    def _unusual_batches(self) -> Iterator[Batch]:
+    def extra_warm_up_batches(self) -> Iterator[Batch]:
         """cuDNN plans each convolution anew for each shape."""
         if self.device.type == "cuda":
             size = self.plan.batch_size

@@ -31,7 +31,7 @@ RecipeT = TypeVar("RecipeT", bound=ImageRecipe)
 
 
 class ImageClassification(Workload[RecipeT, Batch]):
-    _tunable = Tunable(operators=True, layout=True, compile=True, cuda_graphs=True)
+    auto_tuning = Tunable(operators=True, memory_format=True, compile=True, cuda_graphs=True)
     #: In label order: those that loaded weights name, and those of this run.
     _trained_classes: tuple[str, ...] = ()
     _classes: tuple[str, ...] = ()
@@ -62,10 +62,10 @@ class ImageClassification(Workload[RecipeT, Batch]):
         load_exactly(model, tensors, source)
         return model
 
-    def _compilable_parts(self, model: nn.Module) -> Mapping[str, Callable[[nn.Module], None]]:
+    def compilable_parts(self, model: nn.Module) -> Mapping[str, Callable[[nn.Module], None]]:
         if isinstance(model, BottleneckNetwork):
             return COMPILABLE_PARTS
-        return super()._compilable_parts(model)
+        return super().compilable_parts(model)
 
     def synthetic_batch(self, batch_size: int, number: int) -> Batch:
         return synthetic_images(self, batch_size, self.recipe.image_size, self._outputs, number)
@@ -143,7 +143,7 @@ class ImageClassification(Workload[RecipeT, Batch]):
         return functional.pad(images, (0, 0, 0, 0, 0, 0, 0, missing))
 
     def _arranged(self, images: torch.Tensor) -> torch.Tensor:
-        return images.contiguous(memory_format=self._layout)
+        return images.contiguous(memory_format=self.image_memory_format)
 
     def weights_metadata(self) -> dict[str, str]:
         return {

@@ -28,8 +28,8 @@ _BETAS = (0.9, 0.95)
 
 
 class Spark(Workload[SparkRecipe, Batch]):
-    _tunable = Tunable(operators=True, layout=True, compile=True, has_collectives=True)
-    _output_files = ("appendix.json", "reconstructions.png", "pretrain_log.txt")
+    auto_tuning = Tunable(operators=True, memory_format=True, compile=True, has_collectives=True)
+    output_file_names = ("appendix.json", "reconstructions.png", "pretrain_log.txt")
     _log: records.PretrainLog | None = None
     _picture: Image.Image | None = None
     #: At the end of the current step.
@@ -83,7 +83,7 @@ class Spark(Workload[SparkRecipe, Batch]):
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         keys = torch.rand(len(batch.images), self.recipe.patches, device=self.device)
-        mask = Mask(keys, self.recipe.visible_patches, self._layout)
+        mask = Mask(keys, self.recipe.visible_patches, self.image_memory_format)
         loss = reconstruction_loss(model(batch.images, mask), batch.images, mask)
         self._epoch_loss += torch.stack([loss.detach(), torch.ones_like(loss)])
         return loss
@@ -101,7 +101,9 @@ class Spark(Workload[SparkRecipe, Batch]):
                 keys = np.stack(
                     [np.random.default_rng(index).random(recipe.patches) for index in indices]
                 )
-                mask = Mask(to_device(keys, self.device), recipe.visible_patches, self._layout)
+                mask = Mask(
+                    to_device(keys, self.device), recipe.visible_patches, self.image_memory_format
+                )
                 predicted = model(images, mask)
                 totals[0] += len(images)
                 totals[1] += len(images) * reconstruction_loss(predicted, images, mask)

@@ -45,8 +45,8 @@ _MEDIAN_LENGTH, _LENGTH_SPREAD = 162, 0.36
 
 
 class Squad(Workload[SquadRecipe, Batch]):
-    _tunable = Tunable(operators=True, compile=True, compiles_by_layer=True)
-    _output_files = ("predictions.json", "nbest_predictions.json", "null_odds.json")
+    auto_tuning = Tunable(operators=True, compile=True, compiles_by_layer=True)
+    output_file_names = ("predictions.json", "nbest_predictions.json", "null_odds.json")
     _foreign_tokenizer: Any = None
     _answers: dict[str, Answer] | None = None
 
@@ -111,7 +111,7 @@ class Squad(Workload[SquadRecipe, Batch]):
         else:
             model.compile(dynamic=True)
 
-    def _compilable_parts(self, model: nn.Module) -> Mapping[str, Callable[[nn.Module], None]]:
+    def compilable_parts(self, model: nn.Module) -> Mapping[str, Callable[[nn.Module], None]]:
         return {encoder_layer.name: self.compile}
 
     def synthetic_batch(self, batch_size: int, number: int) -> Batch:
@@ -123,7 +123,7 @@ class Squad(Workload[SquadRecipe, Batch]):
         answers = random.integers(lengths).repeat(2)
         return place(pack(tokens, segments, self.device.type, {"answers": answers}), self.device)
 
-    def _unusual_batches(self) -> Iterator[Batch]:
+    def extra_warm_up_batches(self) -> Iterator[Batch]:
         return (self.synthetic_batch(size, 0) for size in sizes_around(self.plan.batch_size))
 
     def open_data(self) -> DataSummary:

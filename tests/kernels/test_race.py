@@ -90,7 +90,7 @@ class Replay(nn.Module):
 
 
 class Raced(Workload):
-    _tunable = Tunable(operators=True, compile=True, cuda_graphs=True)
+    auto_tuning = Tunable(operators=True, compile=True, cuda_graphs=True)
     open_data = train_batches = evaluate = None
 
     def build_model(self):
@@ -105,7 +105,7 @@ class Raced(Workload):
     def loss(self, model, batch):
         return model(batch).square().mean()
 
-    def _compilable_parts(self, model):
+    def compilable_parts(self, model):
         return {part: compiling(part) for part in ("stem", "blocks")}
 
 
@@ -267,8 +267,8 @@ def test_past_the_budget_code_that_must_compile_again_is_given_up(
         network.stem = network.blocks = lambda values: spend("blocks", "compiled", traced(values))
 
     torch._dynamo.reset()
-    monkeypatch.setattr(Raced, "_unusual_batches", unusual_batches)
-    monkeypatch.setattr(Raced, "_compilable_parts", lambda *_: {"model": compile_model})
+    monkeypatch.setattr(Raced, "extra_warm_up_batches", unusual_batches)
+    monkeypatch.setattr(Raced, "compilable_parts", lambda *_: {"model": compile_model})
     monkeypatch.setattr(time, "monotonic", lambda: 3 * 60 * len(met))
     trainer, ran = race({"compiled blocks": (1, 1)})
     assert ran[-1] == f"{winner} blocks"

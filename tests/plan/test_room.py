@@ -20,8 +20,7 @@ def test_plan_gives_the_disk_that_its_trials_take(cli):
 @pytest.mark.parametrize("name", ["resnet50", "classifier", "spark", "maskrcnn", "bert", "squad"])
 def test_the_manifests_sizes_are_those_of_the_real_model(name):
     plan = api.make_plan(name, Options(platform="CPU", global_batch_size=2, kernels="plain"))
-    workload = make_workload(plan, Ranks(Placement(), torch.device("cpu")), 0)
-    workload.purpose = "measure"
+    workload = make_workload(plan, Ranks(Placement(), torch.device("cpu")), 0, purpose="measure")
     trainer = Trainer(workload)
     trainer.warm_up()
     stated = known_footprint(plan.benchmark, plan.recipe, plan.precision)

@@ -1,6 +1,5 @@
 """The interfaces that benchmarks and kinds of parallelism plug into."""
 
-import inspect
 import shutil
 from types import SimpleNamespace
 
@@ -8,9 +7,7 @@ import pytest
 import torch
 
 from support import TOY, settings
-from trainmark import Workload
 from trainmark.train import monitor
-from trainmark.train.synthetic import MadeUpData
 
 
 def toy_with(tmp_path, line):
@@ -42,12 +39,6 @@ def test_the_manifest_says_whether_a_target_is_a_floor_or_a_ceiling(
 )
 def test_a_manifest_that_names_what_does_not_exist_is_refused(cli, tmp_path, line, words):
     cli("plan", toy_with(tmp_path, line)).refused("benchmark.toml", words)
-
-
-def test_made_up_data_passes_on_all_that_is_not_about_data():
-    about_data = {"stored_samples", "loader_workers", "sample_order"}
-    methods = {name for name, member in vars(Workload).items() if inspect.isfunction(member)}
-    assert methods - set(vars(MadeUpData)) == about_data
 
 
 def test_on_a_gpu_a_loss_is_read_two_steps_late_and_none_is_lost(monkeypatch):

@@ -17,7 +17,7 @@ def predicting(monkeypatch):
         if workload.output_folder:
             (workload.output_folder / "predictions.json").write_text(f"seed {workload.seed}")
 
-    monkeypatch.setattr(Workload, "_output_files", ("predictions.json",))
+    monkeypatch.setattr(Workload, "output_file_names", ("predictions.json",))
     monkeypatch.setattr(Workload, "close", close)
 
 
@@ -39,7 +39,7 @@ def test_each_benchmark_declares_what_it_writes(cli, benchmark):
     small += ["--set=held_out=4"] * (benchmark == "spark")
     folder = Path(cli("run", benchmark, *small).json["run_folder"])
     manifest = find_benchmark(benchmark).manifest
-    declared = set(find_benchmark(benchmark).load(manifest.workload_class)._output_files)
+    declared = set(find_benchmark(benchmark).load(manifest.workload_class).output_file_names)
     usual = {"config.json", "system.json", "mllog.txt", "metrics.jsonl", "result.json"}
     written = {path.name for path in folder.iterdir() if path.is_file()} - usual
     assert written

@@ -1,7 +1,6 @@
 """Times steps of the real loop, outside a run."""
 
 import itertools
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +16,7 @@ from trainmark.train.clock import Clock
 from trainmark.train.loop import Ending, Loop
 from trainmark.train.observers.events import Observer, Stepped
 from trainmark.train.state import RunState
-from trainmark.train.synthetic import MadeUpData
+from trainmark.train.synthetic import SyntheticData
 from trainmark.train.trainer import COUNTED_BATCH, Trainer
 from trainmark.train.tuning.tuner import TuningOptions
 from trainmark.train.workload import make_workload
@@ -36,13 +35,10 @@ class Meter:
     ) -> None:
         set_precision(plan.precision)
         self._plan, self._ranks, self._stop = plan, ranks, stop
-        self.workload = make_workload(plan, ranks, plan.options.seed or 0)
-        self.workload.purpose = "measure"
-        if ranks.is_main:
-            self.workload.note = lambda message: print(message, file=sys.stderr)
+        self.workload = make_workload(plan, ranks, plan.options.seed or 0, purpose="measure")
         self.trainer = Trainer(self.workload, search)
         self.first_loss = _FirstLoss()
-        self.made_up = MadeUpData(self.workload, plan.recipe.train_samples)
+        self.made_up = SyntheticData(self.workload, plan.recipe.train_samples)
         self._schedule = plan.schedule(plan.recipe.train_samples)
         self.workload.adjust_optimizer(self.trainer.optimizer, 0, self._schedule)
 

@@ -1,6 +1,5 @@
 """The `evaluate` task: scores weights with the same code as a run."""
 
-import sys
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
@@ -17,14 +16,11 @@ from trainmark.train.workload import make_workload
 
 
 def score_weights(plan: Plan, ranks: Ranks, output_folder: Path | None) -> dict[str, Any]:
-    workload = make_workload(plan, ranks, plan.options.seed or 0)
-    workload.purpose = "evaluate"
-    if ranks.is_main:
-        workload.note = lambda message: print(message, file=sys.stderr)
-        workload.output_folder = output_folder
+    seed = plan.options.seed or 0
+    workload = make_workload(plan, ranks, seed, purpose="evaluate", output_folder=output_folder)
     with ExitStack() as stack:
         if workload.output_folder:
-            stack.enter_context(writing_outputs(workload.output_folder, workload._output_files))
+            stack.enter_context(writing_outputs(workload.output_folder, workload.output_file_names))
         model = workload.build_model().eval()
         if plan.compile:
             workload.compile(model)

@@ -17,6 +17,7 @@ from trainmark.train.monitor import Reading, StepMonitor
 from trainmark.train.observers.events import Evaluated, Moment, Observer, Stepped
 from trainmark.train.read_ahead import ReadAhead
 from trainmark.train.state import RunState
+from trainmark.train.synthetic import DataSource
 from trainmark.train.trainer import Trainer
 
 Ending = tuple[Status, str]
@@ -42,14 +43,14 @@ class Loop:
         self._read_ahead: ReadAhead | None = None
         self._last_save_s = clock.elapsed_s
 
-    def run(self, after_block: Callable[[float], None]) -> Ending:
+    def run(self, data: DataSource, after_block: Callable[[float], None]) -> Ending:
         """Train until an evaluation meets the targets, or until something ends the run.
 
         `after_block` gets the epoch at each point at which the schedule evaluates.
         """
         accumulation = self._plan.accumulation
         first_batch = self._state.step * accumulation
-        with closing(self._workload.train_batches(first_batch)) as batches:
+        with closing(data.train_batches(first_batch)) as batches:
             if self._trainer.parallelism.shards_optimizer:
                 ahead = (self._monitor.lag_steps + 1) * accumulation
                 total = self._schedule.max_steps * accumulation - first_batch

@@ -95,7 +95,7 @@ class Trainer:
             group["lr"] = 0.0
         steps = range(_TUNING_STEPS if tunes else 1)
         usual = (self.workload.synthetic_batch(self._plan.batch_size, step) for step in steps)
-        for batch in itertools.chain(usual, self.workload._unusual_batches() if tunes else ()):
+        for batch in itertools.chain(usual, self.workload.extra_warm_up_batches() if tunes else ()):
             if tunes and self._plan.accumulation > 1:
                 self.accumulate(batch, is_last=False)
             self.accumulate(batch, is_last=True)
@@ -165,7 +165,7 @@ class Trainer:
             torch.compiler.reset()
             self.workload.compile(self.model)
             self.kernels.record(KernelChoice(COMPILE, "tuned", "it was asked for"))
-        if self.kernels.mode == "plain" or not self.workload._tunable.operators:
+        if self.kernels.mode == "plain" or not self.workload.auto_tuning.operators:
             return self.model
         return Tuner(self.workload, self.model, self.kernels, search).tune()
 

@@ -38,10 +38,10 @@ from trainmark.train.out_of_memory import explain_out_of_memory, is_out_of_memor
 from trainmark.train.run_guard import Keeper
 from trainmark.train.state import RunState
 from trainmark.train.summary import describe_rank, summarise
-from trainmark.train.synthetic import MadeUpData
+from trainmark.train.synthetic import DataSource, SyntheticData
 from trainmark.train.trainer import COUNTED_BATCH, Trainer
 from trainmark.train.tuning.tuner import TuningOptions
-from trainmark.train.workload import DataSummary, Workload, make_workload
+from trainmark.train.workload import DataSummary, make_workload
 
 _MOST_SET_UP_MINUTES = 30
 
@@ -117,7 +117,11 @@ class Trial:
             self._open_observers()
         for note in plan.notes:
             self._note(note)
-        workload = self._make_workload()
+        workload = make_workload(
+            plan, ranks, self._state.seed, output_folder=self._folder.path, note=self._note
+        )
+        samples = plan.recipe.engine.synthetic_samples
+        source: DataSource = SyntheticData(workload, samples) if samples else workload
         self._trainer = trainer = Trainer(workload, TuningOptions(self._earlier_kernels()))
         if peak := peak_flops_of(ranks.device, plan.precision):
             # Small batches, since the run's own may fit only in tuned forms.
@@ -143,7 +147,7 @@ class Trial:
         state.run_start_ms = state.run_start_ms or clock.start_ms
         self._check_set_up_time()
         with clock.phase("data_wait"), waiting_for_data():
-            data = workload.open_data()
+            data = source.open_data()
         schedule = plan.schedule(data.train_samples)
         self._check_can_continue(data, schedule.max_steps)
         state.data = data
@@ -152,7 +156,7 @@ class Trial:
         # The reference says nothing about other data or other starting weights.
         expected_steps = None if unofficial else steps_to_converge(plan, data.train_samples).steps
         self._loop = Loop(trainer, state, clock, schedule, self._observers, self._stop, checkpoints)
-        self._describe_run(data.train_samples, workload._output_files)
+        self._describe_run(data.train_samples, workload.output_file_names)
         start = RunStart(
             seed=state.seed,
             schedule=schedule,
@@ -169,7 +173,7 @@ class Trial:
         )
         for observer in self._observers:
             observer.run_started(start)
-        ending = self._judged(self._loop.run(after_block=self._keep_epoch), data)
+        ending = self._judged(self._loop.run(source, after_block=self._keep_epoch), data)
         if ending[0] == "not_converged":
             checkpoints.save(state, clock, required=False)
         return ending
@@ -195,13 +199,6 @@ class Trial:
         if status == "interrupted":
             message += f" {self._keeper.how_to_resume}"
         return status, message
-
-    def _make_workload(self) -> Workload[Any, Any]:
-        workload = make_workload(self._plan, self._ranks, self._state.seed)
-        workload.note = self._note
-        workload.output_folder = self._folder.path if self._ranks.is_main else None
-        samples = self._plan.recipe.engine.synthetic_samples
-        return MadeUpData(workload, samples) if samples else workload
 
     def _keep_epoch(self, epoch: float) -> None:
         assert self._loop is not None
@@ -349,6 +346,8 @@ class Trial:
     def _save_weights(self, status: Status) -> None:
         is_main, trainer, checkpoints = self._ranks.is_main, self._trainer, self._checkpoints
         if not (is_main or self._plan._is_sharded) or status == "diverged":
+            return
+        if self._plan.recipe.engine.synthetic_samples:
             return
         assert trainer is not None
         assert checkpoints is not None

@@ -1,5 +1,6 @@
 """What a benchmark gives the loop."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -49,9 +50,9 @@ class Tunable:
     operators: bool = False
     #: The optimizer's step, which must then work on any rank alone.
     optimizer: bool = True
-    #: Channels first, for a workload that gives its images the layout `_layout`.
-    layout: bool = False
-    #: The parts that `_compilable_parts` names.
+    #: Channels first, for a workload that gives its images `image_memory_format`.
+    memory_format: bool = False
+    #: The parts that `compilable_parts` names.
     compile: bool = False
     #: Whether those leave the layers apart, so that their gradients are all-reduced one by one.
     compiles_by_layer: bool = False
@@ -64,10 +65,10 @@ class Tunable:
 class Workload(ABC, Generic[RecipeT, BatchT]):
     """Each rank makes one for each run. No method may read data before `open_data`."""
 
-    _tunable = Tunable()
-    _layout = torch.channels_last
+    auto_tuning = Tunable()
+    image_memory_format = torch.channels_last
     #: What it may write into `output_folder`. A user's file of such a name is kept from harm.
-    _output_files: tuple[str, ...] = ()
+    output_file_names: tuple[str, ...] = ()
 
     def __init__(self, plan: Plan, ranks: Ranks, seed: int) -> None:
         self.plan = plan
@@ -128,7 +129,7 @@ class Workload(ABC, Generic[RecipeT, BatchT]):
         """Compile the model, or its parts, in place."""
         model.compile(mode="reduce-overhead" if self.recipe.engine.cuda_graphs else None)
 
-    def _compilable_parts(self, model: nn.Module) -> Mapping[str, Callable[[nn.Module], None]]:
+    def compilable_parts(self, model: nn.Module) -> Mapping[str, Callable[[nn.Module], None]]:
         """What compiles each part of a model in place, for the race before a run.
 
         A part that takes the place of an operator has that operator's name. Each function gets a
@@ -136,12 +137,9 @@ class Workload(ABC, Generic[RecipeT, BatchT]):
         """
         return {"model": self.compile}
 
-    def _unusual_batches(self) -> Iterator[BatchT]:
+    def extra_warm_up_batches(self) -> Iterator[BatchT]:
         """Made-up batches whose shapes must be met before the clock. As many on each rank."""
         return iter(())
-
-    def _use_layout(self, layout: torch.memory_format) -> None:
-        self._layout = layout
 
     def warm_up_evaluation(self, model: nn.Module) -> None:
         """Run the evaluation's kernels on made-up input, so that tuning them is not timed."""
@@ -173,7 +171,25 @@ class Workload(ABC, Generic[RecipeT, BatchT]):
         )
 
 
-def make_workload(plan: Plan, ranks: Ranks, seed: int) -> Workload[Any, Any]:
+def _print_note(message: str) -> None:
+    print(message, file=sys.stderr)
+
+
+def make_workload(
+    plan: Plan,
+    ranks: Ranks,
+    seed: int,
+    *,
+    purpose: Purpose = "train",
+    output_folder: Path | None = None,
+    note: Callable[[str], None] = _print_note,
+) -> Workload[Any, Any]:
+    """Make this rank's workload. Only rank 0 gets the `output_folder`, and shows notes."""
     workload_class = plan.benchmark.load(plan.benchmark.manifest.workload_class)
     workload: Workload[Any, Any] = workload_class(plan, ranks, seed)
+    # A subclass's constructor takes those three arguments only.
+    workload.purpose = purpose
+    if ranks.is_main:
+        workload.output_folder = output_folder
+        workload.note = note
     return workload

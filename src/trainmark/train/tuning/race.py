@@ -90,7 +90,7 @@ class Race:
         if COMPILE in selection:
             # A shallow copy shares the weights, and leaves the model itself as it was.
             module = copy.copy(self._model)
-            for part, compile_part in self._workload._compilable_parts(module).items():
+            for part, compile_part in self._workload.compilable_parts(module).items():
                 if part not in selection:
                     compile_part(module)
         implementation = Implementation(module, selection)
@@ -161,7 +161,7 @@ class Race:
 
     def _exposed_s(self, selection: KernelSelection) -> float:
         """A graph, or a model compiled in one piece, gives all its gradients at the very end."""
-        is_one_piece = COMPILE in selection and not self._workload._tunable.compiles_by_layer
+        is_one_piece = COMPILE in selection and not self._workload.auto_tuning.compiles_by_layer
         if self._ranks.world_size == 1 or not (is_one_piece or CUDA_GRAPHS in selection):
             return 0
         return self._all_reduce_s / self._workload.plan.accumulation

@@ -65,7 +65,7 @@ class Tuner:
     ) -> None:
         self._workload, self._model, self._kernels = workload, model, kernels
         self._plan, self._ranks, self._device = workload.plan, workload.ranks, workload.device
-        self._tunable, self._earlier = workload._tunable, search.earlier
+        self._tunable, self._earlier = workload.auto_tuning, search.earlier
         self._on_progress = search.on_progress
         self._deadline = time.monotonic() + search.budget_s if search.earlier is None else math.inf
         self._all_run_triton = all(self._ranks.gather(toolchain.runs_triton(self._device)))
@@ -137,7 +137,9 @@ class Tuner:
 
     def _choose_layout(self) -> None:
         """Tensor cores want channels last. Without them, channels first may be faster."""
-        if not self._tunable.layout or (self._plan.precision != "fp32" and self._all_run_triton):
+        if not self._tunable.memory_format or (
+            self._plan.precision != "fp32" and self._all_run_triton
+        ):
             return
         if self._talks_in_a_step():
             self._kernels.record(KernelChoice(_CHANNELS_FIRST, "plain", _CANNOT_GIVE_UP))
@@ -145,7 +147,7 @@ class Tuner:
 
         def arranged(layout: torch.memory_format) -> Implementation:
             self._model.zero_grad()
-            self._workload._use_layout(layout)
+            self._workload.image_memory_format = layout
             return Implementation(self._model.to(memory_format=layout), {})
 
         last = self._race.examine(EAGER, lambda: arranged(torch.channels_last))
@@ -187,7 +189,7 @@ class Tuner:
             for name, check in operators.items()
             if check.is_right and (name in faster or not check.alternative_to)
         }
-        parts = tuple(self._workload._compilable_parts(self._model)) if may_compile else ()
+        parts = tuple(self._workload.compilable_parts(self._model)) if may_compile else ()
         entered = list(candidates(faster, right, parts))
         if entered == [EAGER] and not may_graph:
             return None

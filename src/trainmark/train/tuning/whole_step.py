@@ -220,7 +220,7 @@ class WholeStep:
         After `deadline`, only shapes that need no new code are met.
         """
         self.run(implementation)
-        for batch in self._workload._unusual_batches():
+        for batch in self._workload.extra_warm_up_batches():
             if time.monotonic() <= deadline:
                 self.run(implementation, batch)
                 continue
