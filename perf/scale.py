@@ -116,8 +116,8 @@ def write_coco(root: Path, count: int) -> None:
 
 
 def write_shards(root: Path, count: int) -> None:
+    from trainmark.benchmarks.bert.loader import synthetic_lengths, synthetic_sample
     from trainmark.benchmarks.bert.shards import write_shard
-    from trainmark.benchmarks.bert.synthetic import synthetic_lengths, synthetic_sample
 
     random = np.random.default_rng(0)
     samples = [synthetic_sample(n, 2048, 76, random) for n in synthetic_lengths(1000, 512, random)]

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, cast
 from trainmark.benchmarks.bert.architectures import architecture_of
 from trainmark.benchmarks.bert.data import find_corpus
 from trainmark.benchmarks.bert.recipe import BertRecipe
-from trainmark.benchmarks.bert.reference import OFFICIAL_EVAL_DIGEST, digest_of
+from trainmark.benchmarks.bert.reference_instances import OFFICIAL_EVAL_DIGEST, digest_of
 from trainmark.benchmarks.bert.shards import Shard, find_fault, open_shard
 from trainmark.benchmarks.bert.vocabulary import local_vocabulary
-from trainmark.data.published import PublishedFile
+from trainmark.data.checksums import PublishedFile
 from trainmark.errors import InputError
 from trainmark.plan.detection import usable_cores
 from trainmark.plan.plan import Plan

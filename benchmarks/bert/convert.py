@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from trainmark.data.text.vocabulary import read_vocabulary
+from trainmark.data.text.wordpiece import read_vocabulary
 from trainmark.data.weights.sidecar_files import companion, companion_settings
 from trainmark.errors import InputError
 from trainmark.files import refuse_lfs_pointer, replacing, write_json

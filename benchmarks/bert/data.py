@@ -7,14 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainmark.benchmarks.bert.instances import InstanceMaker
+from trainmark.benchmarks.bert.recipe import BertRecipe
 from trainmark.benchmarks.bert.shards import (
     HDF5_SUFFIXES,
+    MemoryShard,
     RecordShard,
     Shard,
     is_records,
     open_shard,
 )
-from trainmark.data.text.vocabulary import Vocabulary
+from trainmark.data.text.documents import packaged_chapters
+from trainmark.data.text.wordpiece import Vocabulary
 from trainmark.errors import InputError, abridge
 from trainmark.files import read_json, refuse_lfs_pointer, visible_entries
 from trainmark.wording import counted
@@ -169,3 +173,10 @@ def _with_best_name(folders: list[Path]) -> list[Path]:
         if named := [folder for folder in folders if folder.name.endswith(ending)]:
             return named
     return []
+
+
+def packaged_corpus(recipe: BertRecipe, vocabulary: Vocabulary, with_train: bool) -> Corpus:
+    maker = InstanceMaker(vocabulary, recipe.max_length, recipe.max_predictions)
+    train, held_out = packaged_chapters()
+    shards = [MemoryShard(maker.make(train, recipe.duplicates, "train"))] if with_train else []
+    return Corpus(shards, [MemoryShard(maker.make(held_out, 1, "eval"))], manifest={})

@@ -11,14 +11,14 @@ from typing import Any
 from trainmark.benchmarks.bert.convert import convert_checkpoint
 from trainmark.benchmarks.bert.data import FORMAT_VERSION, MANIFEST, OFFICIAL_EVAL_SAMPLES
 from trainmark.benchmarks.bert.recipe import BertRecipe
-from trainmark.benchmarks.bert.reference import (
+from trainmark.benchmarks.bert.reference_instances import (
     OFFICIAL_EVAL_DIGEST,
     ReferenceMaker,
     digest_of,
     pick_evenly,
 )
 from trainmark.benchmarks.bert.shards import open_shard, write_shard
-from trainmark.data.text.vocabulary import Vocabulary, read_vocabulary
+from trainmark.data.text.wordpiece import Vocabulary, read_vocabulary
 from trainmark.files import make_folder, write_json
 from trainmark.plan.detection import usable_cores
 from trainmark.plan.plan import Plan

@@ -8,7 +8,7 @@ import numpy as np
 
 from trainmark.benchmarks.bert.shards import Sample
 from trainmark.data.text.documents import Document
-from trainmark.data.text.vocabulary import Vocabulary
+from trainmark.data.text.wordpiece import Vocabulary
 
 Sentences = list[list[int]]
 _MASKED_SHARE = 0.15

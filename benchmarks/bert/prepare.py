@@ -16,10 +16,9 @@ from trainmark.benchmarks.bert.instances import InstanceMaker
 from trainmark.benchmarks.bert.recipe import BertRecipe
 from trainmark.benchmarks.bert.shards import open_shard, write_shard
 from trainmark.benchmarks.bert.vocabulary import find_vocabulary
-from trainmark.data.text.documents import Document, read_documents
-from trainmark.data.text.packaged import TEXT
+from trainmark.data.text.documents import TEXT, Document, read_documents
 from trainmark.data.text.sources import TextFiles, find_texts
-from trainmark.data.text.vocabulary import Vocabulary
+from trainmark.data.text.wordpiece import Vocabulary
 from trainmark.errors import InputError
 from trainmark.files import MEBIBYTE, read_json, write_json
 from trainmark.plan.detection import usable_cores

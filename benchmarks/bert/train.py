@@ -11,14 +11,18 @@ from torch.nn import functional
 from torch.optim import Optimizer
 
 from trainmark.benchmarks.bert import weights
-from trainmark.benchmarks.bert.data import find_corpus
+from trainmark.benchmarks.bert.data import find_corpus, packaged_corpus
 from trainmark.benchmarks.bert.layer import encoder_layer
-from trainmark.benchmarks.bert.loader import Batches, SequenceLoader, pack_samples
+from trainmark.benchmarks.bert.loader import (
+    Batches,
+    SequenceLoader,
+    pack_samples,
+    synthetic_lengths,
+    synthetic_sample,
+)
 from trainmark.benchmarks.bert.model import PretrainingModel
-from trainmark.benchmarks.bert.packaged import packaged_corpus
 from trainmark.benchmarks.bert.recipe import BertRecipe
 from trainmark.benchmarks.bert.shards import Shard, open_shard
-from trainmark.benchmarks.bert.synthetic import synthetic_lengths, synthetic_sample
 from trainmark.benchmarks.bert.vocabulary import find_vocabulary, local_vocabulary
 from trainmark.data.extent import Extent
 from trainmark.data.text.packing import Batch, place, sizes_around

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trainmark.benchmarks.bert.architectures import QUICK, architecture_of, hub_name
 from trainmark.benchmarks.bert.recipe import EncoderRecipe
-from trainmark.data.text.vocabulary import Vocabulary, read_vocabulary
+from trainmark.data.text.wordpiece import Vocabulary, read_vocabulary
 from trainmark.data.weights.sidecar_files import companion, companion_settings
 from trainmark.errors import InputError
 

@@ -13,7 +13,7 @@ from torch import nn
 from trainmark.benchmarks.bert.architectures import ARCHITECTURES, Architecture, architecture_of
 from trainmark.benchmarks.bert.convert import CHECKSUM_KEY, checksum_of_tensors
 from trainmark.benchmarks.bert.model import PackedBert
-from trainmark.data.text.vocabulary import Vocabulary
+from trainmark.data.text.wordpiece import Vocabulary
 from trainmark.data.weights.reading import (
     WEIGHTS_FILE,
     Tensors,

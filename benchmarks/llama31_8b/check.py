@@ -5,7 +5,7 @@ from typing import Any, cast
 
 from trainmark.benchmarks.llama31_8b.corpus import open_corpus
 from trainmark.benchmarks.llama31_8b.recipe import LlamaRecipe
-from trainmark.data.published import PublishedFile, of_published_size
+from trainmark.data.checksums import PublishedFile, of_published_size
 from trainmark.data.text.windows import Windows
 from trainmark.errors import InputError
 from trainmark.plan.plan import Plan

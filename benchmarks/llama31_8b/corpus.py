@@ -8,11 +8,10 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from trainmark.benchmarks.llama31_8b.recipe import LlamaRecipe
+from trainmark.data.text.documents import packaged_chapters
 from trainmark.data.text.megatron import open_indexed
-from trainmark.data.text.packaged import packaged_chapters
-from trainmark.data.text.splits import split_by_name
-from trainmark.data.text.token_files import TokenFiles
-from trainmark.data.text.windows import Documents
+from trainmark.data.text.sources import split_by_name
+from trainmark.data.text.windows import Documents, TokenFiles
 from trainmark.errors import InputError, abridge
 from trainmark.files import visible_entries
 from trainmark.plan.plan import Plan

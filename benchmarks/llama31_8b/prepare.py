@@ -6,9 +6,8 @@ from typing import Any, cast
 
 from trainmark.benchmarks.llama31_8b.recipe import LlamaRecipe
 from trainmark.benchmarks.llama31_8b.tokenizer import read_tokenizer
-from trainmark.data.text.documents import read_texts
+from trainmark.data.text.documents import TEXT, read_texts
 from trainmark.data.text.megatron import writing_indexed
-from trainmark.data.text.packaged import TEXT
 from trainmark.data.text.sources import find_texts
 from trainmark.files import MEBIBYTE
 from trainmark.plan.plan import Plan

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainmark.benchmarks.squad.dataset import Question, QuestionSet
+from trainmark.benchmarks.squad.questions import Question, QuestionSet
 from trainmark.benchmarks.squad.recipe import SquadRecipe
 from trainmark.data.text.packing import Ints
 from trainmark.errors import InputError

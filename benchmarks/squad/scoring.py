@@ -5,7 +5,7 @@ import string
 from collections import Counter
 from collections.abc import Mapping
 
-from trainmark.benchmarks.squad.dataset import QuestionSet
+from trainmark.benchmarks.squad.questions import QuestionSet
 
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(a|an|the)\b")

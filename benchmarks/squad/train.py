@@ -17,14 +17,13 @@ from trainmark.benchmarks.bert.architectures import QUICK, architecture_of, hub_
 from trainmark.benchmarks.bert.dali import deliver
 from trainmark.benchmarks.bert.layer import encoder_layer
 from trainmark.benchmarks.bert.vocabulary import find_vocabulary
-from trainmark.benchmarks.squad import generated
 from trainmark.benchmarks.squad.answers import Answer, best_answer, write_answers
-from trainmark.benchmarks.squad.dataset import QuestionSet
+from trainmark.benchmarks.squad.data import GENERATED, check_has_data, load_split
 from trainmark.benchmarks.squad.features import Windows, cached_windows
 from trainmark.benchmarks.squad.model import AnsweringBert, ForeignModel, span_loss
+from trainmark.benchmarks.squad.questions import QuestionSet
 from trainmark.benchmarks.squad.recipe import SquadRecipe
 from trainmark.benchmarks.squad.scoring import score
-from trainmark.benchmarks.squad.tools import check_has_data, load_split
 from trainmark.data.text.packing import (
     Batch,
     HostBatch,
@@ -140,7 +139,7 @@ class Squad(Workload[SquadRecipe, Batch]):
         is_scored = self.recipe.engine.evaluate or self.purpose == "evaluate"
         dev = load_split(self.plan, "dev") if is_scored else QuestionSet("", ())
         train, fingerprint = None, ""
-        details: dict[str, Any] = {"source": dev.source} if dev.source == generated.LABEL else {}
+        details: dict[str, Any] = {"source": dev.source} if dev.source == GENERATED else {}
         if self.purpose != "evaluate":
             questions, problems = load_split(self.plan, "train").with_true_offsets()
             if problems:

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from trainmark.data.completion_marker import refuse_unfinished
+from trainmark.data.preparation.completion_marker import refuse_unfinished
 from trainmark.errors import InputError
 from trainmark.files import make_folder
 from trainmark.launch.job import execute

@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 from support import write_tfrecord
+from trainmark.benchmarks.bert.loader import synthetic_sample
 from trainmark.benchmarks.bert.shards import write_shard
-from trainmark.benchmarks.bert.synthetic import synthetic_sample
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 import transformers
 
 from trainmark.benchmarks.bert import check, convert, data
-from trainmark.benchmarks.bert.reference import digest_of
+from trainmark.benchmarks.bert.reference_instances import digest_of
 
 QUICK = ["bert", "--quick", "--data=set", "--json"]
 

@@ -7,8 +7,8 @@ import pytest
 from support import losses, shared_data
 from trainmark import InputError
 from trainmark.benchmarks.bert.data import find_corpus
+from trainmark.benchmarks.bert.loader import ShardStream
 from trainmark.benchmarks.bert.shards import MemoryShard, find_fault, open_shard
-from trainmark.benchmarks.bert.stream import ShardStream
 
 FORMS = ["padded", "varlength", "tfrecord"]
 QUICK = ["bert", "--quick", "--json", "--data=set"]

@@ -11,9 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from trainmark.benchmarks.bert import attention
 from trainmark.benchmarks.bert.architectures import ARCHITECTURES, Architecture
-from trainmark.benchmarks.bert.loader import pack_samples
+from trainmark.benchmarks.bert.loader import pack_samples, synthetic_lengths
 from trainmark.benchmarks.bert.model import PretrainingModel
-from trainmark.benchmarks.bert.synthetic import synthetic_lengths
 from trainmark.benchmarks.bert.train import Bert
 from trainmark.benchmarks.bert.weights import build_stock
 from trainmark.benchmarks.squad.model import AnsweringBert, span_loss

@@ -9,12 +9,12 @@ from collections import Counter
 import pytest
 
 from support import QUICK_VOCABULARY
-from trainmark.benchmarks.bert import data, stream
+from trainmark.benchmarks.bert import data, loader
 from trainmark.benchmarks.bert.data import find_corpus
-from trainmark.benchmarks.bert.reference import ReferenceMaker, pick_evenly
-from trainmark.benchmarks.bert.stream import ShardStream
-from trainmark.data.text.packaged import packaged_chapters
-from trainmark.data.text.vocabulary import read_vocabulary
+from trainmark.benchmarks.bert.loader import ShardStream
+from trainmark.benchmarks.bert.reference_instances import ReferenceMaker, pick_evenly
+from trainmark.data.text.documents import packaged_chapters
+from trainmark.data.text.wordpiece import read_vocabulary
 from trainmark.plan.benchmarks import find_benchmark
 
 AWKWARD = [
@@ -80,8 +80,8 @@ def test_the_references_records_are_recognised_by_their_size(tmp_path, samples, 
 def test_large_shards_are_read_a_piece_of_each_at_a_time(
     tmp_path, samples, write, monkeypatch, form
 ):
-    monkeypatch.setattr(stream, "_LARGE_SHARD_BYTES", 1)
-    monkeypatch.setattr(stream, "_ROWS_PER_PIECE", 5)
+    monkeypatch.setattr(loader, "_LARGE_SHARD_BYTES", 1)
+    monkeypatch.setattr(loader, "_ROWS_PER_PIECE", 5)
     made = [samples(20 + number, seed=number) for number in range(40)]
     paths = [write(tmp_path / f"part_{number}", own, form) for number, own in enumerate(made)]
     everything = Counter(str(sample.tokens.tolist()) for own in made for sample in own)

@@ -11,9 +11,8 @@ from support import QUICK_VOCABULARY, settings, shared_data
 from trainmark import InputError
 from trainmark.benchmarks.bert.instances import InstanceMaker
 from trainmark.benchmarks.bert.shards import open_shard
-from trainmark.data.text.documents import read_documents
-from trainmark.data.text.packaged import packaged_chapters
-from trainmark.data.text.vocabulary import read_vocabulary
+from trainmark.data.text.documents import packaged_chapters, read_documents
+from trainmark.data.text.wordpiece import read_vocabulary
 
 VOCABULARY = read_vocabulary(QUICK_VOCABULARY)
 DOCUMENTS = [["One & two.", "Three said Mr. Four!", "Five."], ["Six."]]

@@ -11,7 +11,7 @@ from mirror import serving, stand_in_for
 from support import QUICK_VOCABULARY, ROOT, TRAINMARK, execute, final_weights
 from trainmark.benchmarks.bert.architectures import Architecture
 from trainmark.benchmarks.bert.weights import build_stock, read_pretrained
-from trainmark.data.text.vocabulary import read_vocabulary
+from trainmark.data.text.wordpiece import read_vocabulary
 
 EMBEDDINGS = "bert.embeddings.word_embeddings.weight"
 

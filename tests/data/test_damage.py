@@ -13,8 +13,8 @@ import pytest
 from mirror import stand_in_for
 
 from support import TOY, TRAINMARK, execute, log_events
-from trainmark.data import checksum_cache, published
-from trainmark.data.published import PublishedFile
+from trainmark.data import checksum_cache, checksums
+from trainmark.data.checksums import PublishedFile
 from trainmark.data.text.megatron import writing_indexed
 from trainmark.train import data_verification
 
@@ -54,10 +54,10 @@ def closed_run(cli, tmp_path, monkeypatch):
 @pytest.fixture
 def reads(monkeypatch):
     """The files that are read for their checksums. All count as large."""
-    paths, checksum_of = [], published.checksum_of
+    paths, checksum_of = [], checksums.checksum_of
     monkeypatch.setattr(checksum_cache, "LARGE_BYTES", 1)
     monkeypatch.setattr(
-        published, "checksum_of", lambda path, *rest: paths.append(path) or checksum_of(path, *rest)
+        checksums, "checksum_of", lambda path, *rest: paths.append(path) or checksum_of(path, *rest)
     )
     return paths
 
@@ -104,7 +104,7 @@ def test_a_signal_while_verifying_keeps_the_time_but_gives_no_pass(closed_run, m
         os.kill(os.getpid(), signal.SIGTERM)
         released.wait(30)
 
-    monkeypatch.setattr(published, "checksum_of", hang)
+    monkeypatch.setattr(checksums, "checksum_of", hang)
     monkeypatch.setattr(data_verification, "_POLL_S", 0.01)
     result = closed_run()
     released.set()
@@ -176,6 +176,6 @@ def test_data_check_reads_a_file_that_a_run_would_trust(cli, llama, reads, monke
     assert cli(*command).code == 0
     assert len(list((tmp_path / "cache/verified").iterdir())) == len(reads) == 4
     # Failing storage changes what is read, and none of a file's times.
-    monkeypatch.setattr(published, "checksum_of", lambda *ignored: "md5:other")
+    monkeypatch.setattr(checksums, "checksum_of", lambda *ignored: "md5:other")
     assert cli(*command).code == 1
     assert list((tmp_path / "cache/verified").iterdir()) == []

@@ -12,7 +12,7 @@ import pytest
 from mirror import serving, stand_in_for, write_coco_archives
 
 from support import TOY
-from trainmark.data import download
+from trainmark.data.preparation import download
 from trainmark.folder_lock import Claim
 from trainmark.plan.benchmarks import builtin_folders
 

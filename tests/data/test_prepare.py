@@ -132,7 +132,9 @@ def test_a_folder_that_is_half_replaced_is_not_trained_on(prepare, toy, monkeypa
     assert prepare().code == 0
     Path("raw").write_text("cow doe")
     with monkeypatch.context() as failing:
-        failing.setattr("trainmark.data.delivery.Delivery._move", lambda *_: os.read(-1, 1))
+        failing.setattr(
+            "trainmark.data.preparation.delivery.Delivery._move", lambda *_: os.read(-1, 1)
+        )
         assert prepare().code == 1
     toy("--data=set").refused("data prepare", "has not finished")
     assert prepare().code == 0

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from support import TOY
-from trainmark.data import staging
+from trainmark.data.preparation import staging
 
 
 def contents(folder):

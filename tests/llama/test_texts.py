@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from trainmark.data.text.documents import read_texts
 from trainmark.data.text.megatron import open_indexed
-from trainmark.data.text.splits import split_by_name
+from trainmark.data.text.sources import split_by_name
 
 TEXTS = [f"Text {number}:  naïve\n\n  café " for number in range(20)]
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"

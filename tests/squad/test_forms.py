@@ -7,8 +7,7 @@ import pyarrow.parquet
 import pytest
 
 from trainmark import InputError
-from trainmark.benchmarks.squad.dataset import read_questions
-from trainmark.benchmarks.squad.forms import find_files
+from trainmark.benchmarks.squad.questions import find_files, read_questions
 
 CONTEXT = "He took two\u2028lambs, and one ewe."
 ANSWERS = {"q1": [("two", 8), ("one", 23)], "q2": []}

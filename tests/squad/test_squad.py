@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from support import QUICK_VOCABULARY, settings, shared_data
 from trainmark.benchmarks.squad.answers import best_answer
-from trainmark.benchmarks.squad.dataset import Question, QuestionSet, read_questions
 from trainmark.benchmarks.squad.features import make_windows
-from trainmark.data.text.packaged import packaged_chapters
-from trainmark.data.text.vocabulary import read_vocabulary
+from trainmark.benchmarks.squad.questions import Question, QuestionSet, read_questions
+from trainmark.data.text.documents import packaged_chapters
+from trainmark.data.text.wordpiece import read_vocabulary
 from trainmark.plan.benchmarks import find_benchmark
 
 TOKENIZER = read_vocabulary(QUICK_VOCABULARY).tokenizer()

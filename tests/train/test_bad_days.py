@@ -18,7 +18,7 @@ from PIL import Image
 
 from support import ROOT, TOY, TRAINMARK, execute, losses, settings
 from trainmark import folder_lock
-from trainmark.data.text.packaged import TEXT
+from trainmark.data.text.documents import TEXT
 from trainmark.launch import stall_guard
 from trainmark.processes import STOP_SIGNALS
 

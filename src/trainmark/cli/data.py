@@ -8,10 +8,10 @@ from typing import Any
 from trainmark import api
 from trainmark.cli.arguments import OPTIONS, Parser, options_of
 from trainmark.cli.command import Command, Output, table
-from trainmark.data.completion_marker import MOVING
-from trainmark.data.fetch import Fetch
-from trainmark.data.prepare import Preparation
-from trainmark.data.staging import stage
+from trainmark.data.preparation.completion_marker import MOVING
+from trainmark.data.preparation.fetch import Fetch
+from trainmark.data.preparation.prepare import Preparation
+from trainmark.data.preparation.staging import stage
 from trainmark.errors import InputError
 from trainmark.plan.benchmarks import find_benchmark
 from trainmark.plan.launcher import Placement, launched_placement

@@ -5,7 +5,7 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-from trainmark.data.published import PublishedFile
+from trainmark.data.checksums import PublishedFile
 from trainmark.files import cache_folder
 from trainmark.hardware.page_cache import file_system_of
 from trainmark.progress_bar import Report

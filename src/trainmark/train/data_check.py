@@ -3,9 +3,9 @@
 from typing import Any
 
 from trainmark.data.checksum_cache import verify
-from trainmark.data.checksums import difference
-from trainmark.data.published import (
+from trainmark.data.checksums import (
     PublishedFile,
+    difference,
     downloads_in_data,
     of_published_size,
     published_files,

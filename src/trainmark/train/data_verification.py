@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from trainmark.data.checksum_cache import copy_identity, is_large, verify, was_verified
-from trainmark.data.published import PublishedFile, published_files
+from trainmark.data.checksums import PublishedFile, published_files
 from trainmark.errors import InputError, abridge
 from trainmark.files import evict
 from trainmark.launch.ranks import Ranks

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from trainmark.data.ledger import Ledger, Sum
-from trainmark.data.parallel import crc_of
+from trainmark.data.preparation.ledger import Ledger, Sum
+from trainmark.data.preparation.parallel_reads import crc_of
 from trainmark.files import refuse_to_replace
 
 _LEDGER = ".trainmark-evaluate.json"

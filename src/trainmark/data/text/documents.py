@@ -12,6 +12,7 @@ import re
 import sys
 import zlib
 from collections.abc import Iterable, Iterator
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
+TEXT = Path(str(resources.files("trainmark.data.text") / "quick" / "text.txt.xz"))
+_HELD_OUT_EVERY = 10
 #: Its sentences.
 Document = list[str]
 # Large sets are compressed with `zstd --long=31`, whose window is refused unless it is allowed.
@@ -167,3 +170,10 @@ def _text_column(path: Path) -> Iterator[str]:
                 f'The column "text" of {path} holds {column.type}. Save it as strings.'
             )
         yield from texts
+
+
+def packaged_chapters() -> tuple[list[Document], list[Document]]:
+    """Those for training, and those held out."""
+    chapters = list(read_documents(TEXT))
+    train = [chapter for index, chapter in enumerate(chapters) if index % _HELD_OUT_EVERY]
+    return train, chapters[::_HELD_OUT_EVERY]

@@ -12,8 +12,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trainmark.data.text.token_files import TokenFiles
-from trainmark.data.text.windows import Documents
+from trainmark.data.text.windows import Documents, TokenFiles
 from trainmark.errors import InputError, explain
 from trainmark.files import refuse_lfs_pointer, replacing
 

@@ -2,20 +2,19 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainmark.data.tables import TABLE_SUFFIXES
 from trainmark.data.text.documents import COMPRESSED_SUFFIXES, JSON_SUFFIXES
-from trainmark.data.text.splits import split_by_name
 from trainmark.errors import InputError, abridge
 from trainmark.files import refuse_lfs_pointer, visible_entries
 
 _MAX_DEPTH = 8
 #: The names that a report gives for each use and reason.
 _MOST_LISTED = 100
-
 # These two apply only to files that are neither JSON nor tables.
 _NOTES = re.compile(
     r"(?i:(readme|licen[cs]e|notice|copying)(\..*|-[a-z].*)?|source\.md)|SOURCE(\.txt)?"
@@ -37,6 +36,38 @@ _NOT_TEXT = {
     "prepared data": r".*\.(bin|idx|hdf5|h5)|prepared\.json",
     "cache or lock": r"cache-.*\.arrow|.*\.lock",
 }
+
+
+def _whole_word(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![a-z])({pattern})(set)?(?![a-z])", re.IGNORECASE)
+
+
+_VALIDATION = _whole_word("val|valid|validation|eval|evaluation|dev|h[eo]ld[-_]?out")
+_TEST = _whole_word("test|testing")
+
+
+class Splits(NamedTuple):
+    train: list[Path]
+    validation: list[Path]
+    #: Neither trained on nor scored.
+    test: list[Path]
+
+
+def split_by_name(root: Path, files: Iterable[Path]) -> Splits:
+    """Only the part of a path below `root` counts, so a file named by itself is for training."""
+    train: list[Path] = []
+    validation: list[Path] = []
+    test: list[Path] = []
+    for file in files:
+        name = str(file.relative_to(root)) if root.is_dir() else ""
+        if _VALIDATION.search(name):
+            validation.append(file)
+        elif _TEST.search(name):
+            test.append(file)
+        else:
+            train.append(file)
+    # With nothing else to train on, "test" is what people call a first try.
+    return Splits(train, validation, test) if train else Splits(test, validation, [])
 
 
 @dataclass(frozen=True)

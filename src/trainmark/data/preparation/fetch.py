@@ -9,9 +9,15 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from trainmark.data.checksums import difference
-from trainmark.data.completion_marker import Receipt
-from trainmark.data.delivery import Delivery, is_same_file, lend, names_in, with_paths_in
-from trainmark.data.ledger import Ledger, sums_of
+from trainmark.data.preparation.completion_marker import Receipt
+from trainmark.data.preparation.delivery import (
+    Delivery,
+    is_same_file,
+    lend,
+    names_in,
+    with_paths_in,
+)
+from trainmark.data.preparation.ledger import Ledger, sums_of
 from trainmark.errors import InputError, abridge
 from trainmark.files import free_bytes, is_hidden, make_folder, replacing, visible_entries
 from trainmark.folder_lock import Claim
@@ -285,7 +291,7 @@ class Fetch:
 
     def _download(self, file: Download, path: Path) -> None:
         # Only here, so that a host without pycurl can do everything else.
-        from trainmark.data.download import download
+        from trainmark.data.preparation.download import download
 
         downloaded = self._scratch / file.name
         if path.exists():

@@ -13,9 +13,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from trainmark.data.completion_marker import MOVING
-from trainmark.data.delivery import Delivery, lend, names_in, with_paths_in
-from trainmark.data.ledger import Ledger, sums_of
+from trainmark.data.preparation.completion_marker import MOVING
+from trainmark.data.preparation.delivery import Delivery, lend, names_in, with_paths_in
+from trainmark.data.preparation.ledger import Ledger, sums_of
 from trainmark.data.text.sources import JOB_LOG
 from trainmark.errors import InputError, abridge
 from trainmark.files import (

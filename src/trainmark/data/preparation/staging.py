@@ -6,10 +6,10 @@ import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainmark.data.completion_marker import RECEIPT, Receipt
-from trainmark.data.delivery import SET_ASIDE, refuse_other_than_folders
-from trainmark.data.ledger import Ledger
-from trainmark.data.parallel import blocks_of, crc_of, for_each_file, in_threads
+from trainmark.data.preparation.completion_marker import RECEIPT, Receipt
+from trainmark.data.preparation.delivery import SET_ASIDE, refuse_other_than_folders
+from trainmark.data.preparation.ledger import Ledger
+from trainmark.data.preparation.parallel_reads import blocks_of, crc_of, for_each_file, in_threads
 from trainmark.errors import InputError, RunError, abridge
 from trainmark.files import evict, free_bytes, make_folder, refuse_to_replace, walk_files
 from trainmark.folder_lock import CLAIM_FILE, Claim

@@ -18,7 +18,7 @@ from tokenizers.models import WordPiece
 from trainmark.benchmarks.bert.instances import Sentences, fill, joined
 from trainmark.benchmarks.bert.recipe import BertRecipe
 from trainmark.benchmarks.bert.shards import Sample
-from trainmark.data.text.vocabulary import Vocabulary
+from trainmark.data.text.wordpiece import Vocabulary
 from trainmark.files import decoded
 
 #: From eval_varlength.chk in NVIDIA's MLPerf Training 3.1 submission.

@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trainmark.data.ledger import Ledger, sums_of
-from trainmark.data.parallel import in_threads
+from trainmark.data.preparation.ledger import Ledger, sums_of
+from trainmark.data.preparation.parallel_reads import in_threads
 from trainmark.errors import abridge
 from trainmark.files import refuse_to_replace
 

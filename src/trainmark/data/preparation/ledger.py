@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from pydantic import Field
 
-from trainmark.data.parallel import crc_of, for_each_file, in_threads
+from trainmark.data.preparation.parallel_reads import crc_of, for_each_file, in_threads
 from trainmark.errors import InputError
 from trainmark.files import MEBIBYTE, read_json, replacing
 from trainmark.plan.frozen import Record

@@ -1,0 +1,1 @@
+"""`data fetch`, `data prepare` and `data stage`, which fill a folder and harm no file in it."""
