@@ -21,7 +21,7 @@ from torchvision import transforms
 from torchvision.models.detection import MaskRCNN
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
-from trainmark.benchmarks.maskrcnn.backbone import Backbone
+from trainmark.benchmarks.maskrcnn.model import Backbone
 from trainmark.hardware import device as devices
 from trainmark.measure.probes import median_seconds
 

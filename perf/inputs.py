@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from trainmark.benchmarks.maskrcnn import scenes
+from trainmark.benchmarks.maskrcnn import quick_data
 
 IMAGES = 512
 COCO_COPIES = 10
@@ -44,7 +44,7 @@ def write_coco(folder: Path) -> None:
             for kind in ("bbox", "segm")
         )
     else:
-        truth = scenes.compose("val")[0]
+        truth = quick_data.compose("val")[0]
         boxes, masks = (
             [
                 {"score": 0.5, **{key: own[key] for key in ("image_id", "category_id", field)}}

@@ -90,12 +90,12 @@ def stand_in_for(benchmark, files, target):
 
 
 def write_coco_archives(folder):
-    from trainmark.benchmarks.maskrcnn import scenes
+    from trainmark.benchmarks.maskrcnn import quick_data
 
     tree = folder / "tree"
     (tree / "annotations").mkdir(parents=True)
     for split in ("train", "val"):
-        document, encoded = scenes.compose(split)
+        document, encoded = quick_data.compose(split)
         document["images"] = document["images"][:16]
         kept = {image["id"] for image in document["images"]}
         document["annotations"] = [

@@ -8,8 +8,8 @@ import torch
 import torchvision
 
 from trainmark.benchmarks.classifier.train import Classifier
-from trainmark.data.images.names import imagenet_synsets
-from trainmark.data.images.reading import read_decoded
+from trainmark.data.images.imagenet import imagenet_synsets
+from trainmark.data.images.loader import read_decoded
 from trainmark.data.images.sets import FileSet
 from trainmark.data.images.transform import DEVIATION, MEAN, Transform
 from trainmark.launch.ranks import Ranks

@@ -8,8 +8,8 @@ from torch.optim import Optimizer
 
 from trainmark.benchmarks.classifier.recipe import ClassifierRecipe
 from trainmark.benchmarks.resnet50.train import ImageClassification
-from trainmark.data.images import layout
-from trainmark.data.images.labelled import Dataset, open_splits
+from trainmark.data.images import folders
+from trainmark.data.images.dataset import Dataset, open_splits
 from trainmark.data.images.loader import Batches
 from trainmark.data.images.sets import split_off
 from trainmark.errors import InputError
@@ -28,7 +28,7 @@ class Classifier(ImageClassification[ClassifierRecipe]):
 
     def _count_classes(self) -> int:
         folder = self.recipe.train_folder
-        return len(layout.class_folders(Path(folder))) if folder else super()._count_classes()
+        return len(folders.class_folders(Path(folder))) if folder else super()._count_classes()
 
     def _open_dataset(self, with_train: bool) -> Dataset:
         recipe = self.recipe

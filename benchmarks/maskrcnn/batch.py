@@ -7,6 +7,9 @@ import torch
 
 from trainmark.data.prefetch import to_device
 
+#: A batch is padded to a multiple of this many pixels, the stride of the backbone.
+SIZE_MULTIPLE = 32
+
 
 class Targets(NamedTuple):
     """The instances of a batch, image after image, in the resized image's pixels."""

@@ -2,9 +2,7 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from trainmark.benchmarks.maskrcnn.reading import SIZE_MULTIPLE, HostBatch
+from trainmark.benchmarks.maskrcnn.batch import SIZE_MULTIPLE
 from trainmark.data.images.transform import DEVIATION, MEAN
 
 INPUTS = 3
@@ -20,12 +18,6 @@ class Colours(NamedTuple):
 
 CAFFE = Colours(True, (102.9801, 115.9465, 122.7717), (1.0, 1.0, 1.0))
 TORCHVISION = Colours(False, MEAN, DEVIATION)
-
-
-def feed(batch: HostBatch) -> list[Any]:
-    assert batch.starts is not None
-    files = np.split(batch.data.numpy(), batch.starts[1:-1])
-    return [files, batch.sizes, batch.flips]
 
 
 def graph(colours: Colours, on_gpu: bool, encoded: Any, size: Any, flip: Any) -> list[Any]:

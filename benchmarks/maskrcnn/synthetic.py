@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trainmark.benchmarks.maskrcnn.batch import Batch, Targets
+from trainmark.benchmarks.maskrcnn.batch import SIZE_MULTIPLE, Batch, Targets
 from trainmark.benchmarks.maskrcnn.dali import Colours
+from trainmark.benchmarks.maskrcnn.loader import resized_size
 from trainmark.benchmarks.maskrcnn.masks import CANVAS_SIDE
-from trainmark.benchmarks.maskrcnn.reading import SIZE_MULTIPLE, resized_size
 from trainmark.benchmarks.maskrcnn.recipe import MaskRcnnRecipe
 from trainmark.data.prefetch import to_device
 

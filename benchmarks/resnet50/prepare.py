@@ -8,11 +8,11 @@ from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from trainmark.data.images import fashion, layout
+from trainmark.data.images import fashion, folders
 from trainmark.data.images.formats.recordio import write_records
-from trainmark.data.images.labels import classes_of_flat_images
-from trainmark.data.images.names import imagenet_synsets
-from trainmark.data.images.shards import Shards
+from trainmark.data.images.imagenet import imagenet_synsets
+from trainmark.data.images.label_sources import classes_of_flat_images
+from trainmark.data.images.shard_set import Shards
 from trainmark.errors import InputError
 from trainmark.files import free_bytes, is_hidden, replacing
 from trainmark.plan.plan import Plan
@@ -77,7 +77,7 @@ def _staging(out: Path, split: str) -> Path:
 
 
 def _find_shards(root: Path) -> dict[str, Shards]:
-    places = {split: layout.locate(root, split) for split in ("train", "val")}
+    places = {split: folders.locate(root, split) for split in ("train", "val")}
     return {split: place for split, place in places.items() if isinstance(place, Shards)}
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
-from trainmark.benchmarks.resnet50.names import check_classifier
+from trainmark.benchmarks.resnet50.architectures import check_classifier
 from trainmark.plan.recipe import (
     Epochs,
     Fraction,

@@ -12,13 +12,17 @@ from torch.nn import functional
 from torch.optim import Optimizer
 
 from trainmark.benchmarks.resnet50 import dali
-from trainmark.benchmarks.resnet50.model import build_classifier, build_pretrained
-from trainmark.benchmarks.resnet50.network import COMPILABLE_PARTS, BottleneckNetwork
+from trainmark.benchmarks.resnet50.model import (
+    COMPILABLE_PARTS,
+    BottleneckNetwork,
+    build_classifier,
+    build_pretrained,
+)
 from trainmark.benchmarks.resnet50.recipe import ImageRecipe, ResNetRecipe
 from trainmark.data.extent import Extent
-from trainmark.data.images.labelled import Dataset, count_classes, numbered_classes, open_dataset
+from trainmark.data.images.dataset import Dataset, count_classes, numbered_classes, open_dataset
+from trainmark.data.images.imagenet import imagenet_synsets
 from trainmark.data.images.loader import Batch, Batches, ImageLoader, synthetic_images
-from trainmark.data.images.names import imagenet_synsets
 from trainmark.data.images.sets import ImageSet
 from trainmark.data.images.transform import Transform
 from trainmark.data.weights.reading import load_exactly, locate_weights, read_weights

@@ -6,11 +6,11 @@ from typing import Any, cast
 import numpy as np
 
 from trainmark.benchmarks.spark.recipe import SparkRecipe
-from trainmark.data.images import fashion, layout
+from trainmark.data.images import fashion, folders
 from trainmark.data.images.damage import find_damaged
+from trainmark.data.images.folders import refusal
 from trainmark.data.images.sets import FileSet, ImageSet, Subset, split_off
-from trainmark.data.images.shards import Shards, ShardSet
-from trainmark.data.images.unusable import refusal
+from trainmark.data.images.shard_set import Shards, ShardSet
 from trainmark.plan.plan import Plan
 
 _LARGEST_HELD_OUT_SHARE = 0.1
@@ -21,7 +21,7 @@ def open_images(root: Path | None, recipe: SparkRecipe) -> tuple[ImageSet, Image
     if root is None:
         train, val = fashion.load_images("train"), fashion.load_images("val")
         return _evenly(train, recipe.train_samples), _evenly(val, recipe.held_out)
-    train_at, val_at = layout.locate(root, "train"), layout.locate(root, "val")
+    train_at, val_at = folders.locate(root, "train"), folders.locate(root, "val")
     images = _open(train_at or root)
     if train_at and val_at:
         return images, _evenly(_open(val_at), recipe.held_out)
@@ -31,14 +31,14 @@ def open_images(root: Path | None, recipe: SparkRecipe) -> tuple[ImageSet, Image
 
 
 def shard_gaps(root: Path | None) -> list[str]:
-    places = [layout.locate(root, split) for split in ("train", "val")] if root else []
+    places = [folders.locate(root, split) for split in ("train", "val")] if root else []
     return [gap for place in places if isinstance(place, Shards) and (gap := place.gaps())]
 
 
 def _open(place: Shards | Path) -> ImageSet:
     if isinstance(place, Shards):
         return ShardSet(place, classes=None)
-    if not (names := layout.images_below(place, ".")):
+    if not (names := folders.images_below(place, ".")):
         raise refusal(place, "holds no images", "Name a folder of them; classes are not needed.")
     return FileSet(place, [name.removeprefix("./") for name in names], [0] * len(names))
 

@@ -9,10 +9,9 @@ from PIL import Image
 from torch import nn
 from torch.optim import Optimizer
 
-from trainmark.benchmarks.spark import dali, records
+from trainmark.benchmarks.spark import dali, outputs
 from trainmark.benchmarks.spark.data import open_images, shard_gaps
-from trainmark.benchmarks.spark.masking import Mask
-from trainmark.benchmarks.spark.model import MaskedAutoencoder, reconstruction_loss
+from trainmark.benchmarks.spark.model import Mask, MaskedAutoencoder, reconstruction_loss
 from trainmark.benchmarks.spark.recipe import SparkRecipe
 from trainmark.data.extent import Extent
 from trainmark.data.images.loader import Batch, Batches, ImageLoader, synthetic_images
@@ -30,7 +29,7 @@ _BETAS = (0.9, 0.95)
 class Spark(Workload[SparkRecipe, Batch]):
     auto_tuning = Tunable(operators=True, memory_format=True, compile=True, has_collectives=True)
     output_file_names = ("appendix.json", "reconstructions.png", "pretrain_log.txt")
-    _log: records.PretrainLog | None = None
+    _log: outputs.PretrainLog | None = None
     _picture: Image.Image | None = None
     #: At the end of the current step.
     _epoch: float = 0
@@ -69,7 +68,7 @@ class Spark(Workload[SparkRecipe, Batch]):
             recipe.image_size, recipe.image_size, recipe.min_crop_area, bicubic=True
         )
         if self.output_folder and self.purpose == "train":
-            self._log = records.PretrainLog(self.output_folder, recipe.epochs)
+            self._log = outputs.PretrainLog(self.output_folder, recipe.epochs)
         fingerprint = self.ranks.from_main(
             lambda: f"{self._train.fingerprint()}-{self._val.fingerprint()}"
         )
@@ -111,7 +110,7 @@ class Spark(Workload[SparkRecipe, Batch]):
                     torch.zeros_like(predicted), images, mask
                 )
                 if ranks.is_main and indices is share[0]:
-                    self._picture = records.draw_examples(images, predicted, mask)
+                    self._picture = outputs.draw_examples(images, predicted, mask)
         samples, loss, zero_loss = ranks.sum(totals)
         self._end_epoch()
         return Evaluation(
@@ -126,7 +125,7 @@ class Spark(Workload[SparkRecipe, Batch]):
         if self.output_folder:
             official = self.plan.benchmark.recipe(quick=False)
             is_published = self.recipe == official and len(self._train) == official.train_samples
-            records.write_appendix(
+            outputs.write_appendix(
                 self.output_folder,
                 self._picture,
                 self._log.losses if self._log and is_published else None,

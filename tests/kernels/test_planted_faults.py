@@ -16,7 +16,7 @@ from trainmark.benchmarks.bert.attention import attention
 from trainmark.benchmarks.bert.layer import Style, encoder_layer
 from trainmark.benchmarks.bert.weights import build_stock
 from trainmark.benchmarks.maskrcnn import operators
-from trainmark.benchmarks.resnet50.network import bottleneck
+from trainmark.benchmarks.resnet50.model import bottleneck
 from trainmark.data.text.packing import pack, place
 from trainmark.kernels.operator import KernelContext
 from trainmark.kernels.self_check import error_of

@@ -19,7 +19,7 @@ from trainmark.benchmarks.bert.tuned.attention import Sequences, attend, attend_
 from trainmark.benchmarks.bert.tuned.layer_norm import add_norm, add_norm_backward
 from trainmark.benchmarks.bert.weights import build_stock
 from trainmark.benchmarks.maskrcnn import boxes, operators
-from trainmark.benchmarks.resnet50.network import bottleneck, stem
+from trainmark.benchmarks.resnet50.model import bottleneck, stem
 from trainmark.data.text.packing import pack, place
 from trainmark.hardware import toolchain
 from trainmark.hardware.device import COMPUTE_TYPES, autocast, set_precision

@@ -14,8 +14,7 @@ from support import shared_data
 from trainmark.benchmarks.maskrcnn import dali
 from trainmark.benchmarks.maskrcnn.data import open_dataset
 from trainmark.benchmarks.maskrcnn.heads import mask_targets
-from trainmark.benchmarks.maskrcnn.loader import SceneLoader
-from trainmark.benchmarks.maskrcnn.reading import OrientedOrder, resized_size
+from trainmark.benchmarks.maskrcnn.loader import OrientedOrder, SceneLoader, resized_size
 from trainmark.launch.ranks import Ranks
 from trainmark.plan.launcher import Placement
 from trainmark.plan.options import Options

@@ -15,7 +15,7 @@ from pycocotools.cocoeval import COCOeval
 from support import log_events
 from trainmark import InputError
 from trainmark.benchmarks.maskrcnn.data import open_dataset
-from trainmark.benchmarks.maskrcnn.run_lengths import RunLengths, checked
+from trainmark.benchmarks.maskrcnn.masks import RunLengths, checked
 
 SIZE = (48, 64)
 COCO_LAYOUT = ("annotations/instances_{}2017.json", "{}2017")

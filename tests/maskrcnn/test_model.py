@@ -11,10 +11,9 @@ from torchvision.models.detection._utils import BoxCoder
 
 from trainmark import InputError
 from trainmark.benchmarks.maskrcnn import boxes, dali, heads
-from trainmark.benchmarks.maskrcnn.backbone import Backbone
 from trainmark.benchmarks.maskrcnn.batch import Targets, Truths, by_image
 from trainmark.benchmarks.maskrcnn.heads import RegionHeads, pool
-from trainmark.benchmarks.maskrcnn.model import Detector, near_candidates
+from trainmark.benchmarks.maskrcnn.model import Backbone, Detector, near_candidates
 from trainmark.benchmarks.maskrcnn.proposals import ProposalNetwork, match_anchors
 from trainmark.benchmarks.maskrcnn.synthetic import synthetic_batch
 from trainmark.benchmarks.maskrcnn.weights import read_pretrained

@@ -8,9 +8,9 @@ from scipy.io import savemat
 
 from support import write_tfrecord
 from trainmark import InputError
-from trainmark.data.images.labelled import open_dataset
-from trainmark.data.images.labels import classes_of_flat_images
-from trainmark.data.images.names import imagenet_synsets
+from trainmark.data.images.dataset import open_dataset
+from trainmark.data.images.imagenet import imagenet_synsets
+from trainmark.data.images.label_sources import classes_of_flat_images
 
 # Tench, goldfish and toilet tissue are ImageNet's labels 0, 1 and 999.
 TENCH, GOLDFISH, TISSUE = "n01440764", "n01443537", "n15075141"

@@ -10,7 +10,7 @@ from torchvision import transforms
 from support import shared_data
 from trainmark import InputError
 from trainmark.benchmarks.resnet50 import dali
-from trainmark.data.images.labelled import open_dataset
+from trainmark.data.images.dataset import open_dataset
 from trainmark.data.images.loader import ImageLoader
 from trainmark.data.images.transform import DRAWS_PER_IMAGE, Transform
 from trainmark.launch.ranks import Ranks

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 
 from support import write_tfrecord
 from trainmark import InputError
+from trainmark.data.images.dataset import open_dataset
 from trainmark.data.images.formats.recordio import RecordIo, write_records
-from trainmark.data.images.labelled import open_dataset
 
 CLASSES = {"n01440764": 0, "n01443537": 1, "n15075141": 999}
 MAGIC = struct.pack("<I", 0xCED7230A)

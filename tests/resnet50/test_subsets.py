@@ -11,8 +11,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from support import settings, write_tfrecord
+from trainmark.data.images.dataset import open_dataset
 from trainmark.data.images.formats.recordio import write_records
-from trainmark.data.images.labelled import open_dataset
 
 #: Two of Imagenette's classes, with ImageNet's labels.
 LABELS = {"n02102040": 217, "n02979186": 482}

@@ -16,7 +16,7 @@ from support import (
     shared_data,
 )
 from trainmark.benchmarks.resnet50.model import build_classifier
-from trainmark.data.images.names import imagenet_synsets
+from trainmark.data.images.imagenet import imagenet_synsets
 from trainmark.plan.options import Options
 from trainmark.plan.resolve import resolve
 

@@ -14,9 +14,8 @@ from torch.nn import functional
 from torchvision.models._utils import IntermediateLayerGetter
 
 from support import execute, losses, settings
-from trainmark.benchmarks.spark.masking import Mask
-from trainmark.benchmarks.spark.model import MaskedAutoencoder, reconstruction_loss
-from trainmark.benchmarks.spark.records import write_appendix
+from trainmark.benchmarks.spark.model import Mask, MaskedAutoencoder, reconstruction_loss
+from trainmark.benchmarks.spark.outputs import write_appendix
 from trainmark.plan.benchmarks import find_benchmark
 
 FULL = find_benchmark("spark").recipe(quick=False)

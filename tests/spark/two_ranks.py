@@ -5,7 +5,8 @@ import sys
 import torch
 import torch.distributed as dist
 
-from trainmark.benchmarks.spark.masking import Mask, SharedBatchNorm
+from trainmark.benchmarks.spark.batch_norm import SharedBatchNorm
+from trainmark.benchmarks.spark.model import Mask
 from trainmark.launch.signals import exit_rank
 
 dist.init_process_group("gloo")

@@ -3,9 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from trainmark.data.images.reading import EncodedBatch
 from trainmark.data.images.transform import DEVIATION, MEAN, Transform
 
 
@@ -27,11 +24,6 @@ class Pipeline(NamedTuple):
 def inputs(training: bool) -> int:
     """Evaluation has no flips."""
     return 4 if training else 3
-
-
-def feed(training: bool, batch: EncodedBatch) -> list[Any]:
-    corners, sizes = (np.ascontiguousarray(half) for half in np.hsplit(batch.crops, 2))
-    return [batch.files(), corners, sizes, batch.flips][: inputs(training)]
 
 
 def random_crop(

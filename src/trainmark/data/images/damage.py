@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
+from trainmark.data.images.dataset import Dataset
 from trainmark.data.images.formats.base import UnusableShardsError
-from trainmark.data.images.labelled import Dataset
 from trainmark.data.images.sets import ImageSet
 from trainmark.errors import InputError
 from trainmark.plan.detection import usable_cores

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trainmark.data.images.formats.base import Format, Sample
-from trainmark.data.images.names import imagenet_labels
+from trainmark.data.images.imagenet import imagenet_labels
 from trainmark.data.tables import table_batches
 from trainmark.errors import InputError, abridge
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trainmark.data.images.formats.base import Index, IndexedFormat, Sample, UnusableShardsError
-from trainmark.data.images.names import imagenet_labels
+from trainmark.data.images.imagenet import imagenet_labels
 from trainmark.data.tfrecord import Features, index_records, read_example
 from trainmark.errors import abridge
 

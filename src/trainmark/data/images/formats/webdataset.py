@@ -19,7 +19,7 @@ from trainmark.data.images.formats.base import (
     Sample,
     read_stretch,
 )
-from trainmark.data.images.names import has_image_suffix, imagenet_labels, synset_in
+from trainmark.data.images.imagenet import has_image_suffix, imagenet_labels, synset_in
 from trainmark.errors import InputError
 from trainmark.files import is_hidden
 from trainmark.plan.detection import usable_cores

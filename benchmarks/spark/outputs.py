@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from PIL import Image
 
-from trainmark.benchmarks.spark.masking import Mask
-from trainmark.benchmarks.spark.model import hidden_targets
+from trainmark.benchmarks.spark.model import Mask, hidden_targets
 from trainmark.data.images.transform import DEVIATION, MEAN
 from trainmark.files import replacing, write_json
 from trainmark.masking import masked

@@ -4,13 +4,63 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trainmark.data.images import fashion, layout
-from trainmark.data.images.names import imagenet_synsets
-from trainmark.data.images.numbering import Numbering
+import numpy as np
+
+from trainmark.data.images import fashion, folders
+from trainmark.data.images.folders import refusal
+from trainmark.data.images.formats.base import Index
+from trainmark.data.images.imagenet import imagenet_synsets
 from trainmark.data.images.sets import FileSet, ImageSet
-from trainmark.data.images.shards import Shards, ShardSet
-from trainmark.data.images.unusable import refusal
+from trainmark.data.images.shard_set import Shards, ShardSet
 from trainmark.errors import InputError, abridge
+from trainmark.wording import counted
+
+#: A sample of this many labels from a set that has all classes reaches past this share of them.
+_TELLING_SAMPLE, _REACHED_SHARE = 200, 0.9
+
+
+@dataclass(frozen=True)
+class Numbering:
+    split: str
+    #: Rows of a stored number and an ImageNet label, as `ShardSet.stored_labels` gives them.
+    labels: Index
+    #: The size of the split, of which `labels` may be a sample.
+    images: int
+
+    @property
+    def is_renumbered(self) -> bool:
+        """Whether an ImageNet id shows that the numbers are not ImageNet's labels."""
+        numbers, named = self.labels.T
+        return bool(((named >= 0) & (numbers != named)).any())
+
+    def warning(self, outputs: int, by_id: bool) -> str | None:
+        """`by_id` says that a record's ImageNet id overrides its number."""
+        numbers, named = self.labels.T
+        if by_id and (named >= 0).all():
+            if not self.is_renumbered:
+                return None
+            return (
+                f"The {self.split} shards number their classes in a way of their own, so the "
+                "labels are taken from the ImageNet id of each image."
+            )
+        used = np.unique(numbers[numbers >= 0])
+        if len(used) in (0, outputs) or used[-1] >= outputs:
+            return None
+        if len(numbers) == self.images:
+            found = f"use {len(used):,} of the model's {outputs:,} labels, up to {used[-1]:,}"
+        elif len(numbers) >= _TELLING_SAMPLE and used[-1] < _REACHED_SHARE * outputs:
+            found = (
+                f"have no label above {used[-1]:,} in {counted(len(numbers), 'image')} from all "
+                f"over them, but the model has {outputs:,} labels"
+            )
+        else:
+            return None
+        return (
+            f"The {self.split} shards {found}. If they are a subset that was numbered anew, "
+            "weights that were trained on other data score about 0 on them. Keep the labels of "
+            "the whole set, or train with --set num_classes at the subset's count."
+        )
+
 
 OFFICIAL_SIZES = (1_281_167, 50_000)
 #: How many records are read for their labels. The clock is running.
@@ -43,8 +93,8 @@ class Dataset:
 
 def count_classes(root: Path | None) -> int:
     """The model is built before the clock starts, so this reads folder names and no file."""
-    train = layout.locate(root, "train") if root else None
-    return len(layout.class_folders(train)) if isinstance(train, Path) else 0
+    train = folders.locate(root, "train") if root else None
+    return len(folders.class_folders(train)) if isinstance(train, Path) else 0
 
 
 def open_dataset(
@@ -58,7 +108,7 @@ def open_dataset(
         packaged = fashion.load_images("train") if with_train else None
         return Dataset(packaged, fashion.load_images("val"), fashion.CLASSES)
 
-    train_at, val_at = layout.locate(root, "train"), layout.locate(root, "val")
+    train_at, val_at = folders.locate(root, "train"), folders.locate(root, "val")
     if not with_train and not train_at:
         val_at = val_at or root
     if not val_at or (with_train and not train_at):
@@ -75,25 +125,25 @@ def open_splits(
     with_train: bool,
     known: Sequence[str],
 ) -> Dataset:
-    train: layout.Listing | Shards | None = train_at if isinstance(train_at, Shards) else None
+    train: folders.Listing | Shards | None = train_at if isinstance(train_at, Shards) else None
     if isinstance(train_at, Path) and with_train:
-        train = layout.list_images(train_at, root)
-    val: layout.Listing | Shards
+        train = folders.list_images(train_at, root)
+    val: folders.Listing | Shards
     if isinstance(val_at, Path):
-        val = layout.list_images(val_at, root, known or _classes_of(train or train_at))
+        val = folders.list_images(val_at, root, known or _classes_of(train or train_at))
     else:
         val = val_at
     if isinstance(train_at, Path) and not (train or known or _is_imagenet(val, outputs)):
-        train = layout.list_images(train_at, root)
+        train = folders.list_images(train_at, root)
 
     classes = tuple(known) or _label_order(train or val, outputs)
-    if isinstance(train, layout.Listing):
+    if isinstance(train, folders.Listing):
         _check_known(train.classes, classes, train.root, "the weights")
-        if isinstance(val, layout.Listing) and with_train:
+        if isinstance(val, folders.Listing) and with_train:
             _check_known(val.classes, train.classes, val.root, "the training set")
-    if isinstance(val, layout.Listing):
+    if isinstance(val, folders.Listing):
         _check_known(val.classes, classes, val.root, "the model")
-    elif isinstance(train, layout.Listing) and classes != imagenet_synsets():
+    elif isinstance(train, folders.Listing) and classes != imagenet_synsets():
         raise InputError(
             f"{root} has named training classes but numbered validation records, which cannot "
             "be matched. Keep both splits in the same form."
@@ -124,22 +174,22 @@ def open_splits(
     )
 
 
-def _classes_of(train: layout.Listing | Shards | Path | None) -> Sequence[str]:
+def _classes_of(train: folders.Listing | Shards | Path | None) -> Sequence[str]:
     """Those that validation labels may be expected to name."""
-    if isinstance(train, layout.Listing):
+    if isinstance(train, folders.Listing):
         return sorted(set(train.classes))
     if isinstance(train, Path):
-        return layout.class_folders(train)
+        return folders.class_folders(train)
     return imagenet_synsets() if train else ()
 
 
-def _is_imagenet(split: layout.Listing | Shards, outputs: int) -> bool:
+def _is_imagenet(split: folders.Listing | Shards, outputs: int) -> bool:
     synsets = imagenet_synsets()
     is_named_so = isinstance(split, Shards) or set(split.classes) <= set(synsets)
     return outputs == len(synsets) and is_named_so
 
 
-def _label_order(split: layout.Listing | Shards, outputs: int) -> tuple[str, ...]:
+def _label_order(split: folders.Listing | Shards, outputs: int) -> tuple[str, ...]:
     """A subset of ImageNet keeps ImageNet's labels, so that published weights score on it."""
     if _is_imagenet(split, outputs):
         return imagenet_synsets()
@@ -170,9 +220,9 @@ def _check_known(used: Sequence[str], known: Sequence[str], where: object, owner
 
 
 def _open(
-    split: layout.Listing | Shards, classes: Sequence[str], outputs: int, keeps_numbers: bool
+    split: folders.Listing | Shards, classes: Sequence[str], outputs: int, keeps_numbers: bool
 ) -> ImageSet:
-    if isinstance(split, layout.Listing):
+    if isinstance(split, folders.Listing):
         label_of = {name: label for label, name in enumerate(classes)}
         return FileSet(split.root, split.names, [label_of[name] for name in split.classes])
     return ShardSet(split, outputs, () if keeps_numbers else classes)

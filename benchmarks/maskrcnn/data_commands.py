@@ -1,13 +1,16 @@
 """`data check`: reads every image and mask, and warns of what may not fit."""
 
 import io
+import zipfile
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 from PIL import ExifTags, Image
 
+from trainmark.benchmarks.maskrcnn import quick_data
 from trainmark.benchmarks.maskrcnn.data import (
     PAINTED_MASKS,
     Dataset,
@@ -17,14 +20,39 @@ from trainmark.benchmarks.maskrcnn.data import (
     missing_masks,
     open_dataset,
 )
-from trainmark.benchmarks.maskrcnn.reading import read_batch
+from trainmark.benchmarks.maskrcnn.loader import read_batch
 from trainmark.benchmarks.maskrcnn.recipe import MaskRcnnRecipe
 from trainmark.benchmarks.maskrcnn.scoring import Scorer
 from trainmark.data.images.damage import find_problems
 from trainmark.data.images.sets import DECODE_ERRORS
-from trainmark.errors import abridge
+from trainmark.errors import InputError, abridge
+from trainmark.files import write_json
 from trainmark.plan.plan import Plan
+from trainmark.progress_bar import showing_progress
 from trainmark.wording import counted
+
+_BACKBONE = "R-50.pkl"
+_WANTED = ("train2017/", "val2017/", "annotations/instances_")
+
+
+def arrange_data(plan: Plan, files: dict[str, Path], scratch: Path, out: Path) -> dict[str, Any]:
+    from trainmark.benchmarks.maskrcnn.weights import read_caffe_backbone
+
+    # It has no published checksum, so it is verified by reading it.
+    read_caffe_backbone(files[_BACKBONE])
+    unpacked = sum(_unzip(path, out) for path in files.values() if path.suffix == ".zip")
+    return {"unpacked_files": unpacked}
+
+
+def _unzip(path: Path, out: Path) -> int:
+    with zipfile.ZipFile(path) as archive, showing_progress(f"Unpacking {path.name}") as report:
+        names = [name for name in archive.namelist() if name.startswith(_WANTED)]
+        names = [name for name in names if not name.endswith("/")]
+        for done, name in enumerate(names, start=1):
+            archive.extract(name, out)
+            report(done, len(names))
+    return len(names)
+
 
 _TURNED_OR_MIRRORED = range(2, 9)
 #: COCO 2017 has about 1%.
@@ -75,3 +103,16 @@ def _warnings(data: Dataset, truth: Source, rotated: list[str]) -> list[str]:
     if crowds > _UNUSUAL_CROWD_SHARE * (crowds + len(data.train.instances.labels)):
         warnings.append(f"Training leaves out {counted(crowds, 'crowd region')}. {PAINTED_MASKS}")
     return warnings
+
+
+def prepare_data(plan: Plan, out: Path) -> dict[str, Any]:
+    if plan.data:
+        raise InputError("COCO needs no preparing: unzip it, and pass the folder to `run --data`.")
+    (out / "annotations").mkdir(exist_ok=True)
+    for split in quick_data.COUNTS:
+        document, encoded = quick_data.compose(split)
+        (out / f"{split}2017").mkdir(exist_ok=True)
+        for image, file in zip(document["images"], encoded, strict=True):
+            (out / f"{split}2017" / image["file_name"]).write_bytes(file)
+        write_json(out / "annotations" / f"instances_{split}2017.json", document)
+    return {"train_samples": quick_data.COUNTS["train"], "eval_samples": quick_data.COUNTS["val"]}

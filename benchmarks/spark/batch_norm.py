@@ -7,51 +7,6 @@ import torch.distributed as dist
 from torch import nn
 
 
-class Mask:
-    """Every image keeps the same number of patches, so all shapes are static."""
-
-    def __init__(
-        self, keys: torch.Tensor, visible: int, layout: torch.memory_format = torch.channels_last
-    ) -> None:
-        """`keys` has a random number for each patch of each image; the lowest stay visible."""
-        self._layout = layout
-        self.images, patches = keys.shape
-        self.grid = round(patches**0.5)
-        order = (
-            keys.argsort(dim=1) + patches * torch.arange(self.images, device=keys.device)[:, None]
-        )
-        self.visible, self.hidden = order[:, :visible].flatten(), order[:, visible:].flatten()
-
-    def gather(self, maps: torch.Tensor, which: torch.Tensor | None = None) -> torch.Tensor:
-        """The visible patches, or `which`, as a batch of small maps."""
-        side, channels = maps.shape[2] // self.grid, maps.shape[1]
-        cut = maps.permute(0, 2, 3, 1).reshape(-1, self.grid, side, self.grid, side, channels)
-        patches = cut.transpose(2, 3).reshape(-1, side, side, channels)
-        chosen = patches.index_select(0, self.visible if which is None else which)
-        return self._as_maps(chosen)
-
-    def scatter(
-        self,
-        patches: torch.Tensor,
-        fill: torch.Tensor | None = None,
-        which: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        """Whole maps, with zeros or the vector `fill` wherever there is no patch."""
-        _, channels, side, _ = patches.shape
-        shape = (self.images * self.grid**2, side, side, channels)
-        base = (
-            patches.new_zeros(shape)
-            if fill is None
-            else fill.to(patches.dtype).expand(shape).clone()
-        )
-        base.index_copy_(0, self.visible if which is None else which, patches.permute(0, 2, 3, 1))
-        joined = base.view(-1, self.grid, self.grid, side, side, channels).transpose(2, 3)
-        return self._as_maps(joined.reshape(-1, self.grid * side, self.grid * side, channels))
-
-    def _as_maps(self, pixels: torch.Tensor) -> torch.Tensor:
-        return pixels.permute(0, 3, 1, 2).contiguous(memory_format=self._layout)
-
-
 class SharedBatchNorm(nn.BatchNorm2d):
     """Statistics over all ranks. It is no `SyncBatchNorm`, because DDP refuses those on a CPU."""
 

@@ -22,7 +22,7 @@ from trainmark.data.images.formats.huggingface import HuggingFaceTables
 from trainmark.data.images.formats.recordio import RecordIo
 from trainmark.data.images.formats.tfrecord import TfRecord
 from trainmark.data.images.formats.webdataset import CompressedWebDataset, WebDataset
-from trainmark.data.images.names import has_image_suffix, imagenet_labels
+from trainmark.data.images.imagenet import has_image_suffix, imagenet_labels
 from trainmark.data.images.sets import ImageSet
 from trainmark.errors import InputError, abridge
 from trainmark.files import refuse_lfs_pointer, visible_entries
