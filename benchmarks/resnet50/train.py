@@ -1,170 +1,119 @@
-"""What ResNet-50 gives the loop."""
+"""How ResNet-50 is trained: the model, its optimizer, augmentation, loss and evaluation.
 
-import json
+The hyperparameters are in benchmark.toml. The learning-rate schedule is `learning_rate_at` in
+recipe.py, which the shared loop (trainmark/train/loop.py) applies before each update.
+"""
+
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from pathlib import Path
-from typing import TypeVar
 
 import torch
+import torchvision
 from torch import nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
 from trainmark.benchmarks.resnet50 import dali
+from trainmark.benchmarks.resnet50.data import LabelledImageWorkload
+from trainmark.benchmarks.resnet50.lars import Lars, split_for_l2_penalty
 from trainmark.benchmarks.resnet50.model import (
     COMPILABLE_PARTS,
     BottleneckNetwork,
     build_classifier,
-    build_pretrained,
 )
-from trainmark.benchmarks.resnet50.recipe import ImageRecipe, ResNetRecipe
-from trainmark.data.extent import Extent
-from trainmark.data.images.dataset import Dataset, count_classes, numbered_classes, open_dataset
-from trainmark.data.images.imagenet import imagenet_synsets
-from trainmark.data.images.loader import Batch, Batches, ImageLoader, synthetic_images
+from trainmark.data.images.loader import Batch, Batches, ImageLoader
 from trainmark.data.images.sets import ImageSet
 from trainmark.data.images.transform import Transform
-from trainmark.data.weights.reading import load_exactly, locate_weights, read_weights
-from trainmark.errors import InputError
-from trainmark.plan.departures import TRAINED_WEIGHTS
-from trainmark.train.optimizers import Lars, split_by_decay, split_for_l2_penalty
-from trainmark.train.workload import DataSummary, Evaluation, Tunable, Workload
-
-RecipeT = TypeVar("RecipeT", bound=ImageRecipe)
+from trainmark.train.optimizers import split_by_decay
+from trainmark.train.workload import Evaluation, Tunable
 
 
-class ImageClassification(Workload[RecipeT, Batch]):
-    auto_tuning = Tunable(operators=True, memory_format=True, compile=True, cuda_graphs=True)
-    #: In label order: those that loaded weights name, and those of this run.
-    _trained_classes: tuple[str, ...] = ()
-    _classes: tuple[str, ...] = ()
+class ResNet(LabelledImageWorkload):
+    """ResNet-50 v1.5 on ImageNet, trained as the MLPerf reference trains it."""
 
     def build_model(self) -> nn.Module:
+        # All batches have one shape, so cuDNN may time its algorithms once and keep the fastest.
         torch.backends.cudnn.benchmark = True
-        self._outputs = max(self.recipe.num_classes, self._count_classes())
-        if source := self.plan.options.weights:
-            model = self._load_model(source)
-            self.departures.append(TRAINED_WEIGHTS)
+        if self.plan.options.weights:
+            model = self.load_trained_model(self.plan.options.weights)
         else:
-            model = build_classifier(self.recipe.model, self._outputs)
+            model = build_classifier(self.recipe.model, self.outputs)
+            self.initialise(model)
         return model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
 
-    def _count_classes(self) -> int:
-        return count_classes(self.plan.data)
+    @staticmethod
+    def initialise(model: nn.Module) -> None:
+        """Give a ResNet the reference's initial weights. Other networks keep torchvision's."""
+        if not isinstance(model, torchvision.models.ResNet):
+            return
+        for module in model.modules():
+            if isinstance(module, nn.Conv2d):
+                nn.init.kaiming_normal_(module.weight, mode="fan_in", nonlinearity="relu")
+            elif isinstance(module, nn.Linear):
+                nn.init.normal_(module.weight, std=0.01)
+                nn.init.zeros_(module.bias)
 
-    def _load_model(self, source: str | Path) -> nn.Module:
-        if source == "torchvision":
-            self._outputs = 1000
-            return build_pretrained(self.recipe.model)
-        tensors, metadata = read_weights(locate_weights(source))
-        self._trained_classes = tuple(json.loads(metadata.get("classes", "[]")))
-        if self.purpose == "evaluate" and "fc.weight" in tensors:
-            self._outputs = len(tensors["fc.weight"])
-        self._outputs = int(metadata.get("outputs", self._outputs))
-        model = build_classifier(self.recipe.model, self._outputs)
-        load_exactly(model, tensors, source)
-        return model
+    def build_optimizer(self, model: nn.Module) -> Optimizer:
+        """Build LARS, or with `optimizer = "sgd"` the same update without its trust ratio."""
+        recipe = self.recipe
+        if recipe.optimizer == "sgd" and recipe.l2_penalty:
+            # The reference's SGD decays all but the batch norm layers, through an L2 loss.
+            groups = split_for_l2_penalty(model, recipe.weight_decay)
+        else:
+            # Biases and batch norm parameters are excluded from weight decay and the trust ratio.
+            groups = split_by_decay(model.parameters(), recipe.weight_decay)
+        trust = 0.001 if recipe.optimizer == "lars" else None
+        return Lars(groups, recipe.learning_rate, recipe.momentum, trust)
 
-    def compilable_parts(self, model: nn.Module) -> Mapping[str, Callable[[nn.Module], None]]:
-        if isinstance(model, BottleneckNetwork):
-            return COMPILABLE_PARTS
-        return super().compilable_parts(model)
+    def loader(self, images: ImageSet) -> ImageLoader:
+        """Return a loader of normalised images, which uses DALI (dali.py) or PIL.
 
-    def synthetic_batch(self, batch_size: int, number: int) -> Batch:
-        return synthetic_images(self, batch_size, self.recipe.image_size, self._outputs, number)
-
-    def open_data(self) -> DataSummary:
-        self._data, summary = self.ranks.from_main(self._index)
-        data, recipe = self._data, self.recipe
-        # The weights must not claim ImageNet's order for outputs that learn another.
-        self._classes = numbered_classes(self._outputs) if data.is_renumbered else data.classes
-        for warning in (*data.gaps, *data.warnings):
-            self.note(f"Warning: {warning}")
-        self._transform = Transform(recipe.image_size, recipe.eval_resize, recipe.min_crop_area)
-        return summary
-
-    def _index(self) -> tuple[Dataset, DataSummary]:
-        data = self._open_dataset(with_train=self.purpose != "evaluate")
-        if self.purpose == "evaluate" and not self._trained_classes:
-            self._check_foreign_labels(data.classes)
-        fingerprint = "-".join(part.fingerprint() for part in (data.train, data.val) if part)
-        train_samples = len(data.train) if data.train else 0
-        return data, DataSummary(
-            train_samples, len(data.val or ()), fingerprint, data.unofficial_because
+        Training takes a random crop with an aspect ratio from 3:4 to 4:3, resizes it, and flips it
+        half of the time. Evaluation resizes the shorter side, and takes the centre.
+        """
+        transform = Transform(
+            size=self.recipe.image_size,
+            eval_resize=self.recipe.eval_resize,
+            min_crop_area=self.recipe.min_crop_area,
         )
-
-    def find_data(self) -> Dataset:
-        """Open the data as a run would, without building the model."""
-        self._outputs = max(self.recipe.num_classes, self._count_classes())
-        return self._open_dataset(with_train=True)
-
-    def _open_dataset(self, with_train: bool) -> Dataset:
-        return open_dataset(self.plan.data, self._outputs, with_train, self._trained_classes)
-
-    def _check_foreign_labels(self, classes: tuple[str, ...]) -> None:
-        """Weights that do not name their classes must leave no doubt about the order."""
-        is_certain = classes in ((), imagenet_synsets(), numbered_classes(self._outputs))
-        if not is_certain and (len(classes) != self._outputs or self._outputs == 1000):
-            raise InputError(
-                f"The weights have {self._outputs:,} unnamed outputs, which cannot be matched to "
-                f"the {len(classes):,} classes of the data. Name the class folders by ImageNet id "
-                "(n01440764) or by output number (0, 1, ...)."
-            )
-
-    def _loader(self, images: ImageSet) -> ImageLoader:
-        return ImageLoader(self, images, self._transform, dali.pipeline)
+        return ImageLoader(self, images, transform, dali.pipeline)
 
     def train_batches(self, first: int) -> Batches:
-        assert self._data.train is not None
-        return self._loader(self._data.train).training(first)
+        assert self.data.train is not None
+        return self.loader(self.data.train).training(first, augment=True)
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
-        logits = model(self._arranged(batch.images)).float()
-        smoothing = self.recipe.label_smoothing
-        return functional.cross_entropy(logits, batch.labels, label_smoothing=smoothing)
-
-    def warm_up_evaluation(self, model: nn.Module) -> None:
-        model(self._arranged(self.synthetic_batch(self.plan.eval_batch_size, 0).images))
+        logits = self._logits(model, batch.images).float()
+        return functional.cross_entropy(
+            logits, batch.labels, label_smoothing=self.recipe.label_smoothing
+        )
 
     def evaluate(self, model: nn.Module) -> Evaluation:
-        assert self._data.val is not None
+        """Return the top-1 accuracy and the unsmoothed loss over the whole validation set."""
+        assert self.data.val is not None
         totals = torch.zeros(3, dtype=torch.float64, device=self.device)
-        with closing(self._loader(self._data.val).evaluation()) as batches:
+        with closing(self.loader(self.data.val).evaluation()) as batches:
             for images, labels in batches:
-                logits = model(self._arranged(self._padded(images)))[: len(labels)].float()
+                logits = self._logits(model, self.padded(images))[: len(labels)].float()
                 totals[0] += len(labels)
                 totals[1] += (logits.argmax(dim=1) == labels).sum()
                 totals[2] += functional.cross_entropy(logits, labels, reduction="sum")
         samples, correct, loss = self.ranks.sum(totals)
         return Evaluation({"top1": correct / samples, "loss": loss / samples}, int(samples))
 
-    def _padded(self, images: torch.Tensor) -> torch.Tensor:
-        """A last, short batch would be tuned or compiled anew on the clock."""
-        missing = self.plan.eval_batch_size - len(images)
-        if not missing or (self.device.type == "cpu" and not self.plan.compile):
-            return images
-        return functional.pad(images, (0, 0, 0, 0, 0, 0, 0, missing))
+    # The rest is about speed alone: what the warm-up may try before the clock starts.
 
-    def _arranged(self, images: torch.Tensor) -> torch.Tensor:
-        return images.contiguous(memory_format=self.image_memory_format)
+    auto_tuning = Tunable(operators=True, memory_format=True, compile=True, cuda_graphs=True)
 
-    def weights_metadata(self) -> dict[str, str]:
-        return {
-            "classes": json.dumps(self._classes or self._trained_classes),
-            "outputs": str(self._outputs),
-        }
+    def compilable_parts(self, model: nn.Module) -> Mapping[str, Callable[[nn.Module], None]]:
+        if isinstance(model, BottleneckNetwork):
+            return COMPILABLE_PARTS
+        return super().compilable_parts(model)
 
-    def stored_samples(self, count: int) -> list[Extent]:
-        return self._data.train.extents(count) if self._data.train else []
+    def warm_up_evaluation(self, model: nn.Module) -> None:
+        self._logits(model, self.synthetic_batch(self.plan.eval_batch_size, 0).images)
 
-
-class ResNet(ImageClassification[ResNetRecipe]):
-    def build_optimizer(self, model: nn.Module) -> Optimizer:
-        recipe = self.recipe
-        if recipe.optimizer == "sgd" and recipe.l2_penalty:
-            groups = split_for_l2_penalty(model, recipe.weight_decay)
-        else:
-            groups = split_by_decay(model.parameters(), recipe.weight_decay)
-        trust = 0.001 if recipe.optimizer == "lars" else None
-        return Lars(groups, recipe.learning_rate, recipe.momentum, trust)
+    def _logits(self, model: nn.Module, images: torch.Tensor) -> torch.Tensor:
+        """Run the model on images in the memory format that the warm-up found fastest."""
+        logits: torch.Tensor = model(images.contiguous(memory_format=self.image_memory_format))
+        return logits

@@ -35,12 +35,19 @@ from trainmark.data.text.packing import (
     sizes_around,
 )
 from trainmark.errors import InputError
-from trainmark.train.optimizers import BertAdam, split_by_decay
+from trainmark.train.optimizers import AdamW, split_by_decay
 from trainmark.train.workload import DataSummary, Evaluation, Tunable, Workload
 
 _PRETRAINING_HEADS = ("cls.", "bert.pooler.")
 # A log-normal fit to the windows of SQuAD 1.1.
 _MEDIAN_LENGTH, _LENGTH_SPREAD = 162, 0.36
+
+
+class BertAdam(AdamW):
+    """AdamW without bias correction, as BERT is fine-tuned."""
+
+    # This late, both corrections are exactly 1, so the fused kernel serves.
+    initial_step = 2.0**30
 
 
 class Squad(Workload[SquadRecipe, Batch]):

@@ -16,6 +16,7 @@ from support import (
     shared_data,
 )
 from trainmark.benchmarks.resnet50.model import build_classifier
+from trainmark.benchmarks.resnet50.train import ResNet
 from trainmark.data.images.imagenet import imagenet_synsets
 from trainmark.plan.options import Options
 from trainmark.plan.resolve import resolve
@@ -25,6 +26,7 @@ SMALL = ["--quick", "--model=shufflenet_v2_x0_5", "--global-batch-size=12", "--j
 
 def test_the_model_is_resnet50_v1_5_with_the_references_initialisation():
     model = build_classifier("resnet50", 1000)
+    ResNet.initialise(model)
     assert sum(parameter.numel() for parameter in model.parameters()) == 25_557_032
     block = model.layer4[0]
     assert (block.conv1.stride, block.conv2.stride) == ((1, 1), (2, 2))

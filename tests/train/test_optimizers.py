@@ -2,10 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from trainmark.train.optimizers import BertAdam, Lamb, Lars, Sgd, split_by_decay
+from trainmark.benchmarks.resnet50.lars import Lars
+from trainmark.benchmarks.squad.train import BertAdam
+from trainmark.train.optimizers import Lamb, Sgd, split_by_decay
 
 SHAPES = [(4, 3, 3, 3), (5, 4), (5,), (2, 2), (3, 3)]
-RATES = [0.5, 2.0, 1.0, 0.1]
+LEARNING_RATES = [0.5, 2.0, 1.0, 0.1]
 
 
 def make_weights():
@@ -29,16 +31,16 @@ def test_lars_equals_the_formula_in_float64(trust):
     expected = [weight.detach().double().numpy() for weight in weights]
     velocities = [np.zeros(shape) for shape in SHAPES]
     optimizer = Lars(split_by_decay(weights, decay), lr=0, trust=trust)
-    for rate in RATES:
+    for lr in LEARNING_RATES:
         for w, g, v in zip(expected, give_gradients(weights), velocities, strict=True):
-            own_decay, ratio = decay if w.ndim > 1 else 0, 1
+            weight_decay, ratio = decay if w.ndim > 1 else 0, 1
             w_norm, g_norm = np.sqrt((w**2).sum()), np.sqrt((g**2).sum())
             if trust and w.ndim > 1 and w_norm > 0 and g_norm > 0:
-                ratio = trust * w_norm / (g_norm + own_decay * w_norm)
-            v[...] = 0.9 * v + rate * ratio * (g + own_decay * w)
+                ratio = trust * w_norm / (g_norm + weight_decay * w_norm)
+            v[...] = 0.9 * v + lr * ratio * (g + weight_decay * w)
             w -= v
         for group in optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = lr
         optimizer.step()
     for weight, w in zip(weights, expected, strict=True):
         np.testing.assert_allclose(weight.detach(), w, rtol=2e-6, atol=1e-6)
@@ -50,16 +52,16 @@ def test_lamb_and_bert_adam_equal_their_formulas_in_float64(optimizer_class):
     expected = [weight.detach().double().numpy() for weight in weights]
     moments = [(np.zeros(shape), np.zeros(shape)) for shape in SHAPES]
     optimizer = optimizer_class(split_by_decay(weights, decay), lr=0, betas=(0.66, 0.996))
-    for t, rate in enumerate(RATES, start=1):
+    for t, lr in enumerate(LEARNING_RATES, start=1):
         for w, g, (m, v) in zip(expected, give_gradients(weights), moments, strict=True):
             m[...], v[...] = 0.66 * m + 0.34 * g, 0.996 * v + 0.004 * g**2
             m_hat, v_hat = (m / (1 - 0.66**t), v / (1 - 0.996**t)) if is_lamb else (m, v)
             u, ratio = m_hat / (np.sqrt(v_hat) + 1e-6) + (decay if w.ndim > 1 else 0) * w, 1
             if is_lamb and w.ndim > 1 and w.any() and u.any():
                 ratio = np.sqrt((w**2).sum() / (u**2).sum())
-            w -= rate / 10 * ratio * u
+            w -= lr / 10 * ratio * u
         for group in optimizer.param_groups:
-            group["lr"] = rate / 10
+            group["lr"] = lr / 10
         optimizer.step()
     for weight, w in zip(weights, expected, strict=True):
         np.testing.assert_allclose(weight.detach(), w, rtol=1e-5, atol=2e-6)

@@ -1,4 +1,4 @@
-"""The MLPerf references' optimizers, on multi-tensor kernels and without host syncs."""
+"""The optimizers that benchmarks share, on multi-tensor kernels and without host syncs."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -12,11 +12,13 @@ from torch.optim.sgd import sgd
 from trainmark.kernels.adam import AdamSettings, adam_step, lamb_step
 
 Groups = list[dict[str, Any]]
-_TAKES_BIAS_DECAY = "takes_bias_decay"
 
 
 def split_by_decay(parameters: Iterable[nn.Parameter], weight_decay: float) -> Groups:
-    """Biases and normalisation weights get neither decay nor a trust ratio."""
+    """Group the trained parameters into matrices, and vectors (biases and normalisation weights).
+
+    Only the matrices get weight decay, and the trust ratio of LAMB or LARS (`adapt`).
+    """
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     return [
         {"params": [p for p in trained if p.ndim > 1], "weight_decay": weight_decay, "adapt": True},
@@ -24,19 +26,9 @@ def split_by_decay(parameters: Iterable[nn.Parameter], weight_decay: float) -> G
     ]
 
 
-def split_for_l2_penalty(model: nn.Module, penalty: float) -> Groups:
-    """For `Lars`: decay by the gradient of `penalty * sum(w²)` over all but normalisation layers.
+class GroupUpdate(NamedTuple):
+    """A parameter group, and those of its weights that have a gradient in this step."""
 
-    The biases are marked, not regrouped: a checkpoint loads only into the groups it was saved from.
-    """
-    matrices, vectors = split_by_decay(model.parameters(), 2 * penalty)
-    for layer in model.modules():
-        if isinstance(layer, nn.Linear | nn.Conv2d) and layer.bias is not None:
-            setattr(layer.bias, _TAKES_BIAS_DECAY, True)
-    return [matrices, {**vectors, "bias_decay": 2 * penalty}]
-
-
-class _Work(NamedTuple):
     group: dict[str, Any]
     weights: list[torch.Tensor]
     gradients: list[torch.Tensor]
@@ -45,36 +37,36 @@ class _Work(NamedTuple):
 
 
 class _FusedOptimizer(Optimizer, ABC):
+    """An optimizer that updates a whole group at once, and skips an overflow on the device."""
+
     # GradScaler then hands over `found_inf` as a tensor instead of reading it on the host.
     _step_supports_amp_scaling = True
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        scale = getattr(self, "grad_scale", None)
+        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         for group in self.param_groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]
             if weights:
                 gradients = [weight.grad for weight in weights]
                 if scale is not None:
                     torch._foreach_div_(gradients, scale)
-                self._update(_Work(group, weights, gradients, getattr(self, "found_inf", None)))
+                self.update_group(GroupUpdate(group, weights, gradients, found_inf))
 
     @abstractmethod
-    def _update(self, work: _Work) -> None: ...
+    def update_group(self, update: GroupUpdate) -> None:
+        """Update one group's weights from their unscaled gradients."""
 
     def _buffers(self, weights: list[torch.Tensor], name: str) -> list[Any]:
+        """Return each weight's state of this name, which starts at zero."""
         for weight in weights:
             if name not in self.state[weight]:
                 self.state[weight][name] = torch.zeros_like(weight)
         return [self.state[weight][name] for weight in weights]
 
 
-def _norms(tensors: list[torch.Tensor]) -> torch.Tensor:
-    return torch.stack(torch._foreach_norm(tensors))
-
-
 class Sgd(_FusedOptimizer):
-    """PyTorch's form of SGD.
+    """SGD with momentum, by PyTorch's formula.
 
     `torch.optim.SGD(fused=True)` leaves its momentum uninitialised when the first step
     overflows, as it usually does in fp16. Here it starts at zero.
@@ -83,16 +75,12 @@ class Sgd(_FusedOptimizer):
     def __init__(self, groups: Groups, lr: float, momentum: float = 0.9, **defaults: Any) -> None:
         super().__init__(groups, {"lr": lr, "momentum": momentum, **defaults})
 
-    def _update(self, work: _Work) -> None:
-        self._sgd(work, work.group["lr"], work.group["weight_decay"])
+    def update_group(self, update: GroupUpdate) -> None:
+        self.momentum_step(update, update.group["lr"], update.group["weight_decay"])
 
-    def _sgd(
-        self,
-        work: _Work,
-        lr: float,
-        weight_decay: float,
-    ) -> None:
-        group, weights, gradients, found_inf = work
+    def momentum_step(self, update: GroupUpdate, lr: float, weight_decay: float) -> None:
+        """Run PyTorch's fused SGD kernel on one group."""
+        group, weights, gradients, found_inf = update
         sgd(
             weights,
             gradients,
@@ -108,39 +96,11 @@ class Sgd(_FusedOptimizer):
         )
 
 
-class Lars(Sgd):
-    """v = momentum * v + lr * ratio * (g + decay * w);  w = w - v.
+class AdamW(_FusedOptimizer):
+    """Adam with decoupled weight decay."""
 
-    Unlike in `torch.optim.SGD`, the rate sits inside the momentum. With `trust=None` the ratio
-    is 1, and on the groups of `split_for_l2_penalty` that is the reference's SGD. A step overwrites
-    the gradients.
-    """
-
-    def __init__(
-        self, groups: Groups, lr: float, momentum: float = 0.9, trust: float | None = 0.001
-    ) -> None:
-        super().__init__(groups, lr, momentum, trust=trust)
-
-    def _update(self, work: _Work) -> None:
-        group, weights, gradients, _ = work
-        decay, rates = group["weight_decay"], group["lr"]
-        if group["adapt"] and group["trust"]:
-            weight_norms, gradient_norms = _norms(weights), _norms(gradients)
-            ratios = group["trust"] * weight_norms / (gradient_norms + decay * weight_norms)
-            ratios = torch.where((weight_norms > 0) & (gradient_norms > 0), ratios, 1.0)
-            rates = (ratios * group["lr"]).unbind()
-        if decay:
-            torch._foreach_add_(gradients, weights, alpha=decay)
-        if bias_decay := group.get("bias_decay"):
-            for weight, gradient in zip(weights, gradients, strict=True):
-                if hasattr(weight, _TAKES_BIAS_DECAY):
-                    gradient.add_(weight, alpha=bias_decay)
-        torch._foreach_mul_(gradients, rates)
-        self._sgd(work, lr=1.0, weight_decay=0.0)
-
-
-class _AdamFamily(_FusedOptimizer):
-    _first_step = 0.0
+    #: The count of steps before the first, on which the bias correction depends.
+    initial_step = 0.0
 
     def __init__(
         self,
@@ -152,14 +112,19 @@ class _AdamFamily(_FusedOptimizer):
         # "fused" tells `load_state_dict` to keep the step counts on the device.
         super().__init__(groups, {"lr": lr, "betas": betas, "eps": eps, "fused": True})
 
-    def _tensors(self, work: _Work) -> list[list[torch.Tensor]]:
-        """Weights, gradients, both moments and the counts of steps."""
-        for weight in work.weights:
+    def update_group(self, update: GroupUpdate) -> None:
+        adam_step(self._tensors(update), update.found_inf, self._settings(update.group))
+
+    def _tensors(self, update: GroupUpdate) -> list[list[torch.Tensor]]:
+        """Return the weights, the gradients, both moments and the counts of steps."""
+        weights = update.weights
+        for weight in weights:
             if "step" not in self.state[weight]:
-                self.state[weight]["step"] = torch.full((), self._first_step, device=weight.device)
-        moments = (self._buffers(work.weights, name) for name in ("exp_avg", "exp_avg_sq"))
-        steps = [self.state[weight]["step"] for weight in work.weights]
-        return [work.weights, work.gradients, *moments, steps]
+                self.state[weight]["step"] = torch.full((), self.initial_step, device=weight.device)
+        first_moments = self._buffers(weights, "exp_avg")
+        second_moments = self._buffers(weights, "exp_avg_sq")
+        steps = [self.state[weight]["step"] for weight in weights]
+        return [weights, update.gradients, first_moments, second_moments, steps]
 
     @staticmethod
     def _settings(group: dict[str, Any]) -> AdamSettings:
@@ -167,19 +132,13 @@ class _AdamFamily(_FusedOptimizer):
         return AdamSettings(group["lr"], group["weight_decay"], beta_1, beta_2, group["eps"])
 
 
-class BertAdam(_AdamFamily):
-    """AdamW without bias correction, as BERT is fine-tuned."""
+class Lamb(AdamW):
+    """AdamW, in which a trust ratio scales each matrix's update.
 
-    # This late, both corrections are exactly 1, so the fused kernel serves.
-    _first_step = 2.0**30
+    u = Adam's corrected direction + decay * w
+    w = w - lr * |w| / |u| * u
+    """
 
-    def _update(self, work: _Work) -> None:
-        adam_step(self._tensors(work), work.found_inf, self._settings(work.group))
-
-
-class Lamb(_AdamFamily):
-    """u = Adam's corrected direction + decay * w;  w = w - lr * |w| / |u| * u."""
-
-    def _update(self, work: _Work) -> None:
-        step = lamb_step if work.group["adapt"] else adam_step
-        step(self._tensors(work), work.found_inf, self._settings(work.group))
+    def update_group(self, update: GroupUpdate) -> None:
+        step = lamb_step if update.group["adapt"] else adam_step
+        step(self._tensors(update), update.found_inf, self._settings(update.group))
