@@ -12,7 +12,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from trainmark.data.text.wordpiece import read_vocabulary
-from trainmark.data.weights.sidecar_files import companion, companion_settings
+from trainmark.data.weights.sidecar_files import sidecar_file, sidecar_settings
 from trainmark.errors import InputError
 from trainmark.files import refuse_lfs_pointer, replacing, write_json
 
@@ -37,9 +37,9 @@ def convert_checkpoint(source: Path, out: Path) -> dict[str, Any]:
             with part.open("rb") as file:
                 hashlib.file_digest(file, lambda: digest)
     is_mlperf = digest.hexdigest() == _MLPERF_MD5
-    if config := companion_settings(prefix, "bert_config.json"):
+    if config := sidecar_settings(prefix, "bert_config.json"):
         write_json(out / "config.json", {**config, "model_type": "bert"})
-    if vocabulary := companion(prefix, "vocab.txt"):
+    if vocabulary := sidecar_file(prefix, "vocab.txt"):
         read_vocabulary(vocabulary).save(out)
     metadata = {"format": "pt", "format_version": "1", "mlperf_checkpoint": str(is_mlperf).lower()}
     metadata[CHECKSUM_KEY] = checksum_of_tensors(tensors)

@@ -6,7 +6,7 @@ from pathlib import Path
 from trainmark.benchmarks.bert.architectures import QUICK, architecture_of, hub_name
 from trainmark.benchmarks.bert.recipe import EncoderRecipe
 from trainmark.data.text.wordpiece import Vocabulary, read_vocabulary
-from trainmark.data.weights.sidecar_files import companion, companion_settings
+from trainmark.data.weights.sidecar_files import sidecar_file, sidecar_settings
 from trainmark.errors import InputError
 
 
@@ -39,10 +39,10 @@ def find_vocabulary(recipe: EncoderRecipe, weights: str | Path | None) -> Vocabu
 
 
 def _of_weights(source: str | Path) -> Vocabulary | None:
-    path = companion(source, "vocab.txt", "tokenizer.json")
+    path = sidecar_file(source, "vocab.txt", "tokenizer.json")
     if path is None:
         return None
-    stated = companion_settings(source, "tokenizer_config.json").get("do_lower_case")
+    stated = sidecar_settings(source, "tokenizer_config.json").get("do_lower_case")
     return read_vocabulary(path, stated)
 
 

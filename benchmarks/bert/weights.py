@@ -22,7 +22,7 @@ from trainmark.data.weights.reading import (
     read_weights,
     write_weights,
 )
-from trainmark.data.weights.sidecar_files import companion_settings
+from trainmark.data.weights.sidecar_files import sidecar_settings
 from trainmark.errors import InputError
 from trainmark.files import write_json
 
@@ -53,9 +53,7 @@ class Pretrained:
 def read_config(source: str | Path) -> dict[str, Any]:
     # A run folder's own config.json describes the run.
     inner = Path(source) / "checkpoints"
-    return companion_settings(
-        inner if inner.is_dir() else source, "config.json", "bert_config.json"
-    )
+    return sidecar_settings(inner if inner.is_dir() else source, "config.json", "bert_config.json")
 
 
 def read_pretrained(source: str | Path) -> Pretrained:

@@ -12,15 +12,15 @@ from filelock import SoftFileLease, Timeout
 
 from trainmark.errors import InputError, RunError, explain
 
-CLAIM_FILE = ".writer"
+LOCK_FILE = ".writer"
 #: A claim from another host is dead once it has been seen untouched for this long.
 _LEASE_S = 30.0
 _TOUCH_EVERY_S = 2.0
 
 
-class Claim:
+class FolderLock:
     def __init__(self, folder: Path) -> None:
-        self._folder, self._path = folder, folder / CLAIM_FILE
+        self._folder, self._path = folder, folder / LOCK_FILE
         self._lease = SoftFileLease(
             self._path,
             lease_duration=_LEASE_S,

@@ -10,7 +10,7 @@ from typing import Any, TextIO, cast
 from trainmark.masking import masked
 
 
-class _Forgiving:
+class _SafeStream:
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
@@ -41,7 +41,7 @@ def discard(stream: TextIO) -> None:
 
 
 @contextmanager
-def forgiving_errors() -> Iterator[None]:
+def safe_standard_error() -> Iterator[None]:
     """Once standard error's pipe or terminal has closed, or its disk is full, it is discarded."""
-    with redirect_stderr(cast(TextIO, _Forgiving(sys.stderr))):
+    with redirect_stderr(cast(TextIO, _SafeStream(sys.stderr))):
         yield

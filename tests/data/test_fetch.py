@@ -13,7 +13,7 @@ from mirror import serving, stand_in_for, write_coco_archives
 
 from support import TOY
 from trainmark.data.preparation import download
-from trainmark.folder_lock import Claim
+from trainmark.folder_lock import FolderLock
 from trainmark.plan.benchmarks import builtin_folders
 
 CONTENTS = random.Random(0).randbytes(100_000)
@@ -164,7 +164,7 @@ def test_an_edit_to_a_fetched_file_is_never_lost(fetch, tmp_path):
 
 def test_verifying_writes_nothing_so_other_jobs_can_do_it_at_once(fetch, tmp_path):
     assert fetch().code == 0
-    with Claim(tmp_path / "set"):
+    with FolderLock(tmp_path / "set"):
         assert fetch().code == 0
         (tmp_path / "set/set.bin").unlink()
         fetch().refused("is still writing")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from support import TOY
-from trainmark.folder_lock import Claim
+from trainmark.folder_lock import FolderLock
 
 FUNCTION = """
 import os
@@ -77,7 +77,7 @@ def test_an_edit_to_a_prepared_file_is_never_lost(prepare):
 
 def test_verifying_writes_nothing_so_other_jobs_can_do_it_at_once(prepare):
     assert prepare().code == 0
-    with Claim(Path("set")):
+    with FolderLock(Path("set")):
         assert prepare().code == 0
         Path("set/index.txt").unlink()
         prepare().refused("is still writing")

@@ -174,16 +174,16 @@ def test_a_folder_has_one_writer_and_a_dead_one_does_not_count(start, toy):
 def test_another_hosts_claim_lapses_only_once_it_is_no_longer_touched(tmp_path, monkeypatch):
     monkeypatch.setattr(folder_lock, "_LEASE_S", 1.0)
     monkeypatch.setattr(folder_lock, "_TOUCH_EVERY_S", 0.1)
-    marker = tmp_path / folder_lock.CLAIM_FILE
-    with folder_lock.Claim(tmp_path):
+    marker = tmp_path / folder_lock.LOCK_FILE
+    with folder_lock.FolderLock(tmp_path):
         foreign = marker.read_text().replace(os.uname().nodename, "elsewhere")
     marker.write_text(foreign)
     with (
         subprocess.Popen(["sh", "-c", 'sleep 0.3; touch "$0"', marker]),
         pytest.raises(folder_lock.InputError, match="on elsewhere is still writing"),
     ):
-        folder_lock.Claim(tmp_path).__enter__()
-    with folder_lock.Claim(tmp_path) as taken:
+        folder_lock.FolderLock(tmp_path).__enter__()
+    with folder_lock.FolderLock(tmp_path) as taken:
         taken.check()
 
 

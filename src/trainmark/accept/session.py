@@ -22,7 +22,7 @@ from trainmark.accept.report.files import SUMMARY_FILES, write_acceptance
 from trainmark.accept.verdicts import ACCEPTANCE_FILE, Acceptance
 from trainmark.errors import InputError, RunError, StoppedError
 from trainmark.files import make_folder, refuse_to_replace
-from trainmark.folder_lock import Claim
+from trainmark.folder_lock import FolderLock
 from trainmark.launch.signals import StopRequest, handling_stop_signals
 from trainmark.plan.launcher import Placement, expand_hosts
 
@@ -89,7 +89,7 @@ def _accept(
 ) -> Acceptance:
     out = request.options.out
     make_folder(out)
-    with Claim(out):
+    with FolderLock(out):
         if (out / ACCEPTANCE_FILE).exists():
             raise InputError(f"{out} holds an acceptance that has ended. Choose another --out.")
         _refuse_foreign_files(out)

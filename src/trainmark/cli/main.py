@@ -18,7 +18,7 @@ from trainmark.launch.signals import exit_code_for, exit_rank
 from trainmark.masking import masked, masked_values
 from trainmark.plan.launcher import Placement, launched_placement
 from trainmark.processes import make_full_collections_rare
-from trainmark.streams import discard, forgiving_errors
+from trainmark.streams import discard, safe_standard_error
 
 # A function, so that errors in assembling the arguments are reported like any other.
 Arguments = Callable[[], Sequence[str]]
@@ -30,7 +30,7 @@ def build_parser() -> Parser:
 
 
 def invoke(argv: Arguments, closing_line: ClosingLine | None = None) -> int:
-    with forgiving_errors():
+    with safe_standard_error():
         return _invoke(argv, closing_line)
 
 

@@ -23,7 +23,7 @@ from trainmark.launch.signals import (
     handling_stop_signals,
     stop_filter,
 )
-from trainmark.streams import forgiving_errors
+from trainmark.streams import safe_standard_error
 
 _TICK_S = 0.25
 _PATIENCE_AFTER_STOP_S = 8
@@ -39,7 +39,7 @@ def guarding(ranks: JoinedRanks) -> Iterator[StopRequest]:
     if threading.current_thread() is not threading.main_thread():
         yield stop
         return
-    with forgiving_errors(), handling_stop_signals(stop.receive), _Guard(ranks, stop).running():
+    with safe_standard_error(), handling_stop_signals(stop.receive), _Guard(ranks, stop).running():
         yield stop
 
 

@@ -11,7 +11,7 @@ from typing import Self
 from trainmark.data.weights.reading import were_written_by_trainmark
 from trainmark.errors import InputError
 from trainmark.files import free_bytes, write_json
-from trainmark.folder_lock import Claim
+from trainmark.folder_lock import FolderLock
 from trainmark.hardware.device import synchronize
 from trainmark.launch.failures import Failure
 from trainmark.launch.ranks import JoinedRanks
@@ -49,7 +49,7 @@ class Keeper(Observer):
         self._runs_after = place.runs_after if place and plan.options.runs > 1 else 0
         self._held = ExitStack()
         #: Only rank 0 has one.
-        self._claim: Claim | None = None
+        self._claim: FolderLock | None = None
 
     def __enter__(self) -> Self:
         with ExitStack() as unless_claimed:
@@ -64,7 +64,7 @@ class Keeper(Observer):
     def _claim_folder(self) -> RunFolder:
         options, used = self._plan.options, self._used_folder
         folder = RunFolder(used) if used else RunFolder.create_next(options.out)
-        self._claim = self._held.enter_context(Claim(folder.path))
+        self._claim = self._held.enter_context(FolderLock(folder.path))
         if self._place and not used:
             # At once, so that the set finds this folder again if the run is killed in its set-up.
             write_json(folder.set_place, self._place.model_dump())

@@ -7,12 +7,12 @@ from trainmark.errors import InputError
 from trainmark.files import read_json, write_json
 from trainmark.plan.frozen import Record
 
-RECEIPT = ".trainmark.json"
+MARKER_FILE = ".trainmark.json"
 #: Exists while `data prepare`, whose folder may have a receipt already, moves files into place.
 MOVING = ".trainmark-moving"
 
 
-class Receipt(Record):
+class CompletionMarker(Record):
     format_version: int = 1
     command: str
     #: The benchmark that was fetched, or the folder that was copied.
@@ -22,18 +22,18 @@ class Receipt(Record):
 
     @classmethod
     def found_in(cls, folder: Path) -> Self | None:
-        path = folder / RECEIPT
+        path = folder / MARKER_FILE
         return cls.parse(read_json(path), path) if path.is_file() else None
 
     def leave_in(self, folder: Path) -> None:
-        write_json(folder / RECEIPT, self.model_dump())
+        write_json(folder / MARKER_FILE, self.model_dump())
 
-    def is_for_the_work_of(self, other: "Receipt") -> bool:
+    def is_for_the_work_of(self, other: "CompletionMarker") -> bool:
         return (self.command, self.source) == (other.command, other.source)
 
 
 def refuse_unfinished(folder: Path) -> None:
-    receipt = Receipt.found_in(folder)
+    receipt = CompletionMarker.found_in(folder)
     if receipt and receipt.outcome is None:
         command = receipt.command
     elif (folder / MOVING).exists():

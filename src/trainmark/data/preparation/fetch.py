@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from trainmark.data.checksums import difference
-from trainmark.data.preparation.completion_marker import Receipt
+from trainmark.data.preparation.completion_marker import CompletionMarker
 from trainmark.data.preparation.delivery import (
     Delivery,
     is_same_file,
@@ -20,7 +20,7 @@ from trainmark.data.preparation.delivery import (
 from trainmark.data.preparation.ledger import Ledger, sums_of
 from trainmark.errors import InputError, abridge
 from trainmark.files import free_bytes, is_hidden, make_folder, replacing, visible_entries
-from trainmark.folder_lock import Claim
+from trainmark.folder_lock import FolderLock
 from trainmark.plan.downloads import Download
 from trainmark.plan.plan import Plan
 from trainmark.train.data_check import complete_check
@@ -39,7 +39,7 @@ class Fetch:
         self._plan, self._mirror, self._out = plan, mirror, plan.options.out
         self._manifest, self._scratch = plan.benchmark.manifest, self._out / _SCRATCH
         self._work = self._scratch / ".arranged"
-        self._receipt = Receipt(command="data fetch", source=plan.benchmark.name)
+        self._receipt = CompletionMarker(command="data fetch", source=plan.benchmark.name)
         self._ledger = Ledger()
         #: The files of the ledger that are missing or differ.
         self._faults: set[str] = set()
@@ -76,14 +76,14 @@ class Fetch:
         elif earlier.outcome is not None:
             return self._verify_and_mend(earlier.outcome)
         make_folder(self._out)
-        with Claim(self._out):
+        with FolderLock(self._out):
             if self._earlier_receipt() is None:
                 Ledger().write(self._out / _LEDGER)
                 self._receipt.leave_in(self._out)
             return self._go_on()
 
-    def _earlier_receipt(self) -> Receipt | None:
-        found = Receipt.found_in(self._out)
+    def _earlier_receipt(self) -> CompletionMarker | None:
+        found = CompletionMarker.found_in(self._out)
         return found if found and found.is_for_the_work_of(self._receipt) else None
 
     def _go_on(self) -> dict[str, Any]:
@@ -104,10 +104,10 @@ class Fetch:
         if wrong:
             print(f"Missing or damaged in {self._out}: {abridge(wrong)}", file=sys.stderr)
             make_folder(self._out)
-            with Claim(self._out):
+            with FolderLock(self._out):
                 return {**self._mend(outcome), "mended": wrong[:_MOST_LISTED]}
         if self._scratch.exists():
-            with Claim(self._out):
+            with FolderLock(self._out):
                 shutil.rmtree(self._scratch)
         return outcome
 

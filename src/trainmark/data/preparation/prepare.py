@@ -29,13 +29,13 @@ from trainmark.files import (
     walk_files,
     write_json,
 )
-from trainmark.folder_lock import Claim
+from trainmark.folder_lock import FolderLock
 from trainmark.plan.plan import Plan
 
 _PREFIX = ".trainmark-prepared"
 _MOST_LISTED = 100
 _BERT_MANIFEST = "prepared.json"
-_COMPANIONS = ("vocab.txt", "tokenizer.json", "tokenizer_config.json", "bert_config.json")
+_SIDECAR_FILES = ("vocab.txt", "tokenizer.json", "tokenizer_config.json", "bert_config.json")
 
 
 class Preparation:
@@ -62,13 +62,13 @@ class Preparation:
         faults = earlier.faults_in(self._out) if is_same_work else []
         if is_same_work and not faults and earlier.outcome is not None:
             if self._scratch.exists():
-                with Claim(self._out):
+                with FolderLock(self._out):
                     self._clear_up()
             return earlier.outcome
         if faults:
             print(f"Missing or damaged in {self._out}: {abridge(faults)}", file=sys.stderr)
         make_folder(self._out)
-        with Claim(self._out):
+        with FolderLock(self._out):
             if Ledger.read(self._ledger_file) != stored:
                 raise InputError(f"Another process has just written {self._out}. Run this again.")
             try:
@@ -220,4 +220,4 @@ def _sources_of(option: str, value: object) -> list[Path]:
 def _parts_of_weights(path: Path) -> list[Path]:
     """A file of weights, or those of a prefix, with the files that are read beside it."""
     beside = (Path(entry) for entry in visible_entries(path.parent) if entry.is_file())
-    return [file for file in beside if path.stem in file.name or file.name in _COMPANIONS]
+    return [file for file in beside if path.stem in file.name or file.name in _SIDECAR_FILES]

@@ -6,17 +6,17 @@ import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainmark.data.preparation.completion_marker import RECEIPT, Receipt
+from trainmark.data.preparation.completion_marker import MARKER_FILE, CompletionMarker
 from trainmark.data.preparation.delivery import SET_ASIDE, refuse_other_than_folders
 from trainmark.data.preparation.ledger import Ledger
 from trainmark.data.preparation.parallel_reads import blocks_of, crc_of, for_each_file, in_threads
 from trainmark.errors import InputError, RunError, abridge
 from trainmark.files import evict, free_bytes, make_folder, refuse_to_replace, walk_files
-from trainmark.folder_lock import CLAIM_FILE, Claim
+from trainmark.folder_lock import LOCK_FILE, FolderLock
 from trainmark.wording import format_bytes
 
 _LEDGER = ".trainmark-staged.json"
-_BOOKKEEPING = (RECEIPT, _LEDGER, CLAIM_FILE, f".{RECEIPT}.partial", f".{_LEDGER}.partial")
+_BOOKKEEPING = (MARKER_FILE, _LEDGER, LOCK_FILE, f".{MARKER_FILE}.partial", f".{_LEDGER}.partial")
 
 
 class _File(NamedTuple):
@@ -26,14 +26,14 @@ class _File(NamedTuple):
 
 def stage(source: Path, target: Path) -> dict[str, Any]:
     """A copy gets its original's time only once it is verified, so a later call can skip it."""
-    receipt = Receipt(command="data stage", source=str(source.resolve()))
+    receipt = CompletionMarker(command="data stage", source=str(source.resolve()))
     _check_target(source, target, receipt)
     make_folder(target)
-    with Claim(target):
+    with FolderLock(target):
         return _fill(source, target, receipt)
 
 
-def _fill(source: Path, target: Path, receipt: Receipt) -> dict[str, Any]:
+def _fill(source: Path, target: Path, receipt: CompletionMarker) -> dict[str, Any]:
     files, left_out = _originals(source, target.resolve())
     present = _copies(target)
     if foreign := present.keys() - files.keys():
@@ -70,15 +70,15 @@ def _fill(source: Path, target: Path, receipt: Receipt) -> dict[str, Any]:
     return outcome
 
 
-def _check_target(source: Path, target: Path, receipt: Receipt) -> None:
+def _check_target(source: Path, target: Path, receipt: CompletionMarker) -> None:
     if not source.is_dir():
         raise InputError(f"--data {source} is not a folder. Name the data set's folder.")
     if target.resolve().is_relative_to(source.resolve()):
         raise InputError(f"--out {target} lies inside the data set. Choose another.")
-    earlier = Receipt.found_in(target)
+    earlier = CompletionMarker.found_in(target)
     is_a_copy = earlier is not None and earlier.is_for_the_work_of(receipt)
     names = walk_files(target) if target.exists() and not is_a_copy else ()
-    if any(name != CLAIM_FILE for name in names):
+    if any(name != LOCK_FILE for name in names):
         raise InputError(f"{target} holds other files. Choose a new or empty --out.")
 
 

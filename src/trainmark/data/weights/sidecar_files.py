@@ -8,7 +8,7 @@ from trainmark.errors import InputError
 from trainmark.files import read_json
 
 
-def companion(source: str | Path, *names: str) -> Path | None:
+def sidecar_file(source: str | Path, *names: str) -> Path | None:
     """The first of `names` that comes with the weights in `source`."""
     if is_hub_name(source):
         return next(filter(None, (download(str(source), name) for name in names)), None)
@@ -18,8 +18,8 @@ def companion(source: str | Path, *names: str) -> Path | None:
     return next((file for file in files if file.is_file()), None)
 
 
-def companion_settings(source: str | Path, *names: str) -> dict[str, Any]:
-    path = companion(source, *names)
+def sidecar_settings(source: str | Path, *names: str) -> dict[str, Any]:
+    path = sidecar_file(source, *names)
     values = read_json(path) if path else {}
     if not isinstance(values, dict):
         raise InputError(f"{path} is not a JSON object. Restore the model's own file.")
