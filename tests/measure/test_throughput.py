@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 
 from support import TOY, TRAINMARK, settings
 from trainmark.benchmarks.resnet50.model import build_classifier
-from trainmark.cli.throughput_text import describe_result
+from trainmark.cli.throughput_text import describe_sweep
 from trainmark.measure.batch_search import largest_fitting
-from trainmark.measure.throughput import _slowdown
+from trainmark.measure.sweep import Sweep, SweepRow
 from trainmark.plan.published import published_rates
+from trainmark.records.measurement import Measurement
 
 ONE_STEP = ["--steps=1", "--warmup-steps=0", "--json"]
 
@@ -30,7 +31,8 @@ def test_warm_up_is_extra_and_the_rate_is_samples_over_wall_time(cli):
 
 def test_data_parallel_is_described_by_its_devices_and_not_its_one_rank(cli):
     result = cli("throughput", TOY, "--batch-size=8", *ONE_STEP).json
-    assert "4 x CPU, batch 2 each" in describe_result(result | {"device_count": 4})
+    measurement = Measurement(**result | {"device_count": 4})
+    assert "4 x CPU, batch 2 each" in describe_sweep(Sweep([SweepRow(measurement)]))
 
 
 def test_lists_sweep_with_speed_up_and_efficiency(cli):
@@ -74,7 +76,6 @@ def test_stress_runs_until_stopped():
     assert "samples/s total" in lines[-1]
     assert (result["status"], result["slowdown"] >= 0) == ("success", True)
     assert job.returncode == (result["slowdown"] > 0.15)
-    assert _slowdown([100, 101, 99, 50, 100, 100, 80, 80, 81]) == pytest.approx(0.2)
 
 
 @pytest.mark.parametrize("benchmark", ["resnet50", "bert", "squad", "maskrcnn", "spark"])
@@ -165,13 +166,13 @@ def test_each_row_of_a_compiled_sweep_gets_code_for_its_own_shape(cli, monkeypat
 
 def test_a_stress_test_ends_after_its_duration_and_fails_on_a_slowdown(cli, monkeypatch):
     options = ["throughput", TOY, "--duration=0.2s", "--steps=2", "--json"]
-    monkeypatch.setattr("trainmark.measure.throughput._slowdown", lambda rates: 0.41)
+    monkeypatch.setattr("trainmark.measure.throughput.slowdown", lambda rates: 0.41)
     ran = cli(*options)
     assert (ran.code, ran.json["status"], ran.json["repeat_ends_s"][-1] >= 0.2) == (
         1,
         "success",
         True,
     )
-    assert "fell by 41%" in ran.err
+    assert "Throughput fell by 41%" in ran.err
     assert cli(*options, "--tolerance=50%").code == 0
     cli("throughput", TOY, "--nodes=1,2").refused("accept.sub")

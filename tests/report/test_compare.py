@@ -8,7 +8,7 @@ from scipy import stats
 
 from simulated_cluster import SimulatedCluster
 from support import TOY, shared_data
-from trainmark.records.statistics import Subject, compare_subjects
+from trainmark.records.statistics import PooledThroughput, compare_throughputs
 
 
 @pytest.fixture
@@ -44,8 +44,8 @@ def test_the_verdict_allows_for_the_spread(cli, measured, new, verdict, code):
 
 def test_the_range_is_welchs():
     old, new = [98, 100, 103, 99], [90, 95, 88]
-    sides = [[Subject("b", "1", stats.gmean(own), "", own, {})] for own in (old, new)]
-    (row,) = compare_subjects(*sides, 0.03)
+    sides = [[PooledThroughput("b", "1", stats.gmean(own), "", own, {})] for own in (old, new)]
+    (row,) = compare_throughputs(*sides, 0.03)
     test = stats.ttest_ind([*map(math.log, new)], [*map(math.log, old)], equal_var=False)
     assert [row.low, row.high] == pytest.approx([*map(math.exp, test.confidence_interval())])
 

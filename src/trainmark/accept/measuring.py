@@ -14,8 +14,8 @@ from trainmark.launch.ranks import JoinedRanks, join
 from trainmark.masking import masked
 from trainmark.measure import probes
 from trainmark.measure.doctor import check_fabric
-from trainmark.measure.sweep import Pace, Variant
-from trainmark.measure.throughput import time_variants
+from trainmark.measure.sweep import Pace
+from trainmark.measure.throughput import measure_plan
 from trainmark.plan.launcher import Placement
 from trainmark.plan.plan import Plan
 from trainmark.plan.sharded_recipe import ShardedRecipe
@@ -73,23 +73,23 @@ def _training(plan: Plan, ranks: JoinedRanks, job: Job, quick: bool) -> dict[str
         if job.duration_s and ranks.is_main:
             gpu_count = plan.devices if ranks.device.type == "cuda" else 0
             errors = stack.enter_context(ErrorWatch(gpu_count)).errors
-        (result,) = time_variants([Variant(plan, False)], ranks, pace, [])
-    ends_s = result["repeat_ends_s"]
-    if result["status"] != "success" or not ends_s or ends_s[-1] < (job.duration_s or 0):
-        raise RunError(result["message"] or "A signal stopped it.")
+        result = measure_plan(plan, ranks, pace)
+    ends_s = result.repeat_ends_s
+    if result.status != "success" or not ends_s or ends_s[-1] < (job.duration_s or 0):
+        raise RunError(result.message or "A signal stopped it.")
     return {
-        "rates": result["repeat_samples_per_s"],
-        "rate_times_ms": [int(result["started_ms"] + 1000 * end_s) for end_s in ends_s],
-        "unit": f"{result['sample_unit']}/s",
+        "rates": result.repeat_samples_per_s,
+        "rate_times_ms": result.repeat_ends_ms,
+        "unit": result.unit,
         "settings": {
-            "model": result["model"] + " (quick recipe)" * plan.options.quick,
+            "model": result.model + " (quick recipe)" * plan.options.quick,
             "batch": str(plan.batch_size),
             "precision": plan.precision,
             **({OTHER_MODEL: "yes"} if is_other else {}),
             **{key: masked(str(value)) for key, value in plan.options.settings.items()},
         },
-        "tuned_kernels": [own["name"] for own in result["kernels"] if own["chosen"] == "tuned"],
-        "first_loss": result["first_loss"],
-        "readings": result["typical_readings"],
+        "tuned_kernels": result.tuned_kernels,
+        "first_loss": result.first_loss,
+        "readings": [gpu.model_dump() for gpu in result.typical_readings],
         "new_errors": list(errors.values()),
     }

@@ -12,7 +12,7 @@ from trainmark.errors import InputError, abridge
 from trainmark.wording import format_rate
 
 if TYPE_CHECKING:
-    from trainmark.records.statistics import Row
+    from trainmark.records.statistics import ThroughputChange
 
 
 def _add_paths(parser: Parser, kinds: str = "run folders, mllog files, or folders of them") -> None:
@@ -180,7 +180,7 @@ def _compare(arguments: argparse.Namespace) -> Output:
     return Output(values, "\n\n".join(parts), int(bool(complaints)), " ".join(complaints))
 
 
-def _describe_rows(rows: Sequence["Row"]) -> list[str]:
+def _describe_rows(rows: Sequence["ThroughputChange"]) -> list[str]:
     shown = [("benchmark", "size", "old", "new", "", "new/old", "95% range", "verdict")]
     shown += [
         (

@@ -8,18 +8,14 @@ from typing import Any
 from trainmark import api
 from trainmark.cli.arguments import MEASURING_OPTIONS, Parser, duration_s, options_of, share
 from trainmark.cli.command import Command, Output, save_on_main
-from trainmark.cli.throughput_text import describe_result, describe_sweep
+from trainmark.cli.throughput_text import describe_sweep
 from trainmark.errors import InputError
 from trainmark.files import make_folder
-from trainmark.launch.job import execute
-from trainmark.measure.sweep import Pace, Variant
-from trainmark.measure.tasks import Throughput
+from trainmark.measure.sweep import Pace, Variant, run_sweep
 from trainmark.plan.launcher import launched_placement
 from trainmark.plan.plan import Plan
-from trainmark.plan.published import published_rates
 from trainmark.records.result import EXIT_CODES
-
-_NOTABLE_LAG = 0.15
+from trainmark.records.statistics import DEFAULT_TOLERANCE
 
 
 def _count(least: int) -> Callable[[str], int]:
@@ -107,62 +103,20 @@ def _throughput(arguments: argparse.Namespace) -> Output:
         ]
         for count in counts
     ]
-    first_plan = jobs[0][0].plan
-    out = first_plan.options.out
+    out = jobs[0][0].plan.options.out
     if arguments.out or arguments.profile:
         make_folder(out)
-    results: list[dict[str, Any]] = []
     repeats = None if is_stress else arguments.repeats
     pace = Pace(arguments.warmup_steps, arguments.steps, repeats, duration_s=arguments.duration)
-    for variants in jobs:
-        task = Throughput(variants, pace, ["trainmark", *arguments.words])
-        results += execute(task, variants[0].plan)
-        if results[-1]["status"] == "interrupted":
-            break
-    is_comparable = not (arguments.quick or _changes_the_work(first_plan))
-    for result in results:
-        if is_comparable and result["status"] == "success":
-            result["published"] = published_rates(result)
-    worst = max(results, key=lambda result: EXIT_CODES[result["status"]])
-    values, text = results[0], ""
-    if len(results) > 1:
-        _add_speed_ups(
-            results, "global_batch_size" if arguments.global_batch_size else "batch_size"
-        )
-        text = describe_sweep(results)
-        values = {
-            "format_version": 1,
-            "benchmark": first_plan.benchmark.name,
-            "status": worst["status"],
-            "runs": results,
-        }
+    sweep = run_sweep(jobs, pace, ["trainmark", *arguments.words])
     if arguments.out:
-        save_on_main(out, "throughput", values)
-    lags = [lag for result in results for lag in _lags(result, arguments.tolerance or _NOTABLE_LAG)]
-    exit_code = EXIT_CODES[worst["status"]] or int(
-        bool(lags and (is_stress or arguments.tolerance))
-    )
-    complaint = " ".join(filter(None, [worst["message"], *lags]))
-    return Output(values, text or describe_result(results[0]), exit_code, complaint)
-
-
-def _lags(result: dict[str, Any], tolerance: float) -> list[str]:
-    lags = []
-    if (result.get("slowdown") or 0) > tolerance:
-        lags.append(f"The rate fell by {result['slowdown']:.0%} while it was measured.")
-    if result.get("steps") and (behind := 1 - result["slowest_rank_ratio"]) > tolerance:
-        host = result["ranks"][result["slowest_rank"]]["host"]
-        lags.append(
-            f"Rank {result['slowest_rank']} on {host} is {behind:.0%} slower than the others. "
-            "`trainmark accept` looks for the cause."
-        )
-    return lags
-
-
-def _changes_the_work(plan: Plan) -> bool:
-    sizes = ("image_size", "max_length", "min_size", "max_size")
-    official = plan.benchmark.recipe(quick=False)
-    return any(getattr(plan.recipe, key, None) != getattr(official, key, None) for key in sizes)
+        save_on_main(out, "throughput", sweep.to_json())
+    faults = sweep.faults(arguments.tolerance or DEFAULT_TOLERANCE)
+    exit_code = EXIT_CODES[sweep.worst.status]
+    if faults and (is_stress or arguments.tolerance):
+        exit_code = exit_code or EXIT_CODES["failed"]
+    complaint = " ".join([sweep.worst.message, *faults]).strip()
+    return Output(sweep.to_json(), describe_sweep(sweep), exit_code, complaint)
 
 
 def _measuring_plan(
@@ -177,22 +131,6 @@ def _measuring_plan(
     if plan.data:
         api.require_data(plan)
     return plan
-
-
-def _add_speed_ups(results: list[dict[str, Any]], batch_key: str) -> None:
-    """Over the first result; efficiency is against the fewest devices with the same settings."""
-    done = [result for result in results if result["status"] == "success"]
-    for result in done:
-        alike = (
-            other
-            for other in done
-            if all(other[key] == result[key] for key in ("precision", batch_key))
-        )
-        fewest = min(alike, key=lambda other: other["device_count"])
-        result["speed_up"] = result["samples_per_s"] / done[0]["samples_per_s"]
-        result["scaling_efficiency"] = (
-            result["samples_per_s_per_device"] / fewest["samples_per_s_per_device"]
-        )
 
 
 COMMANDS = (

@@ -1,64 +1,87 @@
 """What `throughput` prints."""
 
-from typing import Any
+import math
 
 from trainmark.cli.command import table
+from trainmark.measure.sweep import Sweep, SweepRow
+from trainmark.records.measurement import FailedMeasurement, Measurement
 from trainmark.wording import describe_kernels, describe_share, describe_tokens, format_rate
 
-_SWEEP_COLUMNS = ("devices", "precision", "batch", "total/s", "per device/s")
+_SWEEP_COLUMNS = (
+    "devices",
+    "precision",
+    "batch",
+    "total/s",
+    "per device/s",
+    "speed-up",
+    "scaling efficiency",
+    "published",
+)
 
 
-def describe_result(result: dict[str, Any]) -> str:
-    unit, times = result["sample_unit"], result["step_time_s"]
-    total, each = _rates(result)
-    devices, _, batch = _shape(result)
-    steps = ", ".join(f"{name} {seconds * 1000:,.1f} ms" for name, seconds in times.items())
-    repeats = len(result["repeat_samples_per_s"])
-    slowest_host = result["ranks"][result["slowest_rank"]]["host"]
-    rows = {
-        "measured": "{model}, {precision}, {loader} input, {steps:,} steps".format(**result),
-        "devices": f"{devices} x {result['device_name']}, batch {batch} each",
-        "rate": f"{total} {unit}/s total, {each} per device",
-        "in tokens": describe_tokens(result["tokens_per_s"], result["tokens_per_s_per_device"]),
-        "step time": result["steps"] and steps,
-        "spread": result["spread"] and f"{result['spread']:.1%} over {repeats} repeats",
-        "slowdown": result["slowdown"] is not None and f"{result['slowdown']:.1%} at worst",
-        "throttled by": ", ".join(result["throttled_by"]),
-        "arithmetic": f"{result['flops_per_s'] / 1e12:.3g} TFLOP/s total",
-        "utilisation": result["share_of_peak"]
-        and describe_share(result["share_of_peak"], result["precision"]),
-        "kernels": describe_kernels(result["kernels"]),
-        "peak memory": f"{result['peak_memory_gb']:.1f} GiB per device",
-        "energy": result["energy_j"]
-        and f"{format_rate(result['samples_per_joule'])} {unit} per joule",
-        "slowest rank": result["world_size"] > 1 and f"{result['slowest_rank']} on {slowest_host}",
+def describe_sweep(sweep: Sweep) -> str:
+    """Describe one measurement in full, or several with a line for each."""
+    first, *others = sweep.rows
+    if others or not isinstance(first.measurement, Measurement):
+        return table([_SWEEP_COLUMNS, *map(_sweep_line, sweep.rows)])
+    published = [("published", line) for line in _published(first)]
+    return table([*_details(first.measurement).items(), *published])
+
+
+def _details(measured: Measurement) -> dict[str, str]:
+    total = format_rate(measured.samples_per_s)
+    per_device = format_rate(measured.samples_per_s_per_device)
+    batch = _batch_per_device(measured)
+    lines = {
+        "measured": (
+            f"{measured.model}, {measured.precision}, {measured.loader} input, "
+            f"{measured.steps:,} steps"
+        ),
+        "devices": f"{measured.device_count} x {measured.device_name}, batch {batch} each",
+        "throughput": f"{total} {measured.unit} total, {per_device} per device",
+        "in tokens": describe_tokens(measured.tokens_per_s, measured.tokens_per_s_per_device),
+        "step time": ", ".join(
+            f"{name} {seconds * 1000:,.1f} ms" for name, seconds in measured.step_time_s if seconds
+        ),
     }
-    published = [("published", line) for line in _published(result)]
-    return table([*(row for row in rows.items() if row[1]), *published])
+    if measured.spread:
+        lines["spread"] = f"{measured.spread:.1%} over {len(measured.repeat_ends_s)} repeats"
+    if measured.slowdown is not None:
+        lines["slowdown"] = f"{measured.slowdown:.1%} at worst"
+    lines["throttled by"] = ", ".join(measured.throttled_by)
+    lines["arithmetic"] = f"{measured.flops_per_s / 1e12:.3g} TFLOP/s total"
+    if measured.share_of_peak:
+        lines["MFU"] = describe_share(measured.share_of_peak, measured.precision)
+    lines["kernels"] = describe_kernels(measured.kernels)
+    lines["peak memory"] = f"{measured.peak_memory_gb:.1f} GiB per device"
+    if measured.samples_per_joule:
+        per_joule = format_rate(measured.samples_per_joule)
+        lines["energy"] = f"{per_joule} {measured.sample_unit} per joule"
+    if measured.world_size > 1:
+        lines["slowest rank"] = f"{measured.slowest_rank} on {measured.slowest_host}"
+    return {label: text for label, text in lines.items() if text}
 
 
-def describe_sweep(results: list[dict[str, Any]]) -> str:
-    heading = (*_SWEEP_COLUMNS, "speed-up", "efficiency", "published")
-    return table([heading, *map(_sweep_row, results)])
+def _sweep_line(row: SweepRow) -> list[object]:
+    measured = row.measurement
+    size = [measured.device_count, measured.precision, _batch_per_device(measured)]
+    if not (isinstance(measured, Measurement) and measured.is_timed):
+        return [*size, measured.status, "", "", "", measured.message]
+    return [
+        *size,
+        format_rate(measured.samples_per_s),
+        format_rate(measured.samples_per_s_per_device),
+        f"{row.speed_up:.2f}x",
+        f"{row.scaling_efficiency:.0%}",
+        "; ".join(_published(row)),
+    ]
 
 
-def _sweep_row(result: dict[str, Any]) -> tuple[object, ...]:
-    if result["status"] != "success":
-        return (*_shape(result), result["status"], "", "", "", result["message"])
-    ratios = f"{result['speed_up']:.2f}x", f"{result['scaling_efficiency']:.0%}"
-    return (*_shape(result), *_rates(result), *ratios, "; ".join(_published(result)))
+def _batch_per_device(measured: Measurement | FailedMeasurement) -> int:
+    # Under DataParallel, one rank's batch is split over several devices.
+    return math.ceil(measured.batch_size * measured.world_size / measured.device_count)
 
 
-def _shape(result: dict[str, Any]) -> tuple[int, str, int]:
-    """Under DataParallel, one rank's batch is split over several devices."""
-    devices = result["device_count"]
-    return devices, result["precision"], -(-result["batch_size"] * result["world_size"] // devices)
-
-
-def _rates(result: dict[str, Any]) -> tuple[str, str]:
-    return format_rate(result["samples_per_s"]), format_rate(result["samples_per_s_per_device"])
-
-
-def _published(result: dict[str, Any]) -> list[str]:
+def _published(row: SweepRow) -> list[str]:
     line = "{samples_per_s:,} total on {gpu} at batch {batch_size} ({source})"
-    return [line.format(**entry) for entry in result.get("published", [])]
+    return [line.format(**entry) for entry in row.published or []]

@@ -4,7 +4,7 @@ import statistics
 from collections.abc import Mapping
 from typing import NamedTuple
 
-_SLOW_SHARE = 0.85
+from trainmark.records.statistics import find_stragglers
 
 
 class Finding(NamedTuple):
@@ -22,12 +22,13 @@ class Finding(NamedTuple):
 def laggards(check: str, rates: Mapping[str, float], unit: str, fix: str) -> list[Finding]:
     """A slow member is a warning, not a failure: a run on it is slow, but its time is true."""
     usual = statistics.median_high(rates.values())
+    stragglers = find_stragglers(rates)
     slow = [
         Finding(
             check, "warning", name, f"slow: {rate:.3g} {unit}, where others reach {usual:.3g}", fix
         )
         for name, rate in rates.items()
-        if rate < _SLOW_SHARE * usual
+        if name in stragglers
     ]
     span = f"{min(rates.values()):.3g} to {max(rates.values()):.3g} {unit}"
     first, *others = slow or [Finding(check, "ok", "all", span)]

@@ -111,11 +111,11 @@ def measure_variant(plan: Plan, ranks: Ranks, out: Path, deadline: float) -> Non
 
     pace = Pace(meter.made_up.pool_size + 2, 1, _REPEATS, _REPEAT_S[ranks.device.type])
     result = measure_throughput(meter, pace, [])
-    if result["status"] != "success":
+    if result.status != "success":
         wrong = [*entry["wrong"], "the loss"]
-        write_json(out, entry | {"status": "wrong", "wrong": wrong, "error": result["message"]})
+        write_json(out, entry | {"status": "wrong", "wrong": wrong, "error": result.message})
         return
-    entry |= {key: result[key] for key in _KEPT_FIGURES}
+    entry |= result.model_dump(include={*_KEPT_FIGURES})
     write_json(out, entry)
     write_json(out, entry | {"costliest_kernels": _costliest_kernels(meter)})
 

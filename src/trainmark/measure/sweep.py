@@ -1,17 +1,35 @@
-"""What `throughput` is asked to time. Imports no torch."""
+"""What `throughput` times, and how its measurements compare with each other. Imports no torch."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from trainmark.launch.job import execute
+from trainmark.launch.task import Task
 from trainmark.plan.plan import Plan
+from trainmark.plan.published import published_rates
+from trainmark.records.measurement import FailedMeasurement, Measurement
+from trainmark.records.result import EXIT_CODES
+from trainmark.records.statistics import is_straggler
+
+if TYPE_CHECKING:
+    from trainmark.launch.ranks import JoinedRanks
+
+#: Published throughputs hold only at the official values of these recipe keys.
+_INPUT_SIZES = ("image_size", "max_length", "min_size", "max_size")
 
 
 class Variant(NamedTuple):
+    """One combination of devices, precision and batch size."""
+
     plan: Plan
     #: Use the largest batch that fits, instead of the plan's.
     finds_batch: bool
 
 
 class Pace(NamedTuple):
+    """How many steps a measurement takes, or for how long it goes on."""
+
     warmup_steps: int
     #: In each repeat.
     steps: int
@@ -21,3 +39,119 @@ class Pace(NamedTuple):
     repeat_s: float | None = None
     #: If set, no repeat begins after this long.
     duration_s: float | None = None
+
+
+class SweepRow(NamedTuple):
+    """A measurement, with the figures that it has only in relation to others."""
+
+    measurement: Measurement | FailedMeasurement
+    #: `None` unless it did the work that others have published figures for.
+    published: list[dict[str, Any]] | None = None
+    #: Over the sweep's first row that was timed.
+    speed_up: float | None = None
+    #: Against the fewest devices with the same precision and batch size.
+    scaling_efficiency: float | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        relations = {
+            "published": self.published,
+            "speed_up": self.speed_up,
+            "scaling_efficiency": self.scaling_efficiency,
+        }
+        known = {key: value for key, value in relations.items() if value is not None}
+        return self.measurement.model_dump() | known
+
+
+class Sweep(NamedTuple):
+    """All that one `throughput` command measured."""
+
+    rows: list[SweepRow]
+
+    @property
+    def worst(self) -> Measurement | FailedMeasurement:
+        """The measurement whose status has the highest exit code."""
+        measurements = (row.measurement for row in self.rows)
+        return max(measurements, key=lambda measurement: EXIT_CODES[measurement.status])
+
+    def to_json(self) -> dict[str, Any]:
+        """Return what `--json` prints and `--out` stores."""
+        if len(self.rows) == 1:
+            return self.rows[0].to_json()
+        return {
+            "format_version": 1,
+            "benchmark": self.worst.benchmark,
+            "status": self.worst.status,
+            "runs": [row.to_json() for row in self.rows],
+        }
+
+    def faults(self, tolerance: float) -> list[str]:
+        """Describe each slowdown and each straggler that exceeds `tolerance`."""
+        faults = []
+        for measured in (row.measurement for row in self.rows):
+            if not isinstance(measured, Measurement):
+                continue
+            if measured.slowdown and measured.slowdown > tolerance:
+                faults.append(f"Throughput fell by {measured.slowdown:.0%} while it was measured.")
+            if is_straggler(measured.slowest_rank_ratio, tolerance):
+                faults.append(
+                    f"Rank {measured.slowest_rank} on {measured.slowest_host} is a straggler, "
+                    f"{1 - measured.slowest_rank_ratio:.0%} slower than the others. "
+                    "`trainmark accept` looks for the cause."
+                )
+        return faults
+
+
+@dataclass(frozen=True)
+class _TimeVariants(Task[list[Measurement | FailedMeasurement]]):
+    variants: list[Variant]
+    pace: Pace
+    command: list[str]
+
+    def perform(self, plan: Plan, ranks: "JoinedRanks") -> list[Measurement | FailedMeasurement]:
+        from trainmark.measure.throughput import time_variants
+
+        return time_variants(self.variants, ranks, self.pace, self.command)
+
+
+def run_sweep(jobs: Sequence[list[Variant]], pace: Pace, command: list[str]) -> Sweep:
+    """Time every variant. Those of one job have the same devices, and so share their ranks."""
+    measurements: list[Measurement | FailedMeasurement] = []
+    for variants in jobs:
+        measurements += execute(_TimeVariants(variants, pace, command), variants[0].plan)
+        if measurements[-1].status == "interrupted":
+            break
+    return relate_measurements(measurements, jobs[0][0].plan)
+
+
+def relate_measurements(
+    measurements: Sequence[Measurement | FailedMeasurement], plan: Plan
+) -> Sweep:
+    """Set each measurement beside the others, and beside published figures."""
+    timed = [found for found in measurements if isinstance(found, Measurement) and found.is_timed]
+    # With a fixed global batch, each device's batch shrinks as devices are added.
+    batch_key = "global_batch_size" if plan.options.global_batch_size else "batch_size"
+
+    def relate(measured: Measurement | FailedMeasurement) -> SweepRow:
+        if not (isinstance(measured, Measurement) and measured.is_timed):
+            return SweepRow(measured)
+        published = published_rates(dict(measured)) if _is_official_work(plan) else None
+        if len(measurements) == 1:
+            return SweepRow(measured, published)
+        alike = [
+            other
+            for other in timed
+            if other.precision == measured.precision
+            and getattr(other, batch_key) == getattr(measured, batch_key)
+        ]
+        smallest = min(alike, key=lambda other: other.device_count)
+        speed_up = measured.samples_per_s / timed[0].samples_per_s
+        return SweepRow(measured, published, speed_up, measured.efficiency_against(smallest))
+
+    return Sweep([relate(measured) for measured in measurements])
+
+
+def _is_official_work(plan: Plan) -> bool:
+    official = plan.benchmark.recipe(quick=False)
+    return not plan.options.quick and all(
+        getattr(plan.recipe, key, None) == getattr(official, key, None) for key in _INPUT_SIZES
+    )

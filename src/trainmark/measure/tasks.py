@@ -2,28 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from trainmark.launch.task import Task
 from trainmark.measure.diagnosis import Timings
 from trainmark.measure.findings import Finding
-from trainmark.measure.sweep import Pace, Variant
 from trainmark.plan.plan import Plan
 
 if TYPE_CHECKING:
     from trainmark.launch.ranks import JoinedRanks
-
-
-@dataclass(frozen=True)
-class Throughput(Task[list[dict[str, Any]]]):
-    variants: list[Variant]
-    pace: Pace
-    command: list[str]
-
-    def perform(self, plan: Plan, ranks: "JoinedRanks") -> list[dict[str, Any]]:
-        from trainmark.measure.throughput import time_variants
-
-        return time_variants(self.variants, ranks, self.pace, self.command)
 
 
 @dataclass(frozen=True)

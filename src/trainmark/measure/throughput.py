@@ -2,9 +2,10 @@
 
 import gc
 import itertools
+import math
 import statistics
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict
 from typing import Any
@@ -20,6 +21,8 @@ from trainmark.measure.batch_search import largest_batch
 from trainmark.measure.meter import Meter, peak_memory_bytes, reset_peak_memory
 from trainmark.measure.sweep import Pace, Variant
 from trainmark.plan.plan import Plan
+from trainmark.records.measurement import FailedMeasurement, GpuReadings, Measurement, StepTimes
+from trainmark.records.statistics import SLOWDOWN_WINDOW, ratios_to_peers, slowdown, spread
 from trainmark.train.clock import Clock
 from trainmark.train.loop import Ending
 from trainmark.train.observers.optional import optional_observers
@@ -34,22 +37,48 @@ _SLOWDOWN_FROM = 0.05
 
 def time_variants(
     variants: list[Variant], ranks: JoinedRanks, pace: Pace, command: list[str]
-) -> list[dict[str, Any]]:
-    results = []
+) -> list[Measurement | FailedMeasurement]:
+    """Measure one variant after another on these ranks, until a signal asks them to stop."""
+    measurements: list[Measurement | FailedMeasurement] = []
+    # A sweep goes on past a batch that is too large, so all ranks must agree that it is.
+    checks_fit = len(variants) > 1 and ranks.device.type == "cuda"
     with guarding(ranks) as stop:
         for plan, finds_batch in variants:
             if finds_batch:
-                # What fits in plain forms still does if a tuned one is turned down.
-                plain = plan.replace(options=plan.options.replace(kernels="plain"))
-                plan = _with_batch(plan, largest_batch(Meter(plain, ranks, stop), plan, ranks))
+                # A batch that fits in eager code still fits if a fused kernel is turned down.
+                eager = plan.replace(options=plan.options.replace(kernels="plain"))
+                plan = _with_batch(plan, largest_batch(Meter(eager, ranks, stop), plan, ranks))
             gc.collect()
             torch.cuda.empty_cache()
-            results.append(
-                measure_throughput(Meter(plan, ranks, stop), pace, command, len(variants) > 1)
-            )
+            meter = Meter(plan, ranks, stop)
+            if checks_fit and not all(ranks.gather(meter.trainer.fits(plan.batch_size))):
+                measurements.append(_out_of_memory(plan))
+            else:
+                measurements.append(measure_throughput(meter, pace, command))
+            del meter  # or the next variant would find this model still in memory
             if ranks.sum([stop.is_set])[0]:
                 break
-    return results
+    return measurements
+
+
+def measure_plan(plan: Plan, ranks: JoinedRanks, pace: Pace) -> Measurement:
+    """Build the plan's model on these ranks, and measure its throughput."""
+    with guarding(ranks) as stop:
+        gc.collect()
+        torch.cuda.empty_cache()
+        return measure_throughput(Meter(plan, ranks, stop), pace, [])
+
+
+def _out_of_memory(plan: Plan) -> FailedMeasurement:
+    return FailedMeasurement(
+        benchmark=plan.benchmark.name,
+        status="failed",
+        message="Out of memory.",
+        world_size=plan.world_size,
+        device_count=plan.device_count,
+        precision=plan.precision,
+        batch_size=plan.batch_size,
+    )
 
 
 def _with_batch(plan: Plan, size: int) -> Plan:
@@ -58,20 +87,13 @@ def _with_batch(plan: Plan, size: int) -> Plan:
     )
 
 
-def measure_throughput(
-    meter: Meter, pace: Pace, command: list[str], is_sweep: bool = False
-) -> dict[str, Any]:
-    plan, ranks = meter.workload.plan, meter.workload.ranks
-    # A sweep goes on past a batch that is too large, so all ranks must agree that it is.
-    checks_fit = is_sweep and ranks.device.type == "cuda"
-    if checks_fit and not all(ranks.gather(meter.trainer.fits(plan.batch_size))):
-        keys = ("world_size", "device_count", "precision", "batch_size")
-        shape = {key: getattr(plan, key) for key in keys}
-        return {"status": "failed", "message": "Out of memory.", **shape}
+def measure_throughput(meter: Meter, pace: Pace, command: list[str]) -> Measurement:
+    """Time the meter's training steps, on the plan's data or else on synthetic data."""
+    plan = meter.workload.plan
     source = meter.workload if plan.data else meter.made_up
     try:
-        with closing(source):
-            timing = _Timing(meter, RunState(source.seed, 0, data=source.open_data()))
+        with closing(meter.workload):
+            timing = _Timing(meter, RunState(meter.workload.seed, 0, data=source.open_data()))
             with closing(source.train_batches(0)) as batches:
                 return timing.run(batches, pace, command)
     except Exception as error:
@@ -89,7 +111,7 @@ class _Timing:
         self._rates: list[float] = []
         self._ends_s: list[float] = []
 
-    def run(self, batches: Iterator[Any], pace: Pace, command: list[str]) -> dict[str, Any]:
+    def run(self, batches: Iterator[Any], pace: Pace, command: list[str]) -> Measurement:
         steps, repeats = pace.steps, pace.repeats
         meter, plan, ranks, clock = self._meter, self._plan, self._ranks, self._clock
         flops = meter.flops_per_sample(batches)
@@ -121,13 +143,13 @@ class _Timing:
 
     def _show_rate(self) -> None:
         unit, rate = self._plan.benchmark.manifest.sample_unit, self._rates[-1]
-        slower = 1 - rate / statistics.median(self._rates[:3])
+        slower = 1 - rate / statistics.median(self._rates[:SLOWDOWN_WINDOW])
         line = f"after {self._clock.elapsed_s:,.0f} s: {format_rate(rate)} {unit}/s total"
         if slower > _SLOWDOWN_FROM:
             line += f", {slower:.0%} slower than at first"
         print(f"{line}\n{self._telemetry.view()}".strip(), file=sys.stderr, flush=True)
 
-    def _describe(self, ending: Ending, flops: float, command: list[str]) -> dict[str, Any]:
+    def _describe(self, ending: Ending, flops: float, command: list[str]) -> Measurement:
         plan, ranks, clock = self._plan, self._ranks, self._clock
         state, rates = self._state, self._rates
         assert state.data is not None
@@ -151,35 +173,32 @@ class _Timing:
             command=command,
             data=asdict(state.data),
         )
-        times = np.percentile(clock.step_times_s or [np.nan], [50, 90, 99, 100]).tolist()
-        speeds = [rank["forward_samples_per_s"] or 0 for rank in per_rank]
-        return result.model_dump() | {
-            "loader": plan.loader if plan.data else "synthetic",
-            "device_name": system["devices"][0]["name"],
-            "step_time_s": dict(zip(("p50", "p90", "p99", "max"), times, strict=True)),
-            "repeat_samples_per_s": rates,
-            "repeat_ends_s": self._ends_s,
-            "started_ms": clock.start_ms,
-            "first_loss": self._meter.first_loss.value,
-            "settings": plan.options.settings,
-            "typical_readings": self._telemetry.typical,
-            "spread": _spread(rates),
-            "slowdown": _slowdown(rates),
-            "throttled_by": self._telemetry.throttled_by,
-            "peak_memory_gb": max(rank["peak_memory_gb"] for rank in per_rank),
-            "flops_per_s": flops * result.samples_per_s,
-            "slowest_rank": speeds.index(min(speeds)),
-            "slowest_rank_ratio": min(speeds) / (statistics.median_high(speeds) or 1),
-        }
+        speeds = {rank: row["forward_samples_per_s"] or 0 for rank, row in enumerate(per_rank)}
+        ratios = ratios_to_peers(speeds)
+        slowest_rank = min(ratios, key=ratios.__getitem__)
+        first_loss = self._meter.first_loss.value
+        return Measurement(
+            **dict(result) | {"loader": plan.loader if plan.data else "synthetic"},
+            device_name=system["devices"][0]["name"],
+            step_time_s=_percentiles(clock.step_times_s),
+            repeat_samples_per_s=tuple(rates),
+            repeat_ends_s=tuple(self._ends_s),
+            started_ms=clock.start_ms,
+            first_loss=first_loss if first_loss is None or math.isfinite(first_loss) else None,
+            settings=plan.options.settings,
+            typical_readings=tuple(GpuReadings(**gpu) for gpu in self._telemetry.typical),
+            spread=spread(rates),
+            slowdown=slowdown(rates),
+            throttled_by=tuple(self._telemetry.throttled_by),
+            peak_memory_gb=max(rank["peak_memory_gb"] for rank in per_rank),
+            flops_per_s=flops * result.samples_per_s,
+            slowest_rank=slowest_rank,
+            slowest_rank_ratio=ratios[slowest_rank],
+        )
 
 
-def _spread(rates: list[float]) -> float | None:
-    return (max(rates) - min(rates)) / statistics.median(rates) if len(rates) > 1 else None
-
-
-def _slowdown(rates: list[float]) -> float | None:
-    """How far the worst three repeats in a row fell below the first three."""
-    if len(rates) < 6:
-        return None
-    medians = [statistics.median(rates[first : first + 3]) for first in range(len(rates) - 2)]
-    return 1 - min(medians) / medians[0]
+def _percentiles(step_times_s: Sequence[float]) -> StepTimes:
+    if not step_times_s:
+        return StepTimes()
+    p50, p90, p99, longest = np.percentile(step_times_s, [50, 90, 99, 100]).tolist()
+    return StepTimes(p50=p50, p90=p90, p99=p99, max=longest)

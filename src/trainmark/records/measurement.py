@@ -1,16 +1,17 @@
-"""Reads what `throughput --out` wrote."""
+"""A measured throughput, from the rank that timed it to the file and the page."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import ConfigDict, Field, PositiveFloat
+from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from trainmark.files import MEBIBYTE, read_json_masked, visible_entries
 from trainmark.plan.frozen import Record
 from trainmark.plan.launcher import compress_hosts
 from trainmark.records.likeness import work_among
-from trainmark.records.result import Result
+from trainmark.records.result import Result, Status
+from trainmark.records.statistics import scaling_efficiency
 from trainmark.wording import format_value
 
 _LIMIT_BYTES = 256 * MEBIBYTE
@@ -18,22 +19,77 @@ _MAX_DEPTH = 4
 _SETTINGS = ("model", "device_name", "device_count", "batch_size", "accumulation", "precision")
 
 
-class Timed(Result):
-    """docs/measuring.md describes each field."""
+class StepTimes(Record):
+    """Percentiles of a step's time in seconds. They are `None` if no step was timed."""
 
-    samples_per_s: PositiveFloat
+    p50: NonNegativeFloat | None = None
+    p90: NonNegativeFloat | None = None
+    p99: NonNegativeFloat | None = None
+    max: NonNegativeFloat | None = None
+
+
+class GpuReadings(Record):
+    """One GPU's median readings under load, and whatever throttled it."""
+
+    clock_mhz: float | None = None
+    power_w: float | None = None
+    temperature_c: float | None = None
+    throttled_by: tuple[str, ...] = ()
+
+
+class Measurement(Result):
+    """Timed training steps at one size and precision. docs/measuring.md describes each field."""
+
     device_name: str
-    step_time_s: dict[str, Annotated[float, Field(gt=0)]]
-    repeat_samples_per_s: list[PositiveFloat]
-    repeat_ends_s: list[float] = Field(default_factory=list)
+    step_time_s: StepTimes
+    #: The total throughput of each repeat.
+    repeat_samples_per_s: tuple[PositiveFloat, ...]
+    #: When each repeat ended, in seconds after `started_ms`.
+    repeat_ends_s: tuple[float, ...] = ()
+    started_ms: Annotated[int, Field(gt=0, lt=10**14)] | None = None
+    #: `None` if it was not finite.
+    first_loss: float | None = None
+    #: What `--set` changed in the recipe.
+    settings: dict[str, Any] = Field(default_factory=dict)
+    typical_readings: tuple[GpuReadings, ...] = ()
     spread: float | None = None
     slowdown: float | None = None
-    started_ms: Annotated[float, Field(gt=0, lt=1e14)] | None = None
-    settings: dict[str, Any] = Field(default_factory=dict)
+    throttled_by: tuple[str, ...] = ()
+    peak_memory_gb: float = 0
+    flops_per_s: float = 0
+    slowest_rank: int = 0
+    #: That rank's throughput in the forward pass, over the median rank's.
+    slowest_rank_ratio: float = 1
+
+    @model_validator(mode="after")
+    def _check_throughput(self) -> Self:
+        if self.is_timed and not (self.samples_per_s > 0 and self.device_count > 0):
+            raise ValueError("samples_per_s and device_count must be above 0")
+        return self
 
     @property
-    def size(self) -> str:
-        return size_of(self)
+    def is_timed(self) -> bool:
+        """Whether it ended well after at least one step, so that its throughput counts."""
+        return self.status == "success" and self.steps > 0
+
+    @property
+    def unit(self) -> str:
+        """The unit of its throughputs, such as `images/s`."""
+        return f"{self.sample_unit}/s"
+
+    @property
+    def repeat_ends_ms(self) -> tuple[int, ...]:
+        """When each repeat ended, in milliseconds since 1970."""
+        return tuple(int((self.started_ms or 0) + 1000 * end_s) for end_s in self.repeat_ends_s)
+
+    @property
+    def tuned_kernels(self) -> tuple[str, ...]:
+        """The names of the tuned implementations that ran."""
+        return tuple(kernel["name"] for kernel in self.kernels if kernel["chosen"] == "tuned")
+
+    @property
+    def slowest_host(self) -> str:
+        return str(self.ranks[self.slowest_rank]["host"])
 
     @property
     def work(self) -> dict[str, str]:
@@ -46,10 +102,9 @@ class Timed(Result):
 
     @property
     def traits(self) -> dict[str, str]:
-        tuned = [own["name"] for own in self.kernels if own["chosen"] == "tuned"]
         values = {
             **{key: getattr(self, key) for key in (*_SETTINGS, "loader", "compiled", "transport")},
-            "tuned kernels": ", ".join(tuned) or None,
+            "tuned kernels": ", ".join(self.tuned_kernels) or None,
             "data": (self.data or {}).get("fingerprint"),
             **self.settings,
             "hosts": compress_hosts(str(rank.get("host")) for rank in self.ranks),
@@ -57,39 +112,46 @@ class Timed(Result):
         }
         return {key: format_value(value) for key, value in values.items() if value is not None}
 
+    def efficiency_against(self, base: "Measurement") -> float:
+        """Return the scaling efficiency from `base`'s number of devices to this one's."""
+        speed_up = self.samples_per_s / base.samples_per_s
+        return scaling_efficiency(speed_up, self.device_count, base.device_count)
 
-class Untimed(Record):
-    """A measurement that ran out of memory, diverged or was stopped."""
+
+class FailedMeasurement(Record):
+    """The size and fate of a measurement that ran out of memory, diverged or was stopped."""
 
     model_config = ConfigDict(extra="ignore")
 
     benchmark: str
-    status: str
+    status: Status
     message: str
+    world_size: int = 1
     device_count: int
-    batch_size: int
     precision: str
+    batch_size: int
 
 
-def size_of(result: Result | Untimed) -> str:
+def size_of(result: Result | FailedMeasurement) -> str:
+    """Describe the devices, batch size and precision, as in `8 x 256 in bf16`."""
     return f"{result.device_count} x {result.batch_size} in {result.precision}"
 
 
-def find_throughputs(path: Path) -> list[Timed]:
-    """Those that succeeded, in the file or anywhere in the folder."""
+def find_throughputs(path: Path) -> list[Measurement]:
+    """Read the measurements that succeeded, from a file or from anywhere in a folder."""
     return _timed(_entries(path))
 
 
-def read_measurements(path: Path) -> tuple[list[Timed], list[Untimed]]:
-    """Those that succeeded, and those that did not."""
+def read_measurements(path: Path) -> tuple[list[Measurement], list[FailedMeasurement]]:
+    """Read the measurements that succeeded, and those that did not."""
     entries = list(_entries(path))
     failed = [(file, entry) for file, entry in entries if entry.get("status") != "success"]
-    return _timed(entries), [Untimed.parse(entry, file) for file, entry in failed]
+    return _timed(entries), [FailedMeasurement.parse(entry, file) for file, entry in failed]
 
 
-def _timed(entries: Iterable[tuple[Path, dict[str, Any]]]) -> list[Timed]:
+def _timed(entries: Iterable[tuple[Path, dict[str, Any]]]) -> list[Measurement]:
     return [
-        Timed.parse(entry, file)
+        Measurement.parse(entry, file)
         for file, entry in entries
         if entry.get("status") == "success" and entry.get("steps")
     ]

@@ -9,8 +9,15 @@ from trainmark.accept.checks.baseline import subjects_of
 from trainmark.accept.verdicts import Acceptance, is_acceptance, read_acceptance
 from trainmark.errors import InputError, abridge
 from trainmark.records.likeness import differences
-from trainmark.records.measurement import Timed, read_measurements, size_of
-from trainmark.records.statistics import Problem, Row, Side, Subject, compare_subjects, unmatched
+from trainmark.records.measurement import Measurement, read_measurements, size_of
+from trainmark.records.statistics import (
+    ComparisonProblem,
+    PooledThroughput,
+    Side,
+    ThroughputChange,
+    compare_throughputs,
+    unmatched,
+)
 from trainmark.report.grouping import group_runs
 from trainmark.report.runs import Run, find_runs
 from trainmark.report.series import series_of
@@ -22,11 +29,13 @@ _P90, _MAD = 1.2816, 0.6745
 class _Side(NamedTuple):
     #: What kind of thing the path holds.
     kind: str
-    subjects: list[Subject]
-    failures: list[Problem]
+    subjects: list[PooledThroughput]
+    failures: list[ComparisonProblem]
 
 
-def compare_paths(old: Path, new: Path, tolerance: float) -> tuple[list[Row], list[Problem]]:
+def compare_paths(
+    old: Path, new: Path, tolerance: float
+) -> tuple[list[ThroughputChange], list[ComparisonProblem]]:
     before, after = _read_side(old, "old"), _read_side(new, "new")
     if before.kind != after.kind:
         raise InputError(
@@ -39,7 +48,7 @@ def compare_paths(old: Path, new: Path, tolerance: float) -> tuple[list[Row], li
             f"has {abridge(sorted(_benchmarks(after)))}. Measure the same benchmark."
         )
     any_size = not is_acceptance(old)
-    rows = compare_subjects(before.subjects, after.subjects, tolerance, any_size)
+    rows = compare_throughputs(before.subjects, after.subjects, tolerance, any_size)
     return rows, [*failures, *unmatched(before.subjects, after.subjects, any_size)]
 
 
@@ -57,7 +66,9 @@ def _read_side(path: Path, side: Side) -> _Side:
     timed, untimed = read_measurements(path)
     if timed or untimed:
         failures = [
-            Problem(side, failed.benchmark, size_of(failed), failed.status, failed.message)
+            ComparisonProblem(
+                side, failed.benchmark, size_of(failed), failed.status, failed.message
+            )
             for failed in untimed
         ]
         found = _Side("throughput results", _of_throughputs(timed), failures)
@@ -67,7 +78,7 @@ def _read_side(path: Path, side: Side) -> _Side:
     return found
 
 
-def _refuse_unlike_sets(path: Path, subjects: list[Subject]) -> None:
+def _refuse_unlike_sets(path: Path, subjects: list[PooledThroughput]) -> None:
     by_size = defaultdict(list)
     for subject in subjects:
         by_size[subject.benchmark, subject.size].append(subject.traits)
@@ -79,9 +90,11 @@ def _refuse_unlike_sets(path: Path, subjects: list[Subject]) -> None:
             )
 
 
-def _failed_checks(acceptance: Acceptance, side: Side) -> list[Problem]:
+def _failed_checks(acceptance: Acceptance, side: Side) -> list[ComparisonProblem]:
     return [
-        Problem(side, name, abridge((check.where for check in same), 2), "failed", same[0].detail)
+        ComparisonProblem(
+            side, name, abridge((check.where for check in same), 2), "failed", same[0].detail
+        )
         for name, same in acceptance.checks_by_name("failed").items()
     ]
 
@@ -93,7 +106,7 @@ def _side_of_runs(runs: list[Run], side: Side) -> _Side:
         if (sound := [run for run in group if not _has_failed(run)])
     ]
     failures = [
-        Problem(side, _name(run), _size(run), run.flaw.replace("_", " "), _ending(run))
+        ComparisonProblem(side, _name(run), _size(run), run.flaw.replace("_", " "), _ending(run))
         for run in filter(_has_failed, runs)
     ]
     return _Side("runs", subjects, failures)
@@ -120,8 +133,8 @@ def _ending(run: Run) -> str:
     return f"{run.path.name}: {run.result.message}" if run.result else run.path.name
 
 
-def _of_throughputs(results: list[Timed]) -> list[Subject]:
-    alike: dict[object, list[Timed]] = {}
+def _of_throughputs(results: list[Measurement]) -> list[PooledThroughput]:
+    alike: dict[object, list[Measurement]] = {}
     for own in results:
         alike.setdefault((own.benchmark, *own.traits.items()), []).append(own)
     subjects = []
@@ -130,21 +143,21 @@ def _of_throughputs(results: list[Timed]) -> list[Subject]:
         rates = [own.samples_per_s for own in (first, *others)]
         repeats, times = rates if others else first.repeat_samples_per_s, first.step_time_s
         subjects.append(
-            Subject(
+            PooledThroughput(
                 first.benchmark,
-                first.size,
+                size_of(first),
                 statistics.harmonic_mean(rates),
                 f"{first.sample_unit}/s",
                 repeats,
                 first.traits,
                 first.work,
-                (times.get("p90", 1) / times.get("p50", 1) - 1) / _P90,
+                (times.p90 / times.p50 - 1) / _P90 if times.p50 and times.p90 else 0,
             )
         )
     return subjects
 
 
-def _of_runs(runs: list[Run]) -> Subject:
+def _of_runs(runs: list[Run]) -> PooledThroughput:
     first = runs[0]
     traits = first.traits.merged
     # Each system keeps the starting weights at a path of its own.
@@ -154,11 +167,13 @@ def _of_runs(runs: list[Run]) -> Subject:
         samples = sum(result.samples_trained for result in results)
         rate = samples / sum(result.wall_s for result in results)
         unit, unsteadiness = f"{results[0].sample_unit}/s", _unsteadiness(first)
-        return Subject(_name(first), _size(first), rate, unit, rates, traits, work, unsteadiness)
+        return PooledThroughput(
+            _name(first), _size(first), rate, unit, rates, traits, work, unsteadiness
+        )
     # A bare log has no rate, but the inverse of its time is one.
     rates = [60 / run.minutes for run in runs if run.minutes]
     rate = statistics.harmonic_mean(rates)
-    return Subject(_name(first), _size(first), rate, "runs/hour", rates, traits, work)
+    return PooledThroughput(_name(first), _size(first), rate, "runs/hour", rates, traits, work)
 
 
 def _unsteadiness(run: Run) -> float:

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 
 from trainmark.records.likeness import differences
-from trainmark.records.measurement import Timed
+from trainmark.records.measurement import Measurement, size_of
 from trainmark.report import charts
 from trainmark.report.charts import Chart, Line
 from trainmark.report.formats import Table
@@ -12,12 +12,12 @@ from trainmark.report.sections import Card, Section, filled
 from trainmark.wording import describe_tokens, format_moment, format_rate
 
 
-def throughput_sections(results: Sequence[Timed]) -> list[Section]:
+def throughput_sections(results: Sequence[Measurement]) -> list[Section]:
     benchmarks = dict.fromkeys(own.benchmark for own in results)
     return [_section([own for own in results if own.benchmark == name]) for name in benchmarks]
 
 
-def _section(results: list[Timed]) -> Section:
+def _section(results: list[Measurement]) -> Section:
     labels = [f"#{number}" for number in range(1, len(results) + 1)]
     traits = [own.traits for own in results]
 
@@ -45,7 +45,7 @@ def _section(results: list[Timed]) -> Section:
     )
 
 
-def _card(best: Timed, count: int) -> Card:
+def _card(best: Measurement, count: int) -> Card:
     sentences = [f"This is the fastest of {count} measurements."] if count > 1 else []
     if tokens := describe_tokens(best.tokens_per_s, best.tokens_per_s_per_device):
         sentences.append(f"That is {tokens}.")
@@ -56,7 +56,7 @@ def _card(best: Timed, count: int) -> Card:
     return Card(f"{best.device_count} x {best.device_name}", headline, sentences, True)
 
 
-def _efficiency(result: Timed, results: Sequence[Timed]) -> float | None:
+def _efficiency(result: Measurement, results: Sequence[Measurement]) -> float | None:
     """Against the fewest devices that did the same work."""
     keys = ("model", "device_name", "batch_size", "accumulation", "precision", "loader", "settings")
     alike = [
@@ -65,21 +65,21 @@ def _efficiency(result: Timed, results: Sequence[Timed]) -> float | None:
     fewest = min(alike, key=lambda own: own.device_count)
     if fewest.device_count == result.device_count:
         return None
-    return result.samples_per_s / fewest.samples_per_s * fewest.device_count / result.device_count
+    return result.efficiency_against(fewest)
 
 
-def _rates_table(labels: list[str], results: list[Timed]) -> Table:
+def _rates_table(labels: list[str], results: list[Measurement]) -> Table:
     rows = []
     for label, own in zip(labels, results, strict=True):
         rates = map(format_rate, (own.samples_per_s, own.samples_per_s / own.device_count))
         shares = (own.spread, own.slowdown, own.share_of_peak, _efficiency(own, results))
         percents = ("" if share is None else f"{share:.1%}" for share in shares)
-        rows.append((label, own.size, *rates, *percents))
+        rows.append((label, size_of(own), *rates, *percents))
     columns = ("", "Devices x batch", f"Total {results[0].sample_unit}/s", "Per device", "Spread")
     return Table("Rates", (*columns, "Slowdown", "Of peak", "Scaling efficiency"), rows)
 
 
-def _charts(labels: list[str], results: list[Timed]) -> list[Chart]:
+def _charts(labels: list[str], results: list[Measurement]) -> list[Chart]:
     unit = f"{results[0].sample_unit}/s, total"
     over_time = [
         Line(label, list(zip(own.repeat_ends_s, own.repeat_samples_per_s, strict=False)))

@@ -16,7 +16,12 @@ from trainmark.accept.verdicts import (
 from trainmark.errors import abridge
 from trainmark.plan.launcher import compress_hosts
 from trainmark.records.likeness import work_among
-from trainmark.records.statistics import Problem, Subject, compare_subjects, unmatched
+from trainmark.records.statistics import (
+    ComparisonProblem,
+    PooledThroughput,
+    compare_throughputs,
+    unmatched,
+)
 from trainmark.wording import format_rate
 
 BASELINE = "baseline"
@@ -29,7 +34,7 @@ def baseline_checks(
     earlier: Acceptance, figures: Sequence[Figure], nodes: dict[str, Node], tolerance: float
 ) -> Iterator[Check]:
     old, new = subjects_of(earlier.figures, earlier.nodes), subjects_of(figures, nodes)
-    rows = compare_subjects(old, new, tolerance)
+    rows = compare_throughputs(old, new, tolerance)
     if not rows:
         nothing = Finding("inconclusive", "it has no work in common at the same size")
         yield nothing.on(BASELINE, WHOLE_CLUSTER)
@@ -50,7 +55,7 @@ def baseline_checks(
         yield _without_match(problem).on(name, WHOLE_CLUSTER)
 
 
-def _without_match(problem: Problem) -> Finding:
+def _without_match(problem: ComparisonProblem) -> Finding:
     findings = {
         "new": Finding("inconclusive", "missing: the baseline has it, but it was not measured now"),
         "old": Finding("not checked", "the baseline does not have it"),
@@ -59,7 +64,7 @@ def _without_match(problem: Problem) -> Finding:
     return findings[problem.side]
 
 
-def subjects_of(figures: Sequence[Figure], nodes: dict[str, Node]) -> list[Subject]:
+def subjects_of(figures: Sequence[Figure], nodes: dict[str, Node]) -> list[PooledThroughput]:
     values: dict[str, set[str]] = defaultdict(set)
     for node in nodes.values():
         for name, value in {"device": node.kind[1], **versions_of(node)}.items():
@@ -69,12 +74,12 @@ def subjects_of(figures: Sequence[Figure], nodes: dict[str, Node]) -> list[Subje
     return [_subject(figure, system) for figure in figures]
 
 
-def _subject(figure: Figure, system: dict[str, str]) -> Subject:
+def _subject(figure: Figure, system: dict[str, str]) -> PooledThroughput:
     settings = {key: text for key, text in figure.settings.items() if key not in _WAYS_OF_RUNNING}
-    return Subject(
+    return PooledThroughput(
         benchmark=figure.benchmark,
         size=figure.size,
-        rate=figure.rate,
+        throughput=figure.rate,
         unit=figure.unit,
         repeats=figure.repeats,
         traits=system | figure.settings,
