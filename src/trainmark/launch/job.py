@@ -1,7 +1,10 @@
 """Runs a task on all of a plan's ranks, starting them if no launcher has. Imports no torch."""
 
+import math
+from functools import partial
+
 from trainmark.errors import InputError
-from trainmark.launch.spawn import spawn
+from trainmark.launch.spawn import run_ranks
 from trainmark.launch.task import Outcome, Task
 from trainmark.plan.detection import visible_gpus
 from trainmark.plan.launcher import Placement, launched_placement
@@ -9,6 +12,7 @@ from trainmark.plan.plan import Plan
 
 
 def execute(task: Task[Outcome], plan: Plan) -> Outcome:
+    """Perform `task` on all of the plan's ranks, and return its outcome."""
     placement = launched_placement()
     if placement is None and plan.nodes > 1:
         raise InputError(
@@ -26,7 +30,13 @@ def execute(task: Task[Outcome], plan: Plan) -> Outcome:
     return perform(task, plan, placement or Placement())
 
 
+def spawn(task: Task[Outcome], plan: Plan, deadline: float = math.inf) -> Outcome:
+    """Perform `task` in a new process for each device. `deadline` is of `time.monotonic`."""
+    return run_ranks(partial(perform, task, plan), plan.devices, deadline)
+
+
 def perform(task: Task[Outcome], plan: Plan, placement: Placement) -> Outcome:
+    """Join the other ranks, and do this process's part of `task`."""
     from trainmark.launch.ranks import join
 
     with join(plan, placement) as ranks:

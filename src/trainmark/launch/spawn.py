@@ -1,6 +1,7 @@
-"""Starts one process for each device of this machine, and sees that all of them end.
+"""The one starter of ranks. It starts them on this machine, and sees that all of them end.
 
-Unlike torchrun it keeps the exit code, and it meets through a file, so it needs no free port.
+Unlike torchrun it keeps the exit code, and ranks of one node meet through a file, so they need no
+free port. `run_ranks` waits for its ranks, and `accept`'s agent polls its `RankProcesses`.
 """
 
 import math
@@ -11,18 +12,20 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
 
 from trainmark.errors import RunError
 from trainmark.launch.failures import Failure, decode_failure
 from trainmark.launch.signals import REPEAT_AFTER_S, exit_code_for, handling_stop_signals
-from trainmark.launch.task import Outcome, Task
-from trainmark.plan.launcher import JOB_FOLDER_VARIABLE
-from trainmark.plan.plan import Plan
+from trainmark.plan.launcher import JOB_FOLDER_VARIABLE, Placement
 from trainmark.processes import KILLED_HINT, holding_stop_signals
 
-JOB_FILE, OUTCOME_FILE = "job.pickle", "outcome.pickle"
+Outcome = TypeVar("Outcome")
+#: The files in a job's folder through which the starter and its ranks talk.
+SLOTS_FILE, WORK_FILE, OUTCOME_FILE = "slots.pickle", "work.pickle", "outcome.pickle"
 # Long enough for the watchdog to let a rank write the result.
 _GRACE_S = 15.0
 
@@ -31,99 +34,134 @@ class OutOfTimeError(RunError):
     """The job was killed at its deadline."""
 
 
-def spawn(task: Task[Outcome], plan: Plan, deadline: float = math.inf) -> Outcome:
-    """`deadline` is a reading of `time.monotonic`."""
-    # Only this user can write to the folder, so what is unpickled from it is this job's own.
-    with tempfile.TemporaryDirectory(prefix="trainmark-") as name:
-        folder = Path(name)
-        (folder / JOB_FILE).write_bytes(pickle.dumps((task, plan)))
-        job = _Job(folder)
-        try:
-            with handling_stop_signals(job.forward):
-                job.start(plan.devices)
-                first_dead = job.wait(deadline)
-            # Rank 0 writes the outcome only after all ranks have finished their work.
-            if first_dead is not None and not (folder / OUTCOME_FILE).exists():
-                raise job.failure(first_dead)
-        finally:
-            job.kill()
-        outcome: Outcome = pickle.loads((folder / OUTCOME_FILE).read_bytes())
-        return outcome
+class Slot(NamedTuple):
+    """Where one rank runs."""
+
+    placement: Placement
+    #: The cores that it is bound to. With none, it keeps those of its starter.
+    cores: tuple[int, ...] = ()
 
 
-class _Job:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._workers: list[subprocess.Popen[bytes]] = []
+class RankProcesses(Generic[Outcome]):
+    """The processes of one job's ranks on this machine, which die with their starter.
+
+    `folder` must be one that only this user can write to, since its files are unpickled.
+    """
+
+    def __init__(self, folder: Path, slots: Sequence[Slot], keeps_logs: bool = False) -> None:
+        """With `keeps_logs`, each rank's output goes into a file, and not to this process's."""
+        self._folder, self._slots, self._keeps_logs = folder, slots, keeps_logs
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
         #: When each signal was first passed on.
         self._forwarded: dict[int, float] = {}
 
-    def start(self, world_size: int) -> None:
+    def start(self, work: Callable[[Placement], Outcome], environment: Mapping[str, str]) -> None:
+        """Have every rank call `work`. Pickle must be able to store it and what it returns."""
+        (self._folder / SLOTS_FILE).write_bytes(pickle.dumps(self._slots))
+        (self._folder / WORK_FILE).write_bytes(pickle.dumps(work))
         # The ranks inherit the mask, and lift it once a signal would no longer print a traceback.
         with holding_stop_signals():
-            self._workers.extend(self._start(rank, world_size) for rank in range(world_size))
+            for slot in self._slots:
+                self._processes[slot.placement.rank] = self._start(slot.placement, environment)
 
-    def _start(self, rank: int, world_size: int) -> subprocess.Popen[bytes]:
+    def _start(self, placement: Placement, shared: Mapping[str, str]) -> subprocess.Popen[bytes]:
         environment = {
-            **os.environ,
+            **shared,
             JOB_FOLDER_VARIABLE: str(self._folder),
-            "RANK": str(rank),
-            "LOCAL_RANK": str(rank),
-            "WORLD_SIZE": str(world_size),
-            "LOCAL_WORLD_SIZE": str(world_size),
+            "RANK": str(placement.rank),
+            "LOCAL_RANK": str(placement.local_rank),
+            "WORLD_SIZE": str(placement.world_size),
+            "LOCAL_WORLD_SIZE": str(placement.local_size),
         }
-        # The ranks share what was bound to this one task.
+        # The ranks share the cores that Slurm bound to this one task.
         environment.pop("SLURM_CPU_BIND", None)
         command = [sys.executable, "-P", "-m", "trainmark.launch.worker", str(os.getpid())]
-        return subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL)
+        with self._log(placement.rank).open("wb") if self._keeps_logs else nullcontext() as log:
+            return subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+
+    def _log(self, rank: int) -> Path:
+        return self._folder / f"log_{rank}"
+
+    def running_count(self) -> int:
+        return [process.poll() for process in self._processes.values()].count(None)
+
+    def failed_rank(self) -> int | None:
+        """Return a rank that has ended badly, if any. One that was killed comes first."""
+        failed = [
+            (code, rank) for rank, process in self._processes.items() if (code := process.poll())
+        ]
+        return min(failed)[1] if failed else None
+
+    def has_outcome(self) -> bool:
+        """Say whether rank 0 has returned, which it does only after all have done their work."""
+        return (self._folder / OUTCOME_FILE).exists()
+
+    def outcome(self) -> Outcome:
+        """Return what the work returned on rank 0."""
+        outcome: Outcome = pickle.loads((self._folder / OUTCOME_FILE).read_bytes())
+        return outcome
 
     def forward(self, number: int) -> None:
+        """Pass a signal on to all ranks. A Ctrl-C that follows another signal ends the wait."""
         first_at = min(self._forwarded.values(), default=time.monotonic())
         if number == signal.SIGINT and time.monotonic() - first_at > REPEAT_AFTER_S:
             raise KeyboardInterrupt
         self._forwarded.setdefault(number, time.monotonic())
-        for worker in self._workers:
-            worker.send_signal(number)
+        for process in self._processes.values():
+            process.send_signal(number)
 
     def wait(self, deadline: float) -> int | None:
-        """The first rank to fail, if any."""
-        first_dead, grace_end = None, math.inf
+        """Wait for all ranks to end, and return the first that failed, if any."""
+        first_failed, grace_end = None, math.inf
         while time.monotonic() < grace_end:
             if time.monotonic() > deadline:
                 raise OutOfTimeError("The job did not end in time.")
-            codes = [worker.poll() for worker in self._workers]
-            failed = sorted((code, rank) for rank, code in enumerate(codes) if code)
-            if failed and first_dead is None:
-                first_dead, grace_end = failed[0][1], time.monotonic() + _GRACE_S
-                if -failed[0][0] in self._forwarded:
+            # Counted first, so that no rank can fail unseen between the two questions.
+            running = self.running_count()
+            if first_failed is None and (first_failed := self.failed_rank()) is not None:
+                grace_end = time.monotonic() + _GRACE_S
+                if -self.exit_code(first_failed) in self._forwarded:
                     break
-            if codes.count(None) == (len(self._stopped_ranks()) if failed else 0):
+            if not running:
+                break
+            if first_failed is not None and running == len(self._suspended_ranks()):
                 break
             time.sleep(0.05)
-        return first_dead
+        return first_failed
 
-    def kill(self) -> None:
-        for worker in self._workers:
-            worker.kill()
-        for worker in self._workers:
-            worker.wait()
+    def exit_code(self, rank: int) -> int:
+        """Return the exit code of a rank that has ended, or minus the signal that killed it."""
+        return self._processes[rank].wait()
 
-    def _stopped_ranks(self) -> list[int]:
-        stopped = []
-        for rank, worker in enumerate(self._workers):
+    def kill(self, wait_s: float | None = None) -> None:
+        """Kill all ranks, and wait up to `wait_s` for each. One stuck in a driver does not end."""
+        for process in self._processes.values():
+            process.kill()
+        for process in self._processes.values():
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(wait_s)
+
+    def _suspended_ranks(self) -> list[int]:
+        suspended = []
+        for rank, process in self._processes.items():
             with suppress(OSError):
-                if "\nState:\tT" in Path(f"/proc/{worker.pid}/status").read_text():
-                    stopped.append(rank)
-        return stopped
+                if "\nState:\tT" in Path(f"/proc/{process.pid}/status").read_text():
+                    suspended.append(rank)
+        return suspended
 
     def failure(self, rank: int) -> Failure:
-        reports = [decode_failure(path.read_bytes()) for path in self._folder.glob("failure_*")]
-        results = [own.result for own in reports if isinstance(own, RunError) and own.result]
-        code = self._workers[rank].returncode
-        if stopped := self._stopped_ranks():
-            failure: Failure = RunError(
-                f"Rank {stopped[0]} has been silent because something stopped its process, so the "
-                "job was ended. Suspend all ranks together, or none."
+        """Explain why the job failed, given the rank that failed first."""
+        texts = [path.read_bytes() for path in sorted(self._folder.glob("failure_*"))]
+        # A file is empty while its rank is still writing it.
+        reports = [decode_failure(text) for text in texts if text]
+        code = self.exit_code(rank)
+        failure: Failure
+        if suspended := self._suspended_ranks():
+            failure = RunError(
+                f"Rank {suspended[0]} has been silent because something stopped its process, so "
+                "the job was ended. Suspend all ranks together, or none."
             )
         elif -code in self._forwarded:
             failure = RunError(f"{signal.Signals(-code).name} came before any training began.")
@@ -135,10 +173,36 @@ class _Job:
             )
         elif reports:
             failure = reports[0]
+        elif self._keeps_logs:
+            output = self._log(rank).read_text(errors="replace")
+            failure = RunError(f"Rank {rank} ended with exit code {code}. {output}".strip())
+        elif code == exit_code_for(signal.SIGINT):
+            raise KeyboardInterrupt
         else:
             failure = RunError(f"Rank {rank} ended with exit code {code}; see its output above.")
-            if code == exit_code_for(signal.SIGINT):
-                raise KeyboardInterrupt
         if isinstance(failure, RunError):
-            failure.result = next(iter(results), None)
+            results = [report.result for report in reports if isinstance(report, RunError)]
+            failure.result = next(filter(None, results), None)
         return failure
+
+
+def run_ranks(
+    work: Callable[[Placement], Outcome], count: int, deadline: float = math.inf
+) -> Outcome:
+    """Call `work` in `count` new processes, and return what it returned on rank 0.
+
+    `deadline` is a reading of `time.monotonic`.
+    """
+    with tempfile.TemporaryDirectory(prefix="trainmark-") as folder:
+        rendezvous = f"file://{folder}/store"
+        slots = [Slot(Placement(rank, count, rank, count, rendezvous)) for rank in range(count)]
+        ranks = RankProcesses[Outcome](Path(folder), slots)
+        try:
+            with handling_stop_signals(ranks.forward):
+                ranks.start(work, os.environ)
+                first_failed = ranks.wait(deadline)
+            if first_failed is not None and not ranks.has_outcome():
+                raise ranks.failure(first_failed)
+        finally:
+            ranks.kill()
+        return ranks.outcome()
