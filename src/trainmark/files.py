@@ -26,6 +26,7 @@ _TOML_LIMIT_BYTES = 64 << 10
 _TOML_LIMIT_LINE = 1000
 # Leaves room for suffixes in the 255 that file systems allow.
 _NAME_LIMIT_BYTES = 200
+_MOUNTS = Path("/proc/self/mounts")
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -207,6 +208,18 @@ def safe_name(text: str) -> str:
 def free_bytes(path: Path) -> int:
     """On the disk where `path` is, or would be."""
     return shutil.disk_usage(next(own for own in (path, *path.parents) if own.exists())).free
+
+
+def file_system_of(path: Path) -> str:
+    """Return the type of the file system that holds `path`, or "" if it is unknown."""
+    resolved, kind, depth = path.resolve(), "", -1
+    with suppress(OSError):
+        for line in _MOUNTS.read_text(errors="replace").splitlines():
+            _, mount_point, mounted_kind = line.split()[:3]
+            mount = Path(mount_point.replace("\\040", " "))
+            if resolved.is_relative_to(mount) and len(mount.parts) >= depth:
+                kind, depth = mounted_kind, len(mount.parts)
+    return kind
 
 
 def walk_files(root: Path, above: frozenset[Path] = frozenset()) -> Iterator[str]:

@@ -9,7 +9,7 @@ from trainmark.accept.jobs import Job, Request
 from trainmark.accept.plans import plan_for
 from trainmark.accept.survey import gpu_uuids, survey
 from trainmark.errors import RunError
-from trainmark.hardware import fabric
+from trainmark.launch.inventory import describe_transport
 from trainmark.launch.ranks import JoinedRanks, join
 from trainmark.masking import masked
 from trainmark.measure import probes
@@ -46,7 +46,7 @@ def measure(request: Request, job: Job, placement: Placement) -> Measurement:
         return job.measurement(
             **values,
             device_count=plan.device_count,
-            transport=fabric.describe_transport(ranks, plan.nodes),
+            transport=describe_transport(ranks, plan.nodes),
             transport_fault=f"{faults[0].detail}. {faults[0].fix}" if faults else "",
         )
 

@@ -6,8 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainmark.data.checksums import PublishedFile
-from trainmark.files import cache_folder
-from trainmark.hardware.page_cache import file_system_of
+from trainmark.files import cache_folder, file_system_of
 from trainmark.progress_bar import Report
 
 #: A smaller file takes a second or two, and is read every time.

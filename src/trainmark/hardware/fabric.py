@@ -8,7 +8,6 @@ from pathlib import Path
 import torch.distributed as dist
 
 from trainmark.hardware.nccl_log import nccl_log, network_in
-from trainmark.launch.ranks import Ranks
 
 _ADAPTERS = Path("/sys/class/infiniband")
 _DEVICES = Path("/dev/infiniband")
@@ -39,16 +38,6 @@ def why_unused() -> str:
     return "Check NCCL_IB_HCA and /etc/nccl.conf, and run with NCCL_DEBUG=INFO."
 
 
-def own_network() -> str | None:
+def network_in_use() -> str | None:
     """Between nodes. None if NCCL's log does not say."""
     return network_in(nccl_log().text()) if dist.get_backend() == "nccl" else "TCP"
-
-
-def describe_transport(ranks: Ranks, nodes: int) -> str | None:
-    if ranks.world_size == 1:
-        return None
-    library = "NCCL" if dist.get_backend() == "nccl" else "Gloo"
-    if nodes == 1:
-        return f"{library} within one node"
-    networks = {network or "an unknown network" for network in ranks.gather(own_network())}
-    return f"{library} over {' and '.join(sorted(networks))}"

@@ -8,10 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from trainmark.files import evict, walk_files
+from trainmark.files import evict, file_system_of, walk_files
 
 _KERNEL_SWITCH = Path("/proc/sys/vm/drop_caches")
-_MOUNTS = Path("/proc/self/mounts")
 #: The launch scripts set this when they have just dropped the caches from outside a container.
 _DROPPED_VARIABLE = "_TRAINMARK_CACHES_DROPPED"
 _THREADS = 64
@@ -65,14 +64,3 @@ def evict_files(root: Path) -> tuple[int, int]:
 
     with ThreadPoolExecutor(_THREADS) as pool:
         return sum(pool.map(evict_share, range(_THREADS))), len(paths)
-
-
-def file_system_of(path: Path) -> str:
-    resolved, kind, depth = path.resolve(), "", -1
-    with suppress(OSError):
-        for line in _MOUNTS.read_text(errors="replace").splitlines():
-            _, mount_point, mounted_kind = line.split()[:3]
-            mount = Path(mount_point.replace("\\040", " "))
-            if resolved.is_relative_to(mount) and len(mount.parts) >= depth:
-                kind, depth = mounted_kind, len(mount.parts)
-    return kind

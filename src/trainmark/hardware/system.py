@@ -12,29 +12,10 @@ import pynvml
 import torch
 
 from trainmark import __version__
-from trainmark.hardware.device import driven_devices
-from trainmark.hardware.fabric import describe_transport
-from trainmark.launch.ranks import Ranks
 from trainmark.plan.detection import usable_cores
-from trainmark.plan.plan import Plan
 from trainmark.source import source_digest
 
-FORMAT_VERSION = 1
 _PACKAGES = ("torchvision", "transformers", "mlperf-logging", "nvidia-dali-cuda120")
-
-
-def describe_system(plan: Plan, ranks: Ranks) -> dict[str, Any]:
-    nodes = ranks.gather(describe_node() if ranks.local_rank == 0 else None)
-    shares = ranks.gather(
-        [describe_device(ranks, own) for own in driven_devices(plan, ranks.device)]
-    )
-    return {
-        "format_version": FORMAT_VERSION,
-        "nodes": [node for node in nodes if node],
-        "devices": [device for share in shares for device in share],
-        "transport": describe_transport(ranks, plan.nodes),
-        "versions": versions(),
-    }
 
 
 def versions() -> dict[str, str]:
@@ -87,8 +68,8 @@ def _processors() -> list[dict[str, str]]:
     return [{key.strip(): value.strip() for key, _, value in block} for block in pairs]
 
 
-def describe_device(ranks: Ranks, device: torch.device) -> dict[str, Any]:
-    described = {"rank": ranks.rank, "host": socket.gethostname(), "kind": device.type}
+def describe_device(rank: int, device: torch.device) -> dict[str, Any]:
+    described = {"rank": rank, "host": socket.gethostname(), "kind": device.type}
     if hasattr(os, "sched_getaffinity"):
         described["cpus"] = sorted(os.sched_getaffinity(0))
     if device.type != "cuda":

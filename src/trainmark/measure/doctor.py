@@ -14,9 +14,10 @@ from PIL import Image
 
 from trainmark.data.dali import run_graph
 from trainmark.errors import abridge
+from trainmark.files import file_system_of
 from trainmark.hardware import fabric, toolchain
-from trainmark.hardware.page_cache import file_system_of
 from trainmark.hardware.system import versions
+from trainmark.launch.inventory import describe_transport
 from trainmark.launch.ranks import Ranks
 from trainmark.measure import probes
 from trainmark.measure.findings import Finding, laggards
@@ -139,9 +140,9 @@ def _check_arithmetic(plan: Plan, ranks: Ranks, hosts: list[str]) -> list[Findin
 
 
 def check_fabric(plan: Plan, ranks: Ranks) -> list[Finding]:
-    transport = fabric.describe_transport(ranks, plan.nodes)
+    transport = describe_transport(ranks, plan.nodes)
     has_need = plan.nodes > 1 and ranks.device.type == "cuda" and ranks.local_rank == 0
-    own = fabric_fault(fabric.own_network()) if has_need else None
+    own = fabric_fault(fabric.network_in_use()) if has_need else None
     faults = [finding for finding in ranks.gather(own) if finding]
     return faults or [Finding("transport", "ok", "all", str(transport))]
 

@@ -71,7 +71,7 @@ def describe_machine(plan: Plan, ranks: Ranks, out: Path) -> None:
     device, software = ranks.device, versions()
     with suppress(ImportError):
         software["triton"] = import_module("triton").__version__
-    card = describe_device(ranks, device)
+    card = describe_device(ranks.rank, device)
     if device.type == "cuda" and not torch.version.hip:
         card |= GpuHealth(str(torch.cuda.get_device_properties(device).uuid)).readings()
     entry: dict[str, Any] = {

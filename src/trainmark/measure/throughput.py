@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from trainmark.hardware.device import peak_flops_of
-from trainmark.hardware.system import describe_system
+from trainmark.launch.inventory import describe_system
 from trainmark.launch.ranks import JoinedRanks
 from trainmark.launch.stall_guard import guarding
 from trainmark.measure.batch_search import largest_batch

@@ -12,9 +12,9 @@ from trainmark.errors import InputError, RunError, StoppedError, explain
 from trainmark.files import read_json, write_json
 from trainmark.hardware.device import peak_flops_of
 from trainmark.hardware.page_cache import clear_caches
-from trainmark.hardware.system import describe_system
 from trainmark.kernels.choice import KernelSelection, stored_selection
 from trainmark.launch.failures import Failure
+from trainmark.launch.inventory import describe_system
 from trainmark.launch.ranks import JoinedRanks
 from trainmark.launch.signals import StopRequest
 from trainmark.plan.departures import RESUMED
