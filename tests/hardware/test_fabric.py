@@ -7,7 +7,7 @@ import pytest
 
 from support import TOY, TRAINMARK, execute
 from trainmark.hardware import fabric
-from trainmark.hardware.nccl_log import network_in
+from trainmark.hardware.fabric import network_in
 from trainmark.measure.doctor import fabric_fault
 
 # The forms of src/init.cc and src/transport/net_ib in NCCL's source.
@@ -15,7 +15,7 @@ ADAPTERS = "n1:7:9 [0] NCCL INFO NET/IB : Using [0]mlx5_0:1/{0} [1]mlx5_1:1/{0} 
 CHOICE = "n1:7:9 [0] NCCL INFO Using network {}\n"
 START_NCCL = """
 import ctypes, os, torch
-from trainmark.hardware.nccl_log import nccl_log
+from trainmark.hardware.fabric import nccl_log
 with nccl_log().capturing():
     ctypes.CDLL("libnccl.so.2").ncclGetUniqueId(ctypes.create_string_buffer(128))
 print("NCCL INFO Bootstrap" in nccl_log().text(), os.environ.get("NCCL_DEBUG"))

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from support import settings
-from trainmark.hardware.sampler import Track
-from trainmark.hardware.sensors import amdsmi_sensor, nvml_sensor
+from trainmark.hardware.sensors import Track, amdsmi_sensor, nvml_sensor
 from trainmark.train.observers import telemetry
 
 WATTS = {"GPU-a": 100, "GPU-b": 250}

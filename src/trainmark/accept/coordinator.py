@@ -11,7 +11,7 @@ import torch.distributed as dist
 from trainmark.accept.evidence import Measurement, Node
 from trainmark.accept.jobs import Job, Order, Request
 from trainmark.accept.messages import TICK_S, Instruction, Line, Report
-from trainmark.launch.rendezvous import wait_s
+from trainmark.launch.ranks import wait_s
 from trainmark.wording import format_duration
 
 _SILENT_S = 60

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from trainmark.accept.evidence import Measurement
 from trainmark.accept.jobs import Order
-from trainmark.launch.rendezvous import open_store
+from trainmark.launch.ranks import open_store
 from trainmark.plan.frozen import Record
 from trainmark.plan.launcher import Placement
 

@@ -1,6 +1,9 @@
 """Reads one GPU's sensors. A field that it lacks is `None`, never an error."""
 
-from collections.abc import Callable
+import statistics
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pynvml
@@ -66,3 +69,93 @@ def amdsmi_sensor(index: int) -> Sensor:
         "temperature_c": _or_none(lambda: cuda.temperature(index)),
         "clock_mhz": _or_none(lambda: cuda.clock_rate(index)),
     }
+
+
+_KEPT = 1000
+_BARS = "▁▂▃▄▅▆▇█"
+_SHOWN = {
+    "utilization": "{:3.0f}%",
+    "memory_gb": "{:.1f} GiB",
+    "power_w": "{:.0f} W",
+    "clock_mhz": "{:.0f} MHz",
+    "temperature_c": "{:.0f} C",
+    "fan_percent": "fan {:.0f}%",
+}
+
+
+class Track:
+    """One GPU's readings. Energy uses them all; the history keeps ever fewer."""
+
+    def __init__(self) -> None:
+        self.history: list[Reading] = []
+        self.recent: deque[Reading] = deque(maxlen=16)
+        self.throttled_by: set[str] = set()
+        self._count, self._stride = 0, 1
+        self._integrated_j: float | None = None
+
+    def add(self, reading: Reading) -> None:
+        if self.recent and None not in (powers := (self.recent[-1]["power_w"], reading["power_w"])):
+            seconds = reading["elapsed_s"] - self.recent[-1]["elapsed_s"]
+            self._integrated_j = (self._integrated_j or 0) + sum(powers) / 2 * seconds
+        self.recent.append(reading)
+        self.throttled_by.update(reading.get("throttled_by", ()))
+        if self._count % self._stride == 0:
+            self.history.append(reading)
+        self._count += 1
+        if len(self.history) > _KEPT:
+            self.history, self._stride = self.history[::2], self._stride * 2
+
+    @property
+    def energy_j(self) -> float | None:
+        """From the GPU's own counter; before Volta there is none, and power is integrated."""
+        first, last = self.history[0].get("energy_j"), self.recent[-1].get("energy_j")
+        if first is None or last is None or last <= first:
+            return self._integrated_j
+        return float(last - first)
+
+    def typical(self) -> Reading:
+        """The medians of what sets a GPU's speed, and whatever throttled it."""
+        medians: Reading = {}
+        for name in ("clock_mhz", "power_w", "temperature_c"):
+            values = [own[name] for own in self.history if own.get(name) is not None]
+            medians[name] = statistics.median(values) if values else None
+        return {**medians, "throttled_by": sorted(self.throttled_by)}
+
+    def view(self) -> str:
+        recent = list(self.recent)
+        parts = []
+        for name, shape in _SHOWN.items():
+            if recent and recent[-1].get(name) is not None:
+                parts.append(shape.format(recent[-1][name]))
+                if name in ("temperature_c", "fan_percent"):
+                    levels = (min(99, max(0, own[name] or 0)) for own in recent)
+                    parts.append("".join(_BARS[int(level * len(_BARS) / 100)] for level in levels))
+        return "  ".join([*parts, *(recent[-1].get("throttled_by", ()) if recent else ())])
+
+
+class Sampler:
+    def __init__(
+        self, sensors: Sequence[Sensor], interval_s: float, now: Callable[[], float]
+    ) -> None:
+        self._sensors, self._interval_s, self._now = sensors, interval_s, now
+        self.tracks = [Track() for _ in sensors]
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="telemetry", daemon=True)
+
+    def start(self) -> None:
+        self._sample()
+        self._thread.start()
+
+    def stop(self) -> None:
+        if not self._stopped.is_set():
+            self._stopped.set()
+            self._thread.join(timeout=5)
+            self._sample()
+
+    def _run(self) -> None:
+        while not self._stopped.wait(self._interval_s):
+            self._sample()
+
+    def _sample(self) -> None:
+        for sensor, track in zip(self._sensors, self.tracks, strict=True):
+            track.add({"elapsed_s": self._now(), **sensor()})

@@ -7,8 +7,7 @@ import torch
 
 from trainmark.files import write_json
 from trainmark.hardware.device import driven_devices
-from trainmark.hardware.sampler import Sampler
-from trainmark.hardware.sensors import Reading, Sensor, amdsmi_sensor, nvml_sensor
+from trainmark.hardware.sensors import Reading, Sampler, Sensor, amdsmi_sensor, nvml_sensor
 from trainmark.launch.ranks import Ranks
 from trainmark.plan.plan import Plan
 
