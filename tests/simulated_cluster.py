@@ -2,20 +2,13 @@
 
 import numpy as np
 
-from trainmark.accept.evidence import (
-    ALL_REDUCE,
-    SURVEY,
-    Device,
-    Measurement,
-    Node,
-    Port,
-    Readings,
-)
+from trainmark.accept.evidence import ALL_REDUCE, SURVEY, Measurement, Readings
 from trainmark.accept.jobs import Request
 from trainmark.accept.journal import Journal
 from trainmark.accept.judging import Terms, judge
 from trainmark.accept.procedure import Procedure
 from trainmark.plan.options import Options
+from trainmark.records.acceptance import Device, Node, Port
 
 RATE, BANDWIDTH, REPEATS = 1000, 400, 5
 #: Each doubling of the devices keeps this share of their rate.

@@ -12,7 +12,7 @@ from simulated_cluster import SimulatedCluster
 from support import in_chromium
 from trainmark.accept.checks.promises import Expectations, read_expectations
 from trainmark.accept.report.files import write_acceptance
-from trainmark.accept.verdicts import read_acceptance
+from trainmark.records.acceptance import read_acceptance
 
 HOSTILE = '=1+1<script>"\x1b\\'
 PROMISED = "tolerance = 0.05\n[bert]\nsamples_per_s_per_device = 900\nscaling_efficiency = 0.9\n"

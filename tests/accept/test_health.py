@@ -4,8 +4,8 @@ import pynvml
 import pytest
 
 from trainmark.accept import error_watch
-from trainmark.accept.evidence import Device, Port
 from trainmark.hardware import health
+from trainmark.records.acceptance import Device, Port
 
 
 @pytest.fixture

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 import torch.distributed as dist
 
-from trainmark.accept.evidence import Measurement, Node
+from trainmark.accept.evidence import Measurement
 from trainmark.accept.jobs import Job, Order, Request
 from trainmark.accept.messages import TICK_S, Instruction, Line, Report
 from trainmark.launch.ranks import wait_s
+from trainmark.records.acceptance import Node
 from trainmark.wording import format_duration
 
 _SILENT_S = 60

@@ -4,84 +4,20 @@ import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from pydantic import Field
 
 from trainmark.plan.frozen import Record
+from trainmark.records.acceptance import Level, Node
 
 Value = TypeVar("Value", bound=Hashable)
-#: In `cross`, the first host is tried with a partner that is known to be healthy.
-#: In `swap`, neighbouring pairs have exchanged their partners.
-Level = Literal["survey", "gpu", "node", "pair", "cross", "swap", "sweep", "soak"]
 #: The two kinds of work that are not benchmarks.
 SURVEY, ALL_REDUCE = "survey", "all_reduce"
 #: Among a measurement's settings, where it was not of the benchmark's own model.
 OTHER_MODEL = "other model"
 #: The message for which an all-reduce's bandwidth is promised.
 FULL_MESSAGE_BYTES = 1 << 30
-#: These move while the hardware stays the same.
-_DEVICE_HEALTH = {
-    *("ecc_corrected", "ecc_uncorrected", "remapped_rows", "awaits_remapping"),
-    *("remapping_failed", "multiplies_correctly", "seeded_outcomes"),
-}
-
-
-class Device(Record):
-    index: int
-    name: str
-    cores: tuple[int, ...] = ()
-    serial: str | None = None
-    pci_address: str | None = None
-    firmware: str | None = None
-    #: Since the driver was loaded.
-    ecc_corrected: int | None = None
-    ecc_uncorrected: int | None = None
-    remapped_rows: int | None = None
-    #: A row or page has gone bad, and is replaced only at the next reset.
-    awaits_remapping: bool | None = None
-    remapping_failed: bool | None = None
-    pcie_width: int | None = None
-    pcie_widest: int | None = None
-    #: The best that GPU and slot allow. The current one drops whenever the GPU idles.
-    pcie_generation: int | None = None
-    nvlinks_up: int | None = None
-    power_limit_w: float | None = None
-    shows_throttling: bool = False
-    multiplies_correctly: bool = True
-    #: The last loss and a checksum of the weights, for each run of the same seeded steps.
-    seeded_outcomes: tuple[str, ...] = ()
-
-
-class Port(Record):
-    name: str
-    state: str | None = None
-    gbit_per_s: float | None = None
-    firmware: str | None = None
-    link_errors: int | None = None
-
-
-class Node(Record):
-    is_cpu: bool
-    processor: str
-    memory_gb: float
-    #: Of the driver, the kernel and the libraries.
-    versions: dict[str, str]
-    devices: tuple[Device, ...]
-    #: What `--platform` or `--devices` says that there should be.
-    wanted_devices: int | None = None
-    ports: tuple[Port, ...] = ()
-
-    @property
-    def kind(self) -> tuple[int, str]:
-        return len(self.devices), ", ".join(sorted({own.name for own in self.devices}))
-
-    @property
-    def configuration(self) -> dict[str, Any]:
-        """What is installed and how it is set, without the counters of errors."""
-        counters = {"devices": {"__all__": _DEVICE_HEALTH}, "ports": {"__all__": {"link_errors"}}}
-        # The kernel reserves a little more or less memory at each boot.
-        return self.model_dump(exclude=counters) | {"memory_gb": round(self.memory_gb)}
 
 
 class Readings(Record):

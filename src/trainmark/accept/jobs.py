@@ -3,9 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from trainmark.accept.evidence import Level, Measurement, Member, Node
+from trainmark.accept.evidence import Measurement, Member
 from trainmark.plan.frozen import Record
 from trainmark.plan.options import Options
+from trainmark.records.acceptance import Level, Node
 
 #: In the folder of a node's part in a job.
 ORDER_FILE, MEASUREMENT_FILE = "order.json", "measurement.json"

@@ -6,10 +6,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from trainmark.accept.evidence import Measurement, Node
+from trainmark.accept.evidence import Measurement
 from trainmark.accept.jobs import Job, Request, RunRound
 from trainmark.files import MEBIBYTE, make_folder, read_json, replacing
 from trainmark.plan.frozen import Record
+from trainmark.records.acceptance import Node
 
 _LIMIT_BYTES = 1024 * MEBIBYTE
 _STARTS_AGAIN = (

@@ -12,9 +12,16 @@ from trainmark.accept.checks.health import health_checks
 from trainmark.accept.checks.promises import Expectations, Extent, promise_checks
 from trainmark.accept.checks.scaling import figures_of, sweep_checks
 from trainmark.accept.checks.speed import Race
-from trainmark.accept.evidence import Evidence, Level, Node
-from trainmark.accept.verdicts import Acceptance, Check, Suspect, rehearsal_reasons
+from trainmark.accept.evidence import Evidence
 from trainmark.plan.launcher import compress_hosts
+from trainmark.records.acceptance import (
+    Acceptance,
+    CheckResult,
+    Level,
+    Node,
+    Suspect,
+    rehearsal_reasons,
+)
 
 PEER_LEVELS: tuple[Level, ...] = ("gpu", "node", "pair")
 _TOLERANCE, _LOOSE_TOLERANCE = 0.05, 0.15
@@ -83,8 +90,8 @@ def judge(evidence: Evidence, terms: Terms, command: Sequence[str] = ()) -> Acce
     )
 
 
-def _suspects(checks: list[Check], nodes: dict[str, Node]) -> list[Suspect]:
-    failures: dict[tuple[str, int | None], list[Check]] = defaultdict(list)
+def _suspects(checks: list[CheckResult], nodes: dict[str, Node]) -> list[Suspect]:
+    failures: dict[tuple[str, int | None], list[CheckResult]] = defaultdict(list)
     for check in checks:
         for host in check.hosts if check.cause else ():
             failures[host, check.device].append(check)

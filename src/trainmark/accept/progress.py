@@ -4,9 +4,10 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 
-from trainmark.accept.evidence import ALL_REDUCE, Measurement, Node
+from trainmark.accept.evidence import ALL_REDUCE, Measurement
 from trainmark.accept.jobs import Job, RunRound
 from trainmark.errors import abridge
+from trainmark.records.acceptance import Node
 from trainmark.wording import counted, format_duration, format_rate
 
 _MEMBERS = {"gpu": "device", "pair": "pair", "cross": "new pair", "swap": "new pair"}

@@ -4,16 +4,16 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from trainmark.accept.checks.promises import Expectations, read_expectations
-from trainmark.accept.evidence import ALL_REDUCE, SURVEY, Level
+from trainmark.accept.evidence import ALL_REDUCE, SURVEY
 from trainmark.accept.jobs import Request
 from trainmark.accept.judging import PEER_LEVELS, Terms
 from trainmark.accept.plans import is_cpu, plan_for
-from trainmark.accept.verdicts import Acceptance, read_acceptance
 from trainmark.errors import InputError
 from trainmark.plan.benchmarks import Benchmark, builtin_folders, find_benchmark
 from trainmark.plan.detection import usable_cores
 from trainmark.plan.options import Options
 from trainmark.plan.platforms import find_platform
+from trainmark.records.acceptance import Acceptance, Level, read_acceptance
 from trainmark.records.likeness import work_among
 
 

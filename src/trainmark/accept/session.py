@@ -19,12 +19,12 @@ from trainmark.accept.messages import TICK_S, connect
 from trainmark.accept.procedure import Procedure
 from trainmark.accept.progress import showing_progress
 from trainmark.accept.report.files import SUMMARY_FILES, write_acceptance
-from trainmark.accept.verdicts import ACCEPTANCE_FILE, Acceptance
 from trainmark.errors import InputError, RunError, StoppedError
 from trainmark.files import make_folder, refuse_to_replace
 from trainmark.folder_lock import FolderLock
 from trainmark.launch.signals import StopRequest, handling_stop_signals
 from trainmark.plan.launcher import Placement, expand_hosts
+from trainmark.records.acceptance import ACCEPTANCE_FILE, Acceptance
 
 _ROUNDS_FOLDER = "rounds"
 #: Marks the summaries as this acceptance's, should it be killed while it writes them.

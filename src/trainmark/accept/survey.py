@@ -4,7 +4,6 @@ import os
 
 import torch
 
-from trainmark.accept.evidence import Device, Node
 from trainmark.errors import InputError
 from trainmark.hardware.affinity import core_shares, move_to, pci_address
 from trainmark.hardware.device import claim_device
@@ -13,6 +12,7 @@ from trainmark.hardware.system import describe_node, versions
 from trainmark.measure import probes
 from trainmark.plan.launcher import Placement
 from trainmark.plan.plan import Plan
+from trainmark.records.acceptance import Device, Node
 from trainmark.wording import counted
 
 #: Twice, to tell a device that is wrong from steps that never repeat.

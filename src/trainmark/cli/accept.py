@@ -10,7 +10,7 @@ from trainmark.cli.command import Command, Output, table
 from trainmark.plan.launcher import Placement, launched_placement
 
 if TYPE_CHECKING:
-    from trainmark.accept.verdicts import Acceptance
+    from trainmark.records.acceptance import Acceptance
 
 _LEVELS = ("gpu", "node", "pair")
 

@@ -132,9 +132,16 @@ def _configure_report(parser: Parser) -> None:
 
 
 def _report(arguments: argparse.Namespace) -> Output:
+    from trainmark.accept.report.files import rewrite_page
+    from trainmark.records.acceptance import is_acceptance
     from trainmark.report.writer import write_report
 
-    written, kept = write_report(arguments.paths, arguments.out, arguments.pool, arguments.ruleset)
+    paths, out = arguments.paths, arguments.out
+    kept: list[Path] = []
+    if any(map(is_acceptance, paths)):
+        written = [rewrite_page(paths, out)]
+    else:
+        written, kept = write_report(paths, out, arguments.pool, arguments.ruleset)
     files = [str(path) for path in written]
     return Output(
         {"format_version": 1, "status": "success", "files": files},

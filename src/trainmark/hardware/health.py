@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import pynvml
 
-from trainmark.accept.evidence import Port
+from trainmark.records.acceptance import Port
 
 Value = TypeVar("Value")
 _ADAPTERS = Path("/sys/class/infiniband")

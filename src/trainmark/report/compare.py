@@ -5,9 +5,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
-from trainmark.accept.checks.baseline import subjects_of
-from trainmark.accept.verdicts import Acceptance, is_acceptance, read_acceptance
 from trainmark.errors import InputError, abridge
+from trainmark.records.acceptance import Acceptance, is_acceptance, read_acceptance, subjects_of
 from trainmark.records.likeness import differences
 from trainmark.records.measurement import Measurement, read_measurements, size_of
 from trainmark.records.statistics import (

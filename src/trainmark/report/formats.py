@@ -21,9 +21,11 @@ class Table(NamedTuple):
     note: str = ""
 
 
-def html_page(template: str, **values: object) -> str:
+def html_page(template: str, package: str = "trainmark.report", **values: object) -> str:
+    """Render a template from `package`'s folder `templates`. It may extend the report's."""
+    loaders = [jinja2.PackageLoader(package), jinja2.PackageLoader("trainmark.report")]
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("trainmark.report"),
+        loader=jinja2.ChoiceLoader(loaders),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )

@@ -5,8 +5,6 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from trainmark.accept.report.page import acceptance_page
-from trainmark.accept.verdicts import is_acceptance, read_acceptance
 from trainmark.errors import InputError
 from trainmark.files import make_folder, refuse_to_replace
 from trainmark.records.measurement import find_throughputs
@@ -35,16 +33,8 @@ def write_report(
     paths: Sequence[Path], out: Path, pool: bool = False, ruleset: str | None = None
 ) -> tuple[list[Path], list[Path]]:
     """Return the files written, and the user's files that stood in the way of a summary."""
-    if out.is_dir() or not out.suffix:
-        out = out / "report.html"
+    out, suffix = report_target(out)
     writers = {".html": _html, ".md": _markdown, ".csv": _csv}
-    suffix = out.suffix.lower().replace(".html", ".htm").replace(".htm", ".html")
-    if suffix not in writers:
-        raise InputError(f"--out {out} must end in .html, .md or .csv.")
-    if not _is_replaceable(out):
-        refuse_to_replace([out])
-    if any(map(is_acceptance, paths)):
-        return [_rewrite_acceptance(paths, out, suffix)], []
     files, in_the_way = {out: writers[suffix]}, []
     if suffix == ".html":
         # The user named only the page, so a file of theirs beside it is left alone.
@@ -58,15 +48,18 @@ def write_report(
     return list(files), in_the_way
 
 
-def _rewrite_acceptance(paths: Sequence[Path], out: Path, suffix: str) -> Path:
-    if len(paths) > 1 or suffix != ".html":
-        raise InputError(
-            "An acceptance has an HTML page to itself. Name it alone, or use `trainmark compare`."
-        )
-    page = acceptance_page(read_acceptance(paths[0]))
-    make_folder(out.parent)
-    write_text(out, page)
-    return out
+def report_target(out: Path) -> tuple[Path, str]:
+    """Return the file that `--out` means and its format's suffix, unless it is a user's file."""
+    if out.is_dir() or not out.suffix:
+        out = out / "report.html"
+    suffix = out.suffix.lower()
+    if suffix == ".htm":
+        suffix = ".html"
+    if suffix not in (".html", ".md", ".csv"):
+        raise InputError(f"--out {out} must end in .html, .md or .csv.")
+    if not _is_replaceable(out):
+        refuse_to_replace([out])
+    return out, suffix
 
 
 def _is_replaceable(path: Path) -> bool:

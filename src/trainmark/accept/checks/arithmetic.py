@@ -5,20 +5,21 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from trainmark.accept.evidence import Evidence, Member
-from trainmark.accept.verdicts import Check, Finding
+from trainmark.accept.verdicts import Finding
+from trainmark.records.acceptance import CheckResult
 
 # A benchmark's kernels may sum in any order on a GPU, and Mask R-CNN then samples other regions.
 _LOSS_TOLERANCE_GPU, _LOSS_TOLERANCE_CPU = 0.05, 1e-3
 
 
-def arithmetic_checks(evidence: Evidence) -> Iterator[Check]:
+def arithmetic_checks(evidence: Evidence) -> Iterator[CheckResult]:
     yield from _seeded_steps(evidence)
     for benchmark in evidence.works("gpu"):
         for member, finding in first_losses(evidence, benchmark).items():
             yield finding.on(f"{benchmark} loss", member)
 
 
-def _seeded_steps(evidence: Evidence) -> Iterator[Check]:
+def _seeded_steps(evidence: Evidence) -> Iterator[CheckResult]:
     """Bit for bit, which libraries promise only for one kind of device and one version."""
     groups: dict[object, dict[Member, list[str]]] = defaultdict(lambda: defaultdict(list))
     wrong = set()

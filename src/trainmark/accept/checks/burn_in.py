@@ -4,7 +4,8 @@ import statistics
 from collections.abc import Iterator
 
 from trainmark.accept.evidence import Evidence, Measurement, Member, NewError
-from trainmark.accept.verdicts import Check, Finding
+from trainmark.accept.verdicts import Finding
+from trainmark.records.acceptance import CheckResult
 from trainmark.wording import format_duration, format_moment
 
 #: A rate is the median of this many repeats in a row, so that one hiccup is no slowdown.
@@ -14,7 +15,7 @@ _CURVE_POINTS = 300
 Curve = list[tuple[int, float]]
 
 
-def soak_checks(evidence: Evidence, tolerance: float) -> Iterator[Check]:
+def soak_checks(evidence: Evidence, tolerance: float) -> Iterator[CheckResult]:
     for member, parts in _by_node(evidence).items():
         curve = _curve(parts)
         lowest = min((share for _, share in curve), default=None)

@@ -3,14 +3,15 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from trainmark.accept.evidence import OTHER_MODEL
-from trainmark.accept.verdicts import WHOLE_CLUSTER, Check, Figure, Finding
+from trainmark.accept.verdicts import WHOLE_CLUSTER, Finding
+from trainmark.records.acceptance import CheckResult, Figure
 
 REAL_MODELS, SPEED = "real models", "speed"
 
 
 def model_checks(
     rehearsal_because: Sequence[str], figures: Sequence[Figure], named: Collection[str]
-) -> Iterator[Check]:
+) -> Iterator[CheckResult]:
     """`named` are the benchmarks that the user asked for, as opposed to the default ones."""
     if rehearsal_because:
         yield Finding("inconclusive", "; ".join(rehearsal_because)).on(REAL_MODELS, WHOLE_CLUSTER)
@@ -24,8 +25,8 @@ def model_checks(
 
 
 def speed_checks(
-    comparisons: Sequence[Check], figures: Sequence[Figure], wants_pairs: bool
-) -> Iterator[Check]:
+    comparisons: Sequence[CheckResult], figures: Sequence[Figure], wants_pairs: bool
+) -> Iterator[CheckResult]:
     """`comparisons` are the checks against peers, promises and the baseline."""
     if not any(check.ratio for check in comparisons):
         why = "no rate had a peer, promise or baseline" if figures else "no rate was measured"

@@ -3,17 +3,10 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from trainmark.accept.evidence import (
-    SURVEY,
-    Device,
-    Evidence,
-    Member,
-    Node,
-    best_of_many,
-    commonest,
-)
-from trainmark.accept.verdicts import Check, Finding, Status
+from trainmark.accept.evidence import SURVEY, Evidence, Member, best_of_many, commonest
+from trainmark.accept.verdicts import Finding
 from trainmark.errors import abridge
+from trainmark.records.acceptance import CheckResult, Device, Node, Status
 from trainmark.wording import counted
 
 _UNREAD = Finding("not checked", "it cannot be read here")
@@ -28,7 +21,7 @@ _IF_DIFFERENT: dict[str, Status] = {
 }
 
 
-def health_checks(evidence: Evidence) -> Iterator[Check]:
+def health_checks(evidence: Evidence) -> Iterator[CheckResult]:
     yield from _presence(evidence)
     nodes = {host: evidence.surveys[host][-1] for host in evidence.like_hosts}
     usual = _usual_device([device for node in nodes.values() for device in node.devices])
@@ -43,20 +36,12 @@ def health_checks(evidence: Evidence) -> Iterator[Check]:
             yield _power(device, usual).on("power limit", member)
             yield _throttled(device, throttling.get(member)).on("throttling", member)
     yield from _ports(evidence, nodes)
-    versions = {host: versions_of(node) for host, node in nodes.items()}
+    versions = {host: node.versions_and_firmware for host, node in nodes.items()}
     for name, status in _IF_DIFFERENT.items():
         yield from _odd_ones(name, {host: own.get(name) for host, own in versions.items()}, status)
 
 
-def versions_of(node: Node) -> dict[str, str]:
-    firmware = {
-        "GPU firmware": _set_of(own.firmware for own in node.devices),
-        "adapter firmware": _set_of(own.firmware for own in node.ports),
-    }
-    return node.versions | {name: own for name, own in firmware.items() if own}
-
-
-def _presence(evidence: Evidence) -> Iterator[Check]:
+def _presence(evidence: Evidence) -> Iterator[CheckResult]:
     usual, like, surveys = (
         evidence.usual_node,
         set(evidence.like_hosts),
@@ -153,7 +138,7 @@ def _throttled(device: Device, reasons: set[str] | None) -> Finding:
     return Finding("passed", "only by its power cap" if reasons else "none")
 
 
-def _ports(evidence: Evidence, nodes: dict[str, Node]) -> Iterator[Check]:
+def _ports(evidence: Evidence, nodes: dict[str, Node]) -> Iterator[CheckResult]:
     # By rate and not by name, since like adapters are not always numbered alike.
     active = {
         host: tuple(
@@ -193,7 +178,7 @@ def _set_of(values: Iterable[str | None]) -> str | None:
     return ", ".join(sorted(set(filter(None, values)))) or None
 
 
-def _odd_ones(name: str, versions: dict[str, str | None], status: Status) -> Iterator[Check]:
+def _odd_ones(name: str, versions: dict[str, str | None], status: Status) -> Iterator[CheckResult]:
     usual = commonest(versions.values())
     for host, found in versions.items():
         if found is None:

@@ -8,10 +8,11 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field
 
 from trainmark.accept.evidence import ALL_REDUCE, FULL_MESSAGE_BYTES, OTHER_MODEL
-from trainmark.accept.verdicts import WHOLE_CLUSTER, Check, Figure, Finding, Status
+from trainmark.accept.verdicts import WHOLE_CLUSTER, Finding
 from trainmark.errors import InputError, suggest
 from trainmark.files import read_toml
 from trainmark.plan.frozen import Record
+from trainmark.records.acceptance import CheckResult, Figure, Status
 from trainmark.records.statistics import relative_error
 from trainmark.wording import format_rate
 
@@ -74,7 +75,7 @@ def promise_checks(
     tolerance: float,
     whole: Extent,
     is_rehearsal: bool,
-) -> Iterator[Check]:
+) -> Iterator[CheckResult]:
     for benchmark, table in expected.promised.items():
         sizes = [figure for figure in figures if figure.benchmark == benchmark]
         for key, promised in table.items():

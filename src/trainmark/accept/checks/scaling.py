@@ -4,8 +4,9 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 
-from trainmark.accept.evidence import ALL_REDUCE, Evidence, Level, Measurement
-from trainmark.accept.verdicts import WHOLE_CLUSTER, Check, Figure, Finding
+from trainmark.accept.evidence import ALL_REDUCE, Evidence, Measurement
+from trainmark.accept.verdicts import WHOLE_CLUSTER, Finding
+from trainmark.records.acceptance import CheckResult, Figure, Level
 from trainmark.wording import counted, format_rate
 
 _LEVELS: tuple[Level, ...] = ("gpu", "node", "pair", "sweep")
@@ -61,7 +62,7 @@ def _with_ratios(figure: Figure, sizes: list[Figure]) -> Figure:
     )
 
 
-def sweep_checks(evidence: Evidence) -> Iterator[Check]:
+def sweep_checks(evidence: Evidence) -> Iterator[CheckResult]:
     """A size has no peers, so only a promise can call it slow."""
     for work in evidence.works("sweep"):
         for member, (*_, last) in evidence.by_member("sweep", work).items():

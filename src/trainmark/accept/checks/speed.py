@@ -5,16 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from trainmark.accept.checks.stragglers import Standing, is_far_ahead, standings
-from trainmark.accept.evidence import (
-    ALL_REDUCE,
-    Evidence,
-    Level,
-    Measurement,
-    Member,
-    Readings,
-    commonest,
-)
-from trainmark.accept.verdicts import WHOLE_CLUSTER, Cause, Check, Finding
+from trainmark.accept.evidence import ALL_REDUCE, Evidence, Measurement, Member, Readings, commonest
+from trainmark.accept.verdicts import WHOLE_CLUSTER, Finding
+from trainmark.records.acceptance import Cause, CheckResult, Level
 from trainmark.wording import counted, format_rate
 
 #: A member is given up once it has failed this often.
@@ -69,7 +62,7 @@ class Race:
         least = (1 - self.tolerance) * self.usual_rate
         return all(own.failure or own.rate < least for own in tries) if tries else None
 
-    def checks(self) -> Iterator[Check]:
+    def checks(self) -> Iterator[CheckResult]:
         name = f"{self._work.replace(ALL_REDUCE, 'all-reduce')} {_PLACES[self._level]}"
         if not self.has_results:
             failure = next(iter(self._tries.values()))[-1].failure
@@ -141,7 +134,7 @@ class Race:
             return "host", "its clocks are as its peers', so look at the host's CPUs and other jobs"
         return "host", "look for other work on its cores"
 
-    def _checks_of_the_unpaired(self, name: str) -> Iterator[Check]:
+    def _checks_of_the_unpaired(self, name: str) -> Iterator[CheckResult]:
         paired = {host for member in self._tries for host in member.hosts}
         crossed = self._evidence.of("cross", self._work)
         for host, own in {
@@ -154,7 +147,7 @@ class Race:
             )
             yield finding.on(name, Member((host,)), ratio=ratio)
 
-    def _checks_of_the_swapped(self, name: str) -> Iterator[Check]:
+    def _checks_of_the_swapped(self, name: str) -> Iterator[CheckResult]:
         """They may lie further apart than the first pairs, so only a lead tells anything."""
         for member, (*_, last) in self._evidence.by_member("swap", self._work).items():
             if last.failure:

@@ -2,6 +2,7 @@
 
 import io
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
@@ -9,8 +10,17 @@ from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 from prometheus_client import CollectorRegistry, Gauge, generate_latest
 
 from trainmark.accept.report.page import acceptance_page
-from trainmark.accept.verdicts import ACCEPTANCE_FILE, Acceptance, Check, Status
+from trainmark.errors import InputError
+from trainmark.files import make_folder
+from trainmark.records.acceptance import (
+    ACCEPTANCE_FILE,
+    Acceptance,
+    CheckResult,
+    Status,
+    read_acceptance,
+)
 from trainmark.report.formats import csv_text, write_text
+from trainmark.report.writer import report_target
 
 REPORT_FILE = "report.html"
 #: All that is written beside `accept.json`.
@@ -36,6 +46,19 @@ def write_acceptance(acceptance: Acceptance, out: Path) -> None:
     write_text(out / ACCEPTANCE_FILE, acceptance.model_dump_json())
 
 
+def rewrite_page(paths: Sequence[Path], out: Path) -> Path:
+    """Write the page of a stored acceptance again, as `trainmark report` does."""
+    out, suffix = report_target(out)
+    if len(paths) > 1 or suffix != ".html":
+        raise InputError(
+            "An acceptance has an HTML page to itself. Name it alone, or use `trainmark compare`."
+        )
+    page = acceptance_page(read_acceptance(paths[0]))
+    make_folder(out.parent)
+    write_text(out, page)
+    return out
+
+
 def _junit(acceptance: Acceptance) -> str:
     cases = defaultdict(list)
     for check in acceptance.checks:
@@ -51,7 +74,7 @@ def _junit(acceptance: Acceptance) -> str:
     return buffer.getvalue().decode()
 
 
-def _test_case(check: Check) -> TestCase:
+def _test_case(check: CheckResult) -> TestCase:
     case, detail = (
         TestCase(_printable(check.where), _printable(check.name)),
         _printable(check.detail),

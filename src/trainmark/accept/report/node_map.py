@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from trainmark.accept.verdicts import Acceptance, Check
+from trainmark.records.acceptance import Acceptance, CheckResult
 
 #: Shade, mark and meaning, from the worst to the best. Marks survive a black-and-white printer.
 KEY = (
@@ -30,7 +30,7 @@ def is_roomy(acceptance: Acceptance) -> bool:
 
 
 def node_map(acceptance: Acceptance) -> dict[str, list[Cell]]:
-    checks: dict[tuple[str, int | None], list[Check]] = defaultdict(list)
+    checks: dict[tuple[str, int | None], list[CheckResult]] = defaultdict(list)
     for check in acceptance.checks:
         for host in check.hosts:
             checks[host, check.device].append(check)
@@ -49,7 +49,11 @@ def node_map(acceptance: Acceptance) -> dict[str, list[Cell]]:
 
 
 def _cell(
-    index: int, own: list[Check], shared: list[Check], tolerance: float, shows_ratio: bool
+    index: int,
+    own: list[CheckResult],
+    shared: list[CheckResult],
+    tolerance: float,
+    shows_ratio: bool,
 ) -> Cell:
     ratios = [each.ratio for each in own if each.ratio] or [
         each.ratio for each in shared if each.ratio

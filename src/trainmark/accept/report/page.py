@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from trainmark.accept.evidence import ALL_REDUCE
 from trainmark.accept.report import node_map, tables
-from trainmark.accept.verdicts import Acceptance, Figure
+from trainmark.records.acceptance import Acceptance, Figure
 from trainmark.report import charts
 from trainmark.report.charts import Chart, Line
 from trainmark.report.formats import html_page
@@ -18,6 +18,7 @@ def acceptance_page(acceptance: Acceptance) -> str:
     details = (tables.rates_table, tables.inventory_table)
     return html_page(
         "acceptance.html",
+        package="trainmark.accept",
         verdict=acceptance.verdict,
         is_rehearsal=bool(acceptance.rehearsal_because),
         headline=tables.headline(acceptance),

@@ -5,12 +5,11 @@ from collections import Counter, defaultdict
 
 from trainmark.accept.checks.baseline import BASELINE
 from trainmark.accept.checks.coverage import REAL_MODELS
-from trainmark.accept.checks.health import versions_of
 from trainmark.accept.checks.promises import PROMISE
-from trainmark.accept.evidence import ALL_REDUCE, OTHER_MODEL, Node
-from trainmark.accept.verdicts import Acceptance, Check, Figure, Status
+from trainmark.accept.evidence import ALL_REDUCE, OTHER_MODEL
 from trainmark.errors import abridge
 from trainmark.plan.launcher import compress_hosts
+from trainmark.records.acceptance import Acceptance, CheckResult, Figure, Node, Status
 from trainmark.report.formats import Table
 from trainmark.wording import counted, format_moment, format_rate, format_stored_value
 
@@ -60,7 +59,7 @@ def reasons(acceptance: Acceptance) -> list[str]:
     return lines
 
 
-def _is_promise(check: Check) -> bool:
+def _is_promise(check: CheckResult) -> bool:
     return not check.hosts and check.name.startswith((PROMISE, BASELINE))
 
 
@@ -161,7 +160,7 @@ def _parts(node: Node) -> dict[str, str]:
         "processor": node.processor,
         "memory": f"{node.memory_gb:,.0f} GiB",
         "fabric ports": "; ".join(f"{count} x {own}" for own, count in ports.items()) or "none",
-        **versions_of(node),
+        **node.versions_and_firmware,
     }
 
 
