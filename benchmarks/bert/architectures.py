@@ -10,7 +10,7 @@ QUICK = "bert-quick"
 
 @dataclass(frozen=True)
 class Architecture:
-    """The fields carry the names of transformers' `BertConfig`."""
+    """The sizes of a BERT, under the names of transformers' `BertConfig`."""
 
     num_hidden_layers: int
     hidden_size: int

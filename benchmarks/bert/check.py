@@ -22,7 +22,7 @@ _BLOCK_ROWS = 4096
 _NAMED_PER_SHARD = 10
 
 
-class _Report(NamedTuple):
+class _ShardCheck(NamedTuple):
     samples: int
     digest: str
     problems: list[str]
@@ -57,7 +57,7 @@ def check_data(plan: Plan) -> dict[str, Any]:
 
 
 def published_files(plan: Plan, looks_official: bool) -> list[PublishedFile]:
-    """Only the evaluation set has a published checksum, which is that of its sequences."""
+    """Return the evaluation set, which alone has a published checksum: that of its sequences."""
     if not (looks_official and plan.data):
         return []
     held_out = find_corpus(plan.data).eval
@@ -71,7 +71,7 @@ def _checksum(sources: Sequence[Path | Shard]) -> str:
     return f"md5:{digest_of(samples)}"
 
 
-def _check(vocab_size: int, max_length: int, source: Path | Shard) -> _Report:
+def _check(vocab_size: int, max_length: int, source: Path | Shard) -> _ShardCheck:
     digest, faults = hashlib.sha256(), []
     try:
         shard = open_shard(source)
@@ -82,8 +82,8 @@ def _check(vocab_size: int, max_length: int, source: Path | Shard) -> _Report:
                 if fault := find_fault(sample, vocab_size, max_length):
                     faults.append(f"{source}, record {row}, {fault}.")
     except InputError as error:
-        return _Report(0, "", [str(error)])
+        return _ShardCheck(0, "", [str(error)])
     if len(faults) > _NAMED_PER_SHARD:
         more = len(faults) - _NAMED_PER_SHARD
         faults[_NAMED_PER_SHARD:] = [f"{source} has {more:,} more bad records."]
-    return _Report(len(shard), digest.hexdigest(), faults)
+    return _ShardCheck(len(shard), digest.hexdigest(), faults)

@@ -49,7 +49,7 @@ def convert_checkpoint(source: Path, out: Path) -> dict[str, Any]:
 
 
 def checksum_of_tensors(tensors: Mapping[str, NDArray[Any]]) -> str:
-    """Stored with them, since the published checksum is of a file that is not kept."""
+    """Hash converted tensors, since the published checksum is of a file that is not kept."""
     digest = hashlib.sha256()
     for name in sorted(tensors):
         digest.update(name.encode())
@@ -58,7 +58,7 @@ def checksum_of_tensors(tensors: Mapping[str, NDArray[Any]]) -> str:
 
 
 def _prefix(source: Path) -> Path:
-    """People name the prefix, any one of its files, or their folder."""
+    """Return a checkpoint's prefix. People name that, any one of its files, or their folder."""
     if source.is_dir() and len(indexes := list(source.glob("*.index"))) == 1:
         source = indexes[0]
     prefix = Path(re.sub(r"\.(index|meta|data-\d+-of-\d+)$", "", str(source)))

@@ -1,4 +1,4 @@
-"""The DALI graph, which brings packed batches to the device."""
+"""Brings packed batches to the device through a DALI graph."""
 
 from collections.abc import Generator, Iterable
 from contextlib import closing
@@ -20,17 +20,17 @@ def graph(on_gpu: bool, values: Any) -> list[Any]:
 def deliver(
     batches: Iterable[HostBatch], loader: str, device: torch.device
 ) -> Generator[Batch, None, None]:
-    """DALI copies and widens ahead of the step, on its own stream.
+    """Yield the batches on the device. DALI copies them ahead of the step, on its own stream.
 
-    It has no HDF5 reader, and its TFRecord reader returns garbage for a list that is too short,
-    so both loaders read in Python.
+    It has no HDF5 reader, and its TFRecord reader returns garbage for a list that is too short, so
+    both loaders read in Python.
     """
     if loader != "dali":
         yield from (place(batch, device) for batch in batches)
         return
 
-    own_graph = partial(graph, device.type == "cuda")
-    outputs = run_graph(own_graph, batches, lambda batch: [batch.values[None]], 1, 1, device, 1)
+    device_graph = partial(graph, device.type == "cuda")
+    outputs = run_graph(device_graph, batches, lambda batch: [batch.values[None]], 1, 1, device, 1)
     with closing(outputs):
         for batch, (values,) in outputs:
             yield batch.on_device(values[0])

@@ -41,13 +41,15 @@ _PROBED_SHARDS, _PROBED_ROWS = 16, 256
 
 @dataclass(frozen=True)
 class Corpus:
+    """The shards of a data set."""
+
     train: Sequence[Path | Shard]
     eval: Sequence[Path | Shard]
     #: What `data prepare` recorded, if it made the shards.
     manifest: dict[str, Any] | None = None
 
     def fingerprint(self) -> str:
-        """Covers each shard's name and size, and the first sequence of each split."""
+        """Hash each shard's name and size, and the first sequence of each split."""
         digest = hashlib.sha256()
         for split in filter(None, (self.train, self.eval)):
             for source in split:
@@ -58,19 +60,19 @@ class Corpus:
 
     def check_vocabulary(self, vocab_size: int, vocabulary: Vocabulary | None) -> None:
         made_with = (self.manifest or {}).get("vocabulary")
-        own = vocabulary.identity if vocabulary else {"size": vocab_size}
-        if made_with and not own.items() <= made_with.items():
+        of_model = vocabulary.identity if vocabulary else {"size": vocab_size}
+        if made_with and not of_model.items() <= made_with.items():
             raise InputError(
-                f"The shards were made with the vocabulary {made_with}, but the model has {own}. "
-                "Prepare the data with the same --weights or --model."
+                f"The shards were made with the vocabulary {made_with}, but the model has "
+                f"{of_model}. Prepare the data with the same --weights or --model."
             )
 
     def _record_sizes(self) -> dict[Path, int]:
-        """Of the training shards, if those are TFRecord files."""
-        return {own: own.stat().st_size for own in self.train if is_records(own)}
+        """Return the sizes of the training shards that are TFRecord files."""
+        return {path: path.stat().st_size for path in self.train if is_records(path)}
 
     def estimated_train_samples(self) -> int | None:
-        """By the size of the first records in shards from all over the set."""
+        """Estimate a large set of TFRecords from the first records of shards all over it."""
         sizes = self._record_sizes()
         if len(sizes) < len(self.train) or sum(sizes.values()) <= _COUNTED_BYTES:
             return None
@@ -140,7 +142,7 @@ def _shard_files(folder: Path, depth: int) -> Iterator[Path]:
 
 
 def _without_text(files: list[Path]) -> list[Path]:
-    """MLPerf's text has the same names as the records that are made from it."""
+    """Leave out MLPerf's text, which has the same names as the records made from it."""
     first_in = {file.parent: file for file in reversed(files) if is_records(file)}
     with_text = {folder for folder, file in first_in.items() if _begins_as_text(file)}
     return [file for file in files if not (file.parent in with_text and is_records(file))]
@@ -152,7 +154,7 @@ def _begins_as_text(path: Path) -> bool:
 
 
 def _one_set(files: list[Path]) -> list[Path]:
-    """The shards of one folder: by the preferred names if there is one, and HDF5 before records."""
+    """Choose the shards of one folder: by the preferred names, and HDF5 before TFRecords."""
     by_folder: dict[Path, list[Path]] = {}
     for file in files:
         by_folder.setdefault(file.parent, []).append(file)
@@ -176,6 +178,7 @@ def _with_best_name(folders: list[Path]) -> list[Path]:
 
 
 def packaged_corpus(recipe: BertRecipe, vocabulary: Vocabulary, with_train: bool) -> Corpus:
+    """Make the quick data set, from public-domain English that ships in the package."""
     maker = InstanceMaker(vocabulary, recipe.max_length, recipe.max_predictions)
     train, held_out = packaged_chapters()
     shards = [MemoryShard(maker.make(train, recipe.duplicates, "train"))] if with_train else []

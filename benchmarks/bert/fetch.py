@@ -31,7 +31,9 @@ _WEIGHTS_FILES = ("model.safetensors", "config.json", "vocab.txt", "tokenizer_co
 #: TensorFlow finds a checkpoint's data by a name that MLCommons' copy does not have.
 _CHECKPOINT_NAMES = {
     "model.ckpt-28252-003.data-00000-of-00001": "model.ckpt-28252.data-00000-of-00001",
-    **{name: name for name in ("model.ckpt-28252.index", "bert_config.json", "vocab.txt")},
+    "model.ckpt-28252.index": "model.ckpt-28252.index",
+    "bert_config.json": "bert_config.json",
+    "vocab.txt": "vocab.txt",
 }
 
 
@@ -41,7 +43,8 @@ def arrange_data(plan: Plan, files: dict[str, Path], scratch: Path, out: Path) -
     vocabulary = read_vocabulary(files["vocab.txt"])
     texts = _unpack(files["results_text.tar.gz"], scratch / "text")
     shards = {text: out / "train" / f"{text.name.replace('-', '_')}.hdf5" for text in texts}
-    evaluation = shards[scratch / "text" / "eval.txt"] = out / "eval" / "part_eval_10k.hdf5"
+    evaluation = out / "eval" / "part_eval_10k.hdf5"
+    shards[scratch / "text" / "eval.txt"] = evaluation
     _write_shards(plan, vocabulary, shards)
 
     held_out = open_shard(evaluation)

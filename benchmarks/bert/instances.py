@@ -62,7 +62,10 @@ class InstanceMaker:
             yield *self._truncated(first, second), is_random
 
     def _truncated(self, first: list[int], second: list[int]) -> tuple[list[int], list[int]]:
-        """The longer side loses tokens, each from its front or its back at random."""
+        """Cut a pair to fit.
+
+        The longer side loses tokens, each from its front or back at random.
+        """
         keep_first = min(len(first), max(self._room - len(second), (self._room + 1) // 2))
         parts = []
         for part, keep in (
@@ -92,7 +95,7 @@ class InstanceMaker:
 
 
 def fill(sentences: Sentences, start: int, target: int) -> Sentences:
-    """At least one sentence from `start`, and more until they reach `target` tokens."""
+    """Return at least one sentence from `start`, and more until they reach `target` tokens."""
     end, length = start + 1, len(sentences[start])
     while end < len(sentences) and length < target:
         length, end = length + len(sentences[end]), end + 1

@@ -1,4 +1,4 @@
-"""Packed batches on the device, read by worker processes."""
+"""Reads, shuffles and packs BERT's batches in worker processes, and makes synthetic ones."""
 
 import itertools
 from collections.abc import Generator, Iterator, Sequence
@@ -40,6 +40,8 @@ def pack_samples(samples: Sequence[Sample], device_type: str) -> HostBatch:
 
 
 class SequenceLoader:
+    """Yields packed batches on the device, for training or for evaluation."""
+
     def __init__(
         self,
         workload: Workload[Any, Any],
@@ -84,7 +86,7 @@ class SequenceLoader:
 
 
 def synthetic_lengths(count: int, max_length: int, random: np.random.Generator) -> list[int]:
-    """One from each quantile, so that even a small batch has about the mean length."""
+    """Draw lengths like MLPerf's, one from each quantile, so even a small batch has the mean."""
     quantiles = (np.arange(count) + random.random(count)) / count
     shares = np.minimum(1, quantiles / (1 - _FULL_SHARE)) ** _SKEW
     lengths: list[int] = (5 + shares * (max_length - 5)).round().astype(int).tolist()
@@ -94,6 +96,7 @@ def synthetic_lengths(count: int, max_length: int, random: np.random.Generator) 
 def synthetic_sample(
     length: int, vocab_size: int, max_predictions: int, random: np.random.Generator
 ) -> Sample:
+    """Make a random sequence, as densely masked as MLPerf's."""
     masks = min(max_predictions, max(1, round(0.15 * length)))
     return Sample(
         tokens=random.integers(1, vocab_size, length),
@@ -114,10 +117,11 @@ class _Window:
 
 
 class ShardStream:
-    """Each epoch takes the shards in a new order, and shuffles the rows of eight at a time.
+    """An endless, shuffled stream over shards, in memory that does not grow with their number.
 
-    Large shards are taken in pieces instead, one from each in turn.
-    Every rank follows the same stream, so the count of shards need not match that of ranks.
+    Each epoch takes the shards in a new order, and shuffles the rows of eight at a time. Large
+    shards are taken in pieces instead, one from each in turn. Every rank follows the same stream,
+    so the count of shards need not match that of ranks.
     """
 
     def __init__(self, sources: Sequence[Path | Shard], seed: int) -> None:
@@ -126,7 +130,7 @@ class ShardStream:
         self._next: _Window | None = None
 
     def take(self, first: int, count: int) -> list[tuple[Shard, int]]:
-        """Shard and row at these places. Calls must move forward."""
+        """Return the shard and row at each of these places. Calls must move forward."""
         places: list[tuple[Shard, int]] = []
         while len(places) < count:
             position = first + len(places)
@@ -141,7 +145,7 @@ class ShardStream:
         return places
 
     def _prepare_next(self, position: int) -> None:
-        """Measures the next window's shards one by one. All at once, it would drain the queue."""
+        """Measure the next window's shards one by one. All at once, it would drain the queue."""
         if self._window is None:
             return
         self._next = self._next or next(self._windows)
@@ -163,14 +167,14 @@ class ShardStream:
 
 
 def _groups(sources: Sequence[Path | Shard], random: np.random.Generator) -> Iterator[list[Shard]]:
-    """One epoch's shards or pieces, in the groups that are shuffled together."""
+    """Yield one epoch's shards or pieces, in the groups that are shuffled together."""
     first = sources[0]
     if not isinstance(first, Path) or first.stat().st_size < _LARGE_SHARD_BYTES:
         for chosen in _in_groups(len(sources), _SHARDS_PER_WINDOW, random):
             yield [open_shard(sources[index]) for index in chosen]
         return
     unfinished = [
-        pieces_of(own, _ROWS_PER_PIECE, random) for own in sources if isinstance(own, Path)
+        pieces_of(path, _ROWS_PER_PIECE, random) for path in sources if isinstance(path, Path)
     ]
     while unfinished:
         still_unfinished = []

@@ -16,7 +16,7 @@ from trainmark.benchmarks.bert.instances import InstanceMaker
 from trainmark.benchmarks.bert.recipe import BertRecipe
 from trainmark.benchmarks.bert.shards import open_shard, write_shard
 from trainmark.benchmarks.bert.vocabulary import find_vocabulary
-from trainmark.data.text.documents import TEXT, Document, read_documents
+from trainmark.data.text.documents import QUICK_TEXT, Document, read_documents
 from trainmark.data.text.sources import TextFiles, find_texts
 from trainmark.data.text.wordpiece import Vocabulary
 from trainmark.errors import InputError
@@ -44,7 +44,7 @@ def prepare_data(plan: Plan, out: Path) -> dict[str, Any]:
     if plan.data is None and weights and not plan.options.quick:
         return convert_checkpoint(Path(weights).absolute(), out)
     vocabulary = find_vocabulary(recipe, weights)
-    files = find_texts(plan.data or TEXT)
+    files = find_texts(plan.data or QUICK_TEXT)
     seed = _REFERENCE_SEED if plan.options.seed is None else plan.options.seed
     sizes = [(file.name, file.stat().st_size) for file in files.train]
     sizes += [(f"validation/{file.name}", file.stat().st_size) for file in files.validation]
@@ -79,7 +79,7 @@ def prepare_data(plan: Plan, out: Path) -> dict[str, Any]:
 
 
 def _begin(out: Path, manifest: dict[str, Any]) -> dict[str, Any] | None:
-    """Start, or go on with the same work. Returns the counts if it is already done."""
+    """Start, or go on with the same work. Return the counts if it is already done."""
     if (out / MANIFEST).exists():
         earlier = read_json(out / MANIFEST)
         if changed := [key for key, value in manifest.items() if earlier.get(key) != value]:
@@ -96,7 +96,10 @@ def _begin(out: Path, manifest: dict[str, Any]) -> dict[str, Any] | None:
 
 
 def _documents(files: TextFiles, stride: int) -> Iterator[tuple[str, Document]]:
-    """Each with its folder. Without validation files, every `stride`-th is held out, whole."""
+    """Yield each document with the folder that it goes to.
+
+    Without validation files, every `stride`-th document is held out, whole.
+    """
     for file in files.validation:
         yield from ((".held_out", document) for document in read_documents(file))
     documents = (document for file in files.train for document in read_documents(file))

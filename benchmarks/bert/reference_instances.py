@@ -27,13 +27,17 @@ _SEED = 12345
 _LONGEST_WORD = 200
 _CACHED_WORDS = 1 << 19
 _IDEOGRAPHS = (
-    *((0x3400, 0x4DBF), (0x4E00, 0x9FFF), (0xF900, 0xFAFF)),
-    *((0x20000, 0x2A6DF), (0x2A700, 0x2CEAF), (0x2F800, 0x2FA1F)),
+    (0x3400, 0x4DBF),
+    (0x4E00, 0x9FFF),
+    (0xF900, 0xFAFF),
+    (0x20000, 0x2A6DF),
+    (0x2A700, 0x2CEAF),
+    (0x2F800, 0x2FA1F),
 )
 
 
 def digest_of(samples: Iterable[Sample]) -> str:
-    """The form in which NVIDIA publishes a shard's checksum."""
+    """Hash samples in the way in which NVIDIA publishes a shard's checksum."""
 
     def md5(value: object) -> str:
         return hashlib.md5(str(value).encode(), usedforsecurity=False).hexdigest()
@@ -48,7 +52,10 @@ def pick_evenly(samples: list[Sample], count: int) -> list[Sample]:
 
 
 class _Tokeniser:
-    """The tokenizers library differs on long words, final sigmas and private-use characters."""
+    """Splits text exactly as the reference does.
+
+    The tokenizers library differs on long words, final sigmas and private-use characters.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._pieces = WordPiece(
@@ -79,7 +86,7 @@ def _cleaned(character: str) -> str:
 
 @cache
 def _set_apart(character: str) -> str:
-    """Punctuation becomes a word of its own, and accents go."""
+    """Make punctuation a word of its own, and drop accents."""
     category = unicodedata.category(character)
     if category.startswith("P") or character in string.punctuation:
         return f" {character} "

@@ -30,6 +30,8 @@ _BLOCK_ROWS = 8192
 
 
 class Sample(NamedTuple):
+    """One masked pair of sentences, without padding."""
+
     tokens: Ints
     segments: Ints
     masked_positions: Ints
@@ -39,6 +41,8 @@ class Sample(NamedTuple):
 
 
 class Shard(ABC):
+    """A file of samples, or a piece of one."""
+
     name: str
     #: In the file, of which this may be a piece.
     first_row = 0
@@ -53,9 +57,10 @@ class Shard(ABC):
 
     @abstractmethod
     def read(self, rows: Sequence[int]) -> list[Sample]:
-        """`rows` must be increasing."""
+        """Read the samples in `rows`, which must be increasing."""
 
     def checked(self, rows: Sequence[int], vocab_size: int, max_length: int) -> list[Sample]:
+        """Read the samples in `rows`, and refuse any that the model cannot take."""
         samples = self.read(rows)
         for row, sample in zip(rows, samples, strict=True):
             if fault := find_fault(sample, vocab_size, max_length):
@@ -67,6 +72,7 @@ class Shard(ABC):
 
 
 def find_fault(sample: Sample, vocab_size: int, max_length: int) -> str | None:
+    """Say what keeps the model from taking a sample, or return None."""
     tokens, segments, positions, labels, next_label = sample
     if not 0 < len(tokens) <= max_length:
         return f"has {len(tokens)} tokens, not 1 to {max_length}"
@@ -99,7 +105,7 @@ def _unpadded(fields: Sequence[Any], mask: Ints | None, weights: Ints | None = N
 
 class Hdf5Shard(Shard):
     def __init__(self, path: Path, span: range | None = None) -> None:
-        """All of the file's rows, or those in `span`."""
+        """Open all of the file's rows, or those in `span`."""
         self.name = str(path)
         try:
             # Locks fail on many cluster file systems, and nobody writes here.
@@ -157,7 +163,7 @@ class Hdf5Shard(Shard):
 
 class RecordShard(Shard):
     def __init__(self, path: Path, offset: int = 0, limit: int | None = None) -> None:
-        """All of the file's records, or up to `limit` from the one at `offset`."""
+        """Index all of the file's records, or up to `limit` from the one at `offset`."""
         self.name, self._path = str(path), path
         refuse_lfs_pointer(path)
         self._records = index_records(path, offset, limit)
@@ -179,10 +185,9 @@ class RecordShard(Shard):
         features = read_example(self._path, *self._records[row].tolist())
         arrays = {name: np.array(values) for name, values in features.items()}
         needed = (*FIELDS, "input_mask")
-        bad = [
-            n for n in needed if n not in arrays or (arrays[n].size and arrays[n].dtype.kind != "i")
-        ]
-        if bad:
+        integers = [name for name, array in arrays.items() if array.dtype.kind == "i"]
+        empty = [name for name, array in arrays.items() if not array.size]
+        if bad := [name for name in needed if name not in integers + empty]:
             raise InputError(
                 f"{self.name}, record {row}, lacks integer {abridge(bad)}. Use MLPerf's format."
             )
@@ -210,7 +215,7 @@ def is_records(source: Path | Shard) -> TypeGuard[Path]:
 
 
 def pieces_of(path: Path, rows: int, random: np.random.Generator) -> Iterator[Shard]:
-    """Runs of rows that cover the file. Records can be found only in their order."""
+    """Yield runs of rows that cover the file. TFRecords can be found only in their order."""
     if is_records(path):
         offset = first_row = 0
         while len(piece := RecordShard(path, offset, rows)):
@@ -232,7 +237,7 @@ def open_shard(source: Path | Shard) -> Shard:
 
 
 def write_shard(path: Path, samples: Sequence[Sample], vocab_size: int) -> None:
-    """Variable-length HDF5, as NVIDIA's MLPerf scripts write it."""
+    """Write variable-length HDF5, as NVIDIA's MLPerf scripts write it."""
     id_type = np.int16 if vocab_size <= 2**15 else np.int32
     *ragged, next_labels = zip(*samples, strict=True)
     kinds = (id_type, np.int8, np.int16, id_type)
@@ -246,7 +251,7 @@ def write_shard(path: Path, samples: Sequence[Sample], vocab_size: int) -> None:
 
 
 def _read_ahead(path: str) -> None:
-    """Rows are about to be read in random order, which storage serves slowly."""
+    """Have the kernel read a file in order, since storage serves random rows slowly."""
     if sys.platform == "linux":
         with Path(path).open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)

@@ -1,4 +1,4 @@
-"""A WordPiece vocabulary with its casing, and the files that lie beside weights."""
+"""Finds the WordPiece vocabulary that belongs to a BERT's weights."""
 
 from importlib import resources
 from pathlib import Path
@@ -11,14 +11,17 @@ from trainmark.errors import InputError
 
 
 def local_vocabulary(recipe: EncoderRecipe, weights: str | Path | None) -> Vocabulary | None:
-    """That of the weights, the `vocabulary` key or the quick model; these must agree."""
-    own = _of_weights(weights) if weights else None
-    vocabulary = read_vocabulary(Path(recipe.vocabulary)) if recipe.vocabulary else own
-    if own and vocabulary and vocabulary.tokens != own.tokens:
+    """Return the vocabulary of the weights, the `vocabulary` key or the quick model.
+
+    These must agree.
+    """
+    of_weights = _of_weights(weights) if weights else None
+    vocabulary = read_vocabulary(Path(recipe.vocabulary)) if recipe.vocabulary else of_weights
+    if of_weights and vocabulary and vocabulary.tokens != of_weights.tokens:
         raise InputError(
             f"{recipe.vocabulary} is not the vocabulary of {weights}. Leave out --set vocabulary."
         )
-    vocabulary = own or vocabulary
+    vocabulary = of_weights or vocabulary
     if vocabulary is None and recipe.model == QUICK and not weights:
         packaged = resources.files("trainmark.benchmarks.bert") / "quick" / "vocab.txt"
         vocabulary = read_vocabulary(Path(str(packaged)))
@@ -26,7 +29,7 @@ def local_vocabulary(recipe: EncoderRecipe, weights: str | Path | None) -> Vocab
 
 
 def find_vocabulary(recipe: EncoderRecipe, weights: str | Path | None) -> Vocabulary:
-    """The local one, or else that of `--model` on the hub."""
+    """Return the local vocabulary, or else that of `--model` on the hub."""
     vocabulary = local_vocabulary(recipe, weights)
     if vocabulary is None and recipe.model != QUICK:
         architecture_of(recipe.model)

@@ -42,6 +42,8 @@ _HEAD_WIDTH = 64
 
 @dataclass(frozen=True)
 class Pretrained:
+    """Weights as they were read, under transformers' names."""
+
     source: str
     tensors: Tensors
     architecture: Architecture
@@ -73,9 +75,10 @@ def read_pretrained(source: str | Path) -> Pretrained:
         if name in tensors:
             tensors[name] = tensors[name][: architecture.vocab_size]
     for copy, original in _TIED.items():
-        if copy in tensors and not torch.equal(
-            tensors.setdefault(original, tensors[copy]), tensors.pop(copy)
-        ):
+        if copy not in tensors:
+            continue
+        tied = tensors.pop(copy)
+        if not torch.equal(tensors.setdefault(original, tied), tied):
             raise InputError(f"In {source}, {copy} is not tied to {original}, as BERT's must be.")
     is_mlperf = metadata.get("mlperf_checkpoint") == "true"
     return Pretrained(str(source), tensors, architecture, config, is_mlperf)
@@ -173,12 +176,12 @@ def initialise(
             nn.init.trunc_normal_(parameter, std=0.02, a=-0.04, b=0.04)
     if pretrained:
         load_exactly(
-            model, pretrained.tensors, pretrained.source, lambda n: n in _TIED or is_new(n)
+            model, pretrained.tensors, pretrained.source, lambda name: name in _TIED or is_new(name)
         )
 
 
 def save_folder(model: PackedBert, vocabulary: Vocabulary | None, folder: Path) -> None:
-    """A folder that both `--weights` and transformers' `from_pretrained` read."""
+    """Write a folder that both `--weights` and transformers' `from_pretrained` read."""
     tensors = {name: value for name, value in model.state_dict().items() if name not in _TIED}
     write_weights(tensors, folder / WEIGHTS_FILE)
     write_json(folder / "config.json", model.config.to_diff_dict())

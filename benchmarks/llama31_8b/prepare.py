@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from trainmark.benchmarks.llama31_8b.recipe import LlamaRecipe
 from trainmark.benchmarks.llama31_8b.tokenizer import read_tokenizer
-from trainmark.data.text.documents import TEXT, read_texts
+from trainmark.data.text.documents import QUICK_TEXT, read_texts
 from trainmark.data.text.megatron import writing_indexed
 from trainmark.data.text.sources import find_texts
 from trainmark.files import MEBIBYTE
@@ -22,7 +22,7 @@ def prepare_data(plan: Plan, out: Path) -> dict[str, Any]:
     recipe = cast(LlamaRecipe, plan.recipe)
     tokenizer = read_tokenizer(recipe.tokenizer)
     vocab_size = max(tokenizer.get_vocab().values()) + 1
-    files = find_texts(plan.data or TEXT)
+    files = find_texts(plan.data or QUICK_TEXT)
     stride = max(_LEAST_STRIDE, sum(file.stat().st_size for file in files.train) // _EVAL_BYTES)
     with (
         writing_indexed(out / "train_text_document.idx", vocab_size) as train,

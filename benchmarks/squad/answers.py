@@ -27,8 +27,13 @@ def best_answer(
     recipe: SquadRecipe,
     may_abstain: bool,
 ) -> Answer:
-    """`logits` holds each of the question's windows, with tokens x (start, end)."""
-    candidates = [span for index, own in logits for span in _spans(windows, index, own, recipe)]
+    """Choose the answer to a question.
+
+    `logits` holds each of the question's windows, with tokens x (start, end).
+    """
+    candidates = [
+        span for index, of_window in logits for span in _spans(windows, index, of_window, recipe)
+    ]
     ranked: dict[str, float] = {}
     for value, first, end in sorted(candidates, reverse=True):
         ranked.setdefault(context[first:end].strip(), value)
@@ -39,7 +44,7 @@ def best_answer(
     if not may_abstain:
         return Answer(text, n_best, None)
     # One window that is sure of an answer is enough, so the lowest null score counts.
-    null_odds = min(float(own[0].sum()) for _, own in logits) - value
+    null_odds = min(float(of_window[0].sum()) for _, of_window in logits) - value
     return Answer("" if null_odds > recipe.null_threshold else text, n_best, null_odds)
 
 

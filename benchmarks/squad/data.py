@@ -1,4 +1,4 @@
-"""What SQuAD does without a model: loading, checking and preparing data, and scoring files."""
+"""Loads, checks, prepares and fetches SQuAD's data, and scores files of answers."""
 
 import re
 import sys
@@ -125,6 +125,7 @@ def prepare_data(plan: Plan, out: Path) -> dict[str, Any]:
 
 
 def arrange_data(plan: Plan, files: dict[str, Path], scratch: Path, out: Path) -> dict[str, Any]:
+    """Verify the fetched model, whose files have no published checksum."""
     from trainmark.benchmarks.bert.weights import check_fits, read_pretrained
 
     weights = files["model.safetensors"].parent
@@ -133,7 +134,10 @@ def arrange_data(plan: Plan, files: dict[str, Path], scratch: Path, out: Path) -
 
 
 def generated_questions(split: str) -> QuestionSet:
-    """Training and evaluation questions come from different chapters, and share no sentence."""
+    """Generate the quick questions by rule from BERT's quick text. No person wrote them.
+
+    Training and evaluation questions come from different chapters, and share no sentence.
+    """
     train, held_out = packaged_chapters()
     if split != "train":
         return QuestionSet(GENERATED, tuple(_ask(held_out, split)))

@@ -22,7 +22,10 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Windows:
-    """Flat arrays: window `i` has the tokens from `starts[i]` to `starts[i + 1]`."""
+    """The windows of all questions, in flat arrays.
+
+    Window `i` has the tokens from `starts[i]` to `starts[i + 1]`.
+    """
 
     starts: Ints
     questions: Ints
@@ -55,13 +58,11 @@ class _Template(NamedTuple):
 def cached_windows(
     questions: QuestionSet, tokenizer: Any, recipe: SquadRecipe, training: bool
 ) -> tuple[Windows, bool]:
-    """The windows, and whether they came from the cache."""
+    """Return the windows, and whether they came from the cache."""
     sizes = (recipe.max_length, recipe.doc_stride, recipe.max_query_length)
     key = repr((FORMAT_VERSION, questions.fingerprint, tokenizer.to_str(), sizes, training))
-    digest, named = (
-        hashlib.sha256(key.encode()).hexdigest(),
-        recipe.train_cache if training else recipe.eval_cache,
-    )
+    digest = hashlib.sha256(key.encode()).hexdigest()
+    named = recipe.train_cache if training else recipe.eval_cache
     path = Path(named) if named else cache_folder() / "squad" / f"{digest[:32]}.npz"
     if named and path.exists() and not _is_cache(path):
         raise InputError(f"{path} is not a feature cache of trainmark. Name another file.")
@@ -142,7 +143,7 @@ def _answer_tokens(question: Question, offsets: Ints) -> tuple[int, int] | None:
 
 
 def _best_windows(length: int, firsts: range, room: int) -> Ints:
-    """For each token, the window in which its shorter side has the most context."""
+    """Return for each token the window in which its shorter side has the most context."""
     best, most = np.zeros(length, np.int32), np.full(length, -1.0)
     for number, first in enumerate(firsts):
         places = np.arange(first, min(first + room, length))

@@ -66,7 +66,10 @@ class ForeignModel(nn.Module):
 
 
 def span_loss(logits: torch.Tensor, batch: Batch) -> torch.Tensor:
-    """The softmax runs over each sequence's real tokens; padded implementations add the padding."""
+    """Return the loss of the answers' starts and ends.
+
+    The softmax runs over each sequence's real tokens; padded implementations add the padding.
+    """
     rows, is_real = _padded_rows(batch)
     padded = logits.float()[rows].masked_fill(~is_real[..., None], -torch.inf)
     return functional.cross_entropy(padded, batch["answers"].view(-1, 2))

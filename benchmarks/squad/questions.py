@@ -1,4 +1,4 @@
-"""Reads and validates SQuAD files."""
+"""Finds, reads and validates SQuAD files, in the official nested form or as flat rows."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ import msgspec
 
 from trainmark.data.tables import TABLE_SUFFIXES, table_batches
 from trainmark.errors import InputError, abridge
-from trainmark.files import MEBIBYTE, read_text, visible_entries
+from trainmark.files import MEBIBYTE, encodable, read_text, visible_entries
 
 LIMIT_BYTES = 1024 * MEBIBYTE
 _PREFIXES = {"train": ("train",), "dev": ("dev", "val", "eval")}
@@ -131,20 +131,20 @@ def read_questions(path: Path, *more_parts: Path) -> QuestionSet:
 def _questions(contents: Any, path: Path) -> Iterator[Question]:
     for article in _validated(contents, _Document, path).data:
         for paragraph in article.paragraphs:
-            context = _encodable(paragraph.context)
+            context = encodable(paragraph.context)
             for entry in paragraph.qas:
-                key = _encodable(str(entry.id))
+                key = encodable(str(entry.id))
                 texts, start = _answers(entry, f"{path}, in the answers to question {key},")
-                yield Question(key, _encodable(entry.question), context, texts, start)
+                yield Question(key, encodable(entry.question), context, texts, start)
 
 
 def _answers(entry: _Entry, where: str) -> tuple[tuple[str, ...], int]:
-    """Their texts, and where the first begins. Only that one needs an offset."""
+    """Return the answers' texts, and where the first begins. Only that one needs an offset."""
     if entry.is_impossible is True:
         return (), 0
     answers = _validated(entry.answers, list[_Answer], where)
     start = _validated(entry.answers[0], _Offset, where).answer_start if answers else 0
-    return tuple(_encodable(answer.text) for answer in answers), start
+    return tuple(encodable(answer.text) for answer in answers), start
 
 
 def _validated(value: Any, kind: type[Shape], where: object) -> Shape:
@@ -155,13 +155,8 @@ def _validated(value: Any, kind: type[Shape], where: object) -> Shape:
         raise InputError(f"{where} does not follow SQuAD's format: {error}. Correct it.") from None
 
 
-def _encodable(text: str) -> str:
-    """Half a surrogate pair is valid JSON, but no tokenizer takes it."""
-    return text.encode(errors="replace").decode()
-
-
 def find_files(root: Path, split: str, version: str) -> list[Path]:
-    """One file, or the parts of one."""
+    """Return the file of a split, or its parts."""
     if root.is_file():
         if split == "dev":
             return [root]
@@ -184,18 +179,20 @@ def find_files(root: Path, split: str, version: str) -> list[Path]:
 def _candidates(root: Path, split: str) -> list[Path]:
     for folder in filter(Path.is_dir, (root, *(root / name for name in _HUB_FOLDERS))):
         entries = visible_entries(folder)
-        named = [Path(own) for own in entries if own.name.lower().startswith(_PREFIXES[split])]
+        named = [
+            Path(entry) for entry in entries if entry.name.lower().startswith(_PREFIXES[split])
+        ]
         for suffix in _SUFFIXES:
             if found := [path for path in named if path.suffix.lower() == suffix]:
                 return found
         # As `save_to_disk` leaves them.
-        if found := sorted(file for own in named for file in own.glob("data-*.arrow")):
+        if found := sorted(file for saved in named for file in saved.glob("data-*.arrow")):
             return found
     return []
 
 
 def read_nested(path: Path) -> Any:
-    """The file's contents as the official files have them, not yet validated."""
+    """Return a file's contents as the official files have them, not yet validated."""
     if path.suffix.lower() in TABLE_SUFFIXES:
         return _nested(_table_rows(path))
     values = _json_values(path)
@@ -219,7 +216,7 @@ def _table_rows(path: Path) -> list[Any]:
 
 
 def _json_values(path: Path) -> list[Any]:
-    """One document, or one on each line."""
+    """Parse a file that holds one JSON document, or one on each line."""
     text, decoder, blanks = read_text(path, LIMIT_BYTES), json.JSONDecoder(), re.compile(r"\s*")
     values, position = [], 0
     try:
@@ -234,7 +231,7 @@ def _json_values(path: Path) -> list[Any]:
 
 
 def _nested(rows: list[Any]) -> dict[str, Any]:
-    """Each row becomes a paragraph, so the paragraph that a message names is the row."""
+    """Turn each row into a paragraph, so that the paragraph which a message names is the row."""
     return {"data": [{"paragraphs": list(map(_paragraph, rows))}]}
 
 

@@ -1,4 +1,4 @@
-"""Exact match and F1, as the SQuAD papers define them."""
+"""Computes exact match and F1, as the SQuAD papers define them."""
 
 import re
 import string
@@ -12,7 +12,7 @@ _ARTICLES = re.compile(r"\b(a|an|the)\b")
 
 
 def score(questions: QuestionSet, predictions: Mapping[str, str]) -> dict[str, float]:
-    """Out of 100. A question without a prediction scores 0."""
+    """Return exact match and F1, out of 100. A question without a prediction scores 0."""
     exact = f1 = 0.0
     is_v2 = questions.has_unanswerable
     for question in questions.questions:

@@ -1,4 +1,4 @@
-"""The two ways in which a command fails."""
+"""Defines the two ways in which a command fails, and helps to word their messages."""
 
 import difflib
 import errno
@@ -45,22 +45,24 @@ _FIXES = {
 
 
 def explain(error: OSError, path: object = None) -> str:
-    """With cause and fix. `path` is for an error that names no file itself."""
+    """Describe an OS error with its cause and fix. `path` is for one that names no file itself."""
     where = error.filename or path
     fix = _FIXES.get(
         error.errno or 0, "Check that the path exists and that its storage is healthy."
     )
-    return f"{f'{where}: ' if where else ''}{error.strerror or error}. {fix}"
+    message = f"{error.strerror or error}. {fix}"
+    return f"{where}: {message}" if where else message
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The closing sentence of a message about an unknown name."""
+    """Return the closing sentence of a message about an unknown name."""
     known = sorted(choices)
     close = difflib.get_close_matches(word, known, n=1, cutoff=0.7)
     return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."
 
 
 def abridge(items: Iterable[object], limit: int = 5) -> str:
+    """List the first few items, and count the rest."""
     names = [str(item) for item in items]
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more

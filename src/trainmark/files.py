@@ -1,4 +1,4 @@
-"""Reading files as people save them, and writing files that are never seen half-done."""
+"""Reads files as people save them, and writes files that are never seen half-done."""
 
 import functools
 import io
@@ -49,7 +49,7 @@ def read_bytes(path: Path, limit_bytes: int) -> bytes:
 
 
 def refuse_lfs_pointer(path: Path) -> None:
-    """A file that cannot be opened is left to its reader."""
+    """Refuse a Git LFS pointer. A file that cannot be opened is left to its reader."""
     with suppress(OSError), path.open("rb") as file:
         _refuse_pointer(path, file.read(len(_LFS_POINTER)))
 
@@ -63,7 +63,7 @@ def _refuse_pointer(path: Path, start: bytes) -> None:
 
 
 def decoded(file: IO[bytes], name: object, errors: str = "strict") -> Iterator[str]:
-    """A file's text, in pieces: UTF-8, or UTF-16 with a byte-order mark."""
+    """Yield a file's text in pieces. It is UTF-8, or UTF-16 with a byte-order mark."""
     chunks, line = iter(functools.partial(file.read, MEBIBYTE), b""), 1
     try:
         pieces, _ = webencodings.iter_decode(chunks, "utf-8", errors)
@@ -75,8 +75,13 @@ def decoded(file: IO[bytes], name: object, errors: str = "strict") -> Iterator[s
         raise InputError(f"{name}, line {line}, is not UTF-8 text. Save it as UTF-8.") from None
 
 
+def encodable(text: str) -> str:
+    """Replace halves of surrogate pairs, which are valid in JSON but which no tokenizer takes."""
+    return text.encode(errors="replace").decode()
+
+
 def read_text(path: Path, limit_bytes: int) -> str:
-    """With any line ending."""
+    """Read a text file with any line ending."""
     text = "".join(decoded(io.BytesIO(read_bytes(path, limit_bytes)), path))
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
@@ -111,7 +116,7 @@ def read_json_masked(path: Path, limit_bytes: int = 16 * MEBIBYTE) -> Any:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON, in which NaN and infinity become null, and addresses are masked."""
+    """Format a value as strict JSON, in which NaN and infinity are null and addresses masked."""
     values = masked_values(_finite(value))
     return json.dumps(values, indent=indent, allow_nan=False, default=lambda v: masked(str(v)))
 
@@ -145,13 +150,13 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_json_verbatim(path: Path, value: Any) -> None:
-    """For data, such as a model's answers or files' names, which masking would falsify."""
+    """Write JSON without masking, which would falsify data such as answers or file names."""
     with replacing(path) as partial:
         partial.write_text(json.dumps(_finite(value), indent=2) + "\n", encoding="utf-8")
 
 
 def write_numbered(folder: Path, name: str, value: Any) -> None:
-    """As the first of `name_0.json`, `name_1.json`, ... that does not exist."""
+    """Write JSON to the first of `name_0.json`, `name_1.json`, ... that does not exist."""
     paths = (folder / f"{name}_{number}.json" for number in itertools.count())
     write_json(next(path for path in paths if not os.path.lexists(path)), value)
 
@@ -181,7 +186,7 @@ def cache_folder() -> Path:
 
 
 def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
-    """A folder's entries by name, without those that tools and file managers leave behind."""
+    """List a folder by name, without what tools and file managers leave behind."""
     try:
         with os.scandir(folder) as entries:
             kept = [entry for entry in entries if not is_hidden(entry.name)]
@@ -196,18 +201,19 @@ def is_hidden(name: str) -> bool:
 
 
 def safe_name(text: str) -> str:
-    """For a file name, so that no name can lead out of its folder or trip a glob."""
+    """Turn text into a file name that cannot lead out of its folder or trip a glob."""
     letters = (
-        own if unicodedata.category(own)[0] in "LMN" or own in "_.-" else " "
-        for own in unicodedata.normalize("NFC", text)
+        character if unicodedata.category(character)[0] in "LMN" or character in "_.-" else " "
+        for character in unicodedata.normalize("NFC", text)
     )
     name = "_".join("".join(letters).split()).strip("._-")[:80]
     return name.encode()[:_NAME_LIMIT_BYTES].decode(errors="ignore") or "unnamed"
 
 
 def free_bytes(path: Path) -> int:
-    """On the disk where `path` is, or would be."""
-    return shutil.disk_usage(next(own for own in (path, *path.parents) if own.exists())).free
+    """Return the free space on the disk where `path` is, or would be."""
+    existing = next(folder for folder in (path, *path.parents) if folder.exists())
+    return shutil.disk_usage(existing).free
 
 
 def file_system_of(path: Path) -> str:
@@ -223,7 +229,10 @@ def file_system_of(path: Path) -> str:
 
 
 def walk_files(root: Path, above: frozenset[Path] = frozenset()) -> Iterator[str]:
-    """Relative names. Links are followed, unless they lead back to a folder above them."""
+    """Yield the relative names of all files under `root`.
+
+    Links are followed, unless they lead back to a folder above them.
+    """
     real = root.resolve()
     if real in above:
         return

@@ -1,6 +1,6 @@
-"""One writer for a folder, also across the hosts of a shared file system.
+"""Allows one writer for a folder, also across the hosts of a shared file system.
 
-Such file systems disagree about locks, so the claim is a file that its holder keeps touching.
+Such file systems disagree about locks, so this one is a file that its holder keeps touching.
 """
 
 import socket
@@ -13,12 +13,14 @@ from filelock import SoftFileLease, Timeout
 from trainmark.errors import InputError, RunError, explain
 
 LOCK_FILE = ".writer"
-#: A claim from another host is dead once it has been seen untouched for this long.
+#: A lock from another host is dead once it has been seen untouched for this long.
 _LEASE_S = 30.0
 _TOUCH_EVERY_S = 2.0
 
 
 class FolderLock:
+    """Holds a folder for this process, or refuses with the name of the one that has it."""
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._path = folder, folder / LOCK_FILE
         self._lease = SoftFileLease(
@@ -32,7 +34,7 @@ class FolderLock:
         first = self._touched_at()
 
         def is_alive() -> bool:
-            # The library has already freed the claim of a dead process on this host.
+            # The library has already freed the lock of a dead process on this host.
             owner = self._lease.owner
             is_here = owner is not None and owner.hostname == socket.gethostname()
             return is_here or self._touched_at() not in (first, None)
@@ -55,10 +57,11 @@ class FolderLock:
 
     @property
     def was_taken(self) -> bool:
-        """By another process, which found this one silent for too long."""
+        """Whether another process took the lock, having found this one silent for too long."""
         return self._lease.compromise is not None and self._path.exists()
 
     def check(self) -> None:
+        """Raise an error if the lock or its folder has been lost."""
         if self._lease.compromise is None:
             return
         if self.was_taken:

@@ -49,7 +49,7 @@ def is_masked(value: object) -> bool:
 
 
 def _logins_in_environment() -> list[str]:
-    """A proxy may be named without a scheme, and no pattern would then find its password."""
+    """Return the logins in the proxy variables, which no pattern finds if they lack a scheme."""
     names = (*_ADDRESS_VARIABLES, *map(str.upper, _ADDRESS_VARIABLES))
     addresses = (os.environ.get(name, "") for name in names)
     logins = (address.split("://", 1)[-1].rpartition("@")[0] for address in addresses)

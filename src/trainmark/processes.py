@@ -1,4 +1,4 @@
-"""What every child process needs, be it a rank, a loader's worker or one of a pool."""
+"""Sets up child processes, be they ranks, a loader's workers or those of a pool."""
 
 import ctypes
 import gc
@@ -19,13 +19,16 @@ _MIDDLE_COLLECTIONS_PER_FULL = 200
 
 
 def make_full_collections_rare() -> None:
-    """Importing torch sets off many, which free nothing. Young objects are not affected."""
+    """Space out full garbage collections: importing torch sets off many, which free nothing."""
     young, middle, _ = gc.get_threshold()
     gc.set_threshold(young, middle, _MIDDLE_COLLECTIONS_PER_FULL)
 
 
 def die_with_parent(parent: int) -> None:
-    """An orphan would keep its GPU and its sockets."""
+    """Have this process killed when its parent ends.
+
+    An orphan would keep its GPU and its sockets.
+    """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
@@ -34,7 +37,7 @@ def die_with_parent(parent: int) -> None:
 
 @contextmanager
 def holding_stop_signals() -> Iterator[None]:
-    """A child that starts in here gets no stop signal until it lifts the mask that it inherits."""
+    """Block stop signals, also for a child that starts in here, until it lifts the mask."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
@@ -43,7 +46,10 @@ def holding_stop_signals() -> Iterator[None]:
 
 
 def serve_only(parent: int) -> None:
-    """Terminals and Slurm signal every process, but it is for the parent to end its helpers."""
+    """Make this worker ignore stop signals, and end with its parent.
+
+    Terminals and Slurm signal every process, but it is for the parent to end its helpers.
+    """
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
@@ -58,7 +64,10 @@ def _start_worker(parent: int, set_up: Callable[[], object]) -> None:
 
 @contextmanager
 def worker_pool(workers: int, set_up: Callable[[], object]) -> Iterator[ProcessPoolExecutor]:
-    """`set_up` runs in each worker before it imports the functions that it is sent."""
+    """Yield a pool of worker processes.
+
+    `set_up` runs in each worker before it imports the functions that it is sent.
+    """
     others = set(multiprocessing.active_children())
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(workers, context, _start_worker, (os.getpid(), set_up)) as pool:

@@ -13,11 +13,12 @@ from trainmark.masking import masked
 
 _LINE_EVERY_S = 15
 #: Takes how much is done, and of how much. The total is 0 while it is unknown.
-Report = Callable[[float, float], None]
+ShowProgress = Callable[[float, float], None]
 
 
 @contextmanager
-def showing_progress(title: str) -> Iterator[Report]:
+def showing_progress(title: str) -> Iterator[ShowProgress]:
+    """Yield a function that shows how much of the work under `title` is done."""
     if sys.stderr.isatty():
         with Progress(console=Console(stderr=True)) as bar:
             task = bar.add_task(escape(masked(title)), total=None)
@@ -27,8 +28,8 @@ def showing_progress(title: str) -> Iterator[Report]:
         yield occasional_lines(title, lambda line: print(line, file=sys.stderr, flush=True))
 
 
-def occasional_lines(title: str, show: Callable[[str], None]) -> Report:
-    """Work that ends within a few seconds shows nothing."""
+def occasional_lines(title: str, show: Callable[[str], None]) -> ShowProgress:
+    """Return a function that shows progress in a line now and then, and never for short work."""
     shown_at = time.monotonic()
 
     def report(done: float, total: float) -> None:

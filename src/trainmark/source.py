@@ -1,4 +1,4 @@
-"""Which files are trainmark's own, and a digest that tells one state of its code from another.
+"""Lists trainmark's own files, and hashes them to tell one state of its code from another.
 
 Files go by their names in the wheel, such as `train/loop.py` and `benchmarks/bert/train.py`.
 """

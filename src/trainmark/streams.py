@@ -1,4 +1,4 @@
-"""Standard error, which shows no password, and whose loss does not end the work."""
+"""Wraps standard error, so that it shows no password and its loss does not end the work."""
 
 import os
 import sys
@@ -35,13 +35,13 @@ class _SafeStream:
 
 
 def discard(stream: TextIO) -> None:
-    """From now on. What is still buffered would otherwise fail again when Python exits."""
+    """Discard a stream's output from now on, or its buffer would fail again when Python exits."""
     with suppress(OSError), Path(os.devnull).open("wb") as nowhere:
         os.dup2(nowhere.fileno(), stream.fileno())
 
 
 @contextmanager
 def safe_standard_error() -> Iterator[None]:
-    """Once standard error's pipe or terminal has closed, or its disk is full, it is discarded."""
+    """Mask addresses on standard error, and discard it once it cannot be written."""
     with redirect_stderr(cast(TextIO, _SafeStream(sys.stderr))):
         yield

@@ -18,7 +18,7 @@ from PIL import Image
 
 from support import ROOT, TOY, TRAINMARK, execute, losses, settings
 from trainmark import folder_lock
-from trainmark.data.text.documents import TEXT
+from trainmark.data.text.documents import QUICK_TEXT
 from trainmark.launch import stall_guard
 from trainmark.processes import STOP_SIGNALS
 
@@ -209,7 +209,9 @@ def test_a_signal_during_start_up_leaves_nothing(start, number):
 
 @pytest.mark.parametrize("victim", ["main", "worker"])
 def test_a_pools_workers_go_with_it(start, victim):
-    job = start("data", "prepare", "bert", "--quick", "--data", TEXT, "--out=made", "--workers=2")
+    job = start(
+        "data", "prepare", "bert", "--quick", "--data", QUICK_TEXT, "--out=made", "--workers=2"
+    )
     # The first helper is multiprocessing's own.
     wait_for(lambda: len(job.members()) >= 2)
     os.kill(job.pid if victim == "main" else job.members()[1], signal.SIGKILL)

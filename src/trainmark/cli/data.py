@@ -110,7 +110,7 @@ def _perform(arguments: argparse.Namespace) -> Output:
 def _fetch(arguments: argparse.Namespace, options: Options) -> Output:
     benchmark = find_benchmark(arguments.benchmark)
     owner = benchmark.manifest.data_of or arguments.benchmark
-    fetch = Fetch(resolve(owner, options), arguments.mirror)
+    fetch = Fetch(resolve(owner, options), arguments.mirror, _check)
     listing = fetch.describe()
     if arguments.dry_run:
         return Output(_output(benchmark.name, listing).values, _describe_files(listing))

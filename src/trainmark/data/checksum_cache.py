@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trainmark.data.checksums import PublishedFile
 from trainmark.files import cache_folder, file_system_of
-from trainmark.progress_bar import Report
+from trainmark.progress_bar import ShowProgress
 
 #: A smaller file takes a second or two, and is read every time.
 LARGE_BYTES = 1 << 30
@@ -36,7 +36,7 @@ def was_verified(file: PublishedFile) -> bool:
     return False
 
 
-def verify(file: PublishedFile, report: Report) -> bool:
+def verify(file: PublishedFile, report: ShowProgress) -> bool:
     """Read the file, compare it with its checksum, and remember the verdict where possible."""
     marker = _marker(file)
     is_intact = file.is_intact(report)

@@ -1,4 +1,4 @@
-"""Compares a file with what its publisher says of it."""
+"""Compares files with what their publishers say of them, and finds the files that must match."""
 
 import hashlib
 from collections.abc import Callable, Iterable
@@ -9,11 +9,11 @@ from trainmark.files import MEBIBYTE
 from trainmark.plan.benchmarks import find_benchmark
 from trainmark.plan.downloads import Download
 from trainmark.plan.plan import Plan
-from trainmark.progress_bar import Report, showing_progress
+from trainmark.progress_bar import ShowProgress, showing_progress
 
 
 def difference(path: Path, published: Download) -> str | None:
-    """In words, how the file differs from the published one."""
+    """Describe how a file differs from the published one, or return None if it does not."""
     size = path.stat().st_size
     if published.bytes not in (None, size):
         return f"has {size:,} bytes instead of {published.bytes:,}"
@@ -25,8 +25,8 @@ def difference(path: Path, published: Download) -> str | None:
     return None if found == wanted else f"has the {algorithm} sum {found} instead of {wanted}"
 
 
-def checksum_of(path: Path, algorithm: str, report: Report) -> str:
-    """The algorithm, a colon and the digest, as `benchmark.toml` writes a checksum."""
+def checksum_of(path: Path, algorithm: str, report: ShowProgress) -> str:
+    """Return a file's checksum as `benchmark.toml` writes it: algorithm, colon and digest."""
     digest, size = hashlib.new(algorithm, usedforsecurity=False), path.stat().st_size
     with path.open("rb") as file:
         while block := file.read(4 * MEBIBYTE):
@@ -36,13 +36,15 @@ def checksum_of(path: Path, algorithm: str, report: Report) -> str:
 
 
 class PublishedFile(NamedTuple):
+    """A file that claims to be a published one, and so must have its checksum."""
+
     path: Path
     #: The algorithm, a colon and the digest.
     checksum: str
     #: Where the publisher sums something else than the file's bytes.
     compute_checksum: Callable[[], str] | None = None
 
-    def is_intact(self, report: Report) -> bool:
+    def is_intact(self, report: ShowProgress) -> bool:
         """Read the whole file, and compare it with its checksum."""
         if self.compute_checksum:
             return self.compute_checksum() == self.checksum
@@ -50,13 +52,13 @@ class PublishedFile(NamedTuple):
 
 
 def checksummed_downloads(plan: Plan) -> list[Download]:
-    """The files of the official data that have a published checksum."""
+    """Return the files of the official data that have a published checksum."""
     owner = find_benchmark(plan.benchmark.manifest.data_of or plan.locator)
     return [download for download in owner.manifest.downloads if download.checksum]
 
 
 def downloads_in_data(plan: Plan) -> dict[Path, Download]:
-    """The files at the top of `--data` that have the name of one of those."""
+    """Return the files at the top of `--data` that have a checksummed download's name."""
     if plan.data is None:
         return {}
     named = {plan.data / download.name: download for download in checksummed_downloads(plan)}
@@ -64,7 +66,7 @@ def downloads_in_data(plan: Plan) -> dict[Path, Download]:
 
 
 def of_published_size(plan: Plan, paths: Iterable[Path]) -> list[PublishedFile]:
-    """Those of `paths` that have the type and exact size of a published file, under any name."""
+    """Return the `paths` that have a published file's type and exact size, under any name."""
     downloads, files = checksummed_downloads(plan), []
     for path in paths:
         namesakes = [download for download in downloads if download.name == path.name]
@@ -77,7 +79,10 @@ def of_published_size(plan: Plan, paths: Iterable[Path]) -> list[PublishedFile]:
 
 
 def published_files(plan: Plan, looks_official: bool) -> list[PublishedFile]:
-    """The published files that a run reads. `looks_official` is the verdict of counts and names."""
+    """Return the published files that a run reads.
+
+    `looks_official` is the verdict of counts and names.
+    """
     manifest = plan.benchmark.manifest
     if manifest.published_files:
         files: list[PublishedFile] = plan.benchmark.load(manifest.published_files)(

@@ -1,4 +1,4 @@
-"""Where samples lie on storage."""
+"""Describes where samples lie on storage."""
 
 from pathlib import Path
 from typing import NamedTuple

@@ -27,7 +27,7 @@ _STOP_WITHIN_S = 2
 
 
 class _Reads(Dataset[Any], Generic[Key, Item]):
-    """Returns its errors, since DataLoader would wrap one that is raised in a traceback."""
+    """A data set that returns its errors, which DataLoader would wrap in a traceback if raised."""
 
     def __init__(self, read: Callable[[Key], Item]) -> None:
         self._read = read
@@ -53,7 +53,7 @@ class _Reads(Dataset[Any], Generic[Key, Item]):
 def prefetch(
     read: Callable[[Key], Item], keys: Iterable[Key], workers: int, pin_memory: bool = False
 ) -> Generator[Item, None, None]:
-    """`read(key)` for each key. Tensors in the result travel through shared memory."""
+    """Yield `read(key)` for each key. Tensors in the result travel through shared memory."""
     others = set(multiprocessing.active_children())
     items = _start(read, keys, workers, pin_memory)
     processes = set(multiprocessing.active_children()) - others
@@ -71,11 +71,11 @@ def prefetch(
             yield item
     finally:
         # A worker that is stuck on its storage would never leave by itself.
-        impatience = threading.Timer(_STOP_WITHIN_S, _kill, [processes])
-        impatience.start()
+        kill_timer = threading.Timer(_STOP_WITHIN_S, _kill, [processes])
+        kill_timer.start()
         if processes:
             items._shutdown_workers()  # type: ignore[attr-defined]
-        impatience.cancel()
+        kill_timer.cancel()
 
 
 def _start(
@@ -91,12 +91,12 @@ def _start(
             collate_fn=_unchanged,
             num_workers=workers,
             pin_memory=pin_memory,
-            worker_init_fn=partial(_follow, os.getpid()),
+            worker_init_fn=partial(_set_up_worker, os.getpid()),
             multiprocessing_context="fork" if workers else None,
             # Its own generator, or starting a loader would shift the model's dropout.
             generator=torch.Generator(),
         )
-        # torch makes SIGTERM fatal to a new worker before `_follow` can have it ignored.
+        # torch makes SIGTERM fatal to a new worker before its set-up can have it ignored.
         with holding_stop_signals():
             items = iter(loader)
     # torch's handler would report a dead worker from wherever the run is, such as mid-update.
@@ -120,7 +120,7 @@ def _kill(processes: set[BaseProcess]) -> None:
 
 
 def to_device(values: torch.Tensor | NDArray[Any], device: torch.device) -> torch.Tensor:
-    """Copy without waiting: from memory that is not pinned, a copy would wait for the GPU."""
+    """Copy values to the device through pinned memory, so that the host does not wait."""
     tensor = torch.as_tensor(values)
     if device.type == "cuda":
         tensor = tensor.pin_memory()
@@ -131,6 +131,6 @@ def _unchanged(item: Any) -> Any:
     return item
 
 
-def _follow(parent: int, worker: int) -> None:
+def _set_up_worker(parent: int, worker: int) -> None:
     serve_only(parent)
     gc.freeze()  # inherited objects may own threads that this process does not have

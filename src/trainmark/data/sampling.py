@@ -1,4 +1,4 @@
-"""Which samples a rank sees in which batch."""
+"""Decides which samples a rank sees in which batch."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -24,12 +24,15 @@ class SampleOrder:
     seed: int
 
     def first_position(self, number: int) -> int:
+        """Return where this rank's batch `number` begins in the stream."""
         return (number * self.world_size + self.rank) * self.batch_size
 
     def indices(self, number: int) -> Indices:
+        """Return the samples of this rank's batch `number`."""
         return self.between(self.first_position(number), self.batch_size)
 
     def between(self, first: int, count: int) -> Indices:
+        """Return the samples at `count` positions of the stream, from `first` on."""
         epochs, offsets = np.divmod(np.arange(first, first + count), self.samples)
         return np.concatenate(
             [self.epoch_order(int(epoch))[offsets[epochs == epoch]] for epoch in np.unique(epochs)]
@@ -39,7 +42,7 @@ class SampleOrder:
         return permutation(self.samples, self.seed, epoch)
 
     def uniforms(self, number: int, per_sample: int) -> NDArray[np.float64]:
-        """Random numbers for augmentation, tied to each sample's place in the stream."""
+        """Draw random numbers for augmentation, tied to each sample's place in the stream."""
         bits = np.random.PCG64([self.seed, 1, 0])
         bits.advance(self.first_position(number) * per_sample)
         return np.random.Generator(bits).random((self.batch_size, per_sample))
@@ -51,6 +54,6 @@ def permutation(samples: int, seed: int, epoch: int) -> Indices:
 
 
 def evaluation_batches(samples: int, batch_size: int, rank: int, world_size: int) -> list[Indices]:
-    """This rank's share, without padding; it may be empty."""
+    """Split this rank's share of the samples into batches, without padding. It may be empty."""
     share = np.arange(rank, samples, world_size)
     return [share[start : start + batch_size] for start in range(0, len(share), batch_size)]

@@ -13,7 +13,7 @@ _BUFFER_BYTES = 1 << 20
 
 
 def table_batches(path: Path) -> Iterator[Any]:
-    """A few rows at a time, as pyarrow's record batches."""
+    """Yield a table's rows a few at a time, as pyarrow's record batches."""
     refuse_lfs_pointer(path)
     import pyarrow
     import pyarrow.parquet

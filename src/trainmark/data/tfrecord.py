@@ -1,4 +1,4 @@
-"""Random access to TFRecord files of `tf.train.Example`, without TensorFlow."""
+"""Reads TFRecord files of `tf.train.Example` at any offset, without TensorFlow."""
 
 import os
 import struct
@@ -19,7 +19,7 @@ Features = dict[str, Any]
 
 
 def index_records(path: Path, position: int = 0, limit: int | None = None) -> NDArray[np.int64]:
-    """The offset and length of each record's payload, from the record at `position` on."""
+    """Return the offset and length of each record's payload, from the record at `position` on."""
     records: list[tuple[int, int]] = []
     try:
         with path.open("rb", buffering=0) as file:
@@ -50,7 +50,7 @@ def read_example(path: Path, offset: int, length: int) -> Features:
 
 
 def parse_example(payload: bytes, where: str) -> Features:
-    """Each feature as a sequence of bytes, floats or integers."""
+    """Return each feature as a sequence of bytes, floats or integers."""
     try:
         example = _example_class().FromString(payload)
     except message.DecodeError:
@@ -65,7 +65,7 @@ def parse_example(payload: bytes, where: str) -> Features:
 
 @cache
 def _example_class() -> Any:
-    """The schema of `tf.train.Example`; a map is a list of entries on the wire."""
+    """Build the message class of `tf.train.Example`. A map is a list of entries on the wire."""
     one, many = _Field.LABEL_OPTIONAL, _Field.LABEL_REPEATED
     schema: dict[str, list[tuple[str, Any, Any]]] = {
         "Bytes": [("value", many, _Field.TYPE_BYTES)],

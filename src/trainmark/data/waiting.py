@@ -10,7 +10,7 @@ class _Waits:
 
 
 def current_wait() -> int | None:
-    """A number that stays the same for as long as no data arrives."""
+    """Return a number that stays the same while no data arrives, or None outside a wait."""
     return _Waits.begun if _Waits.open else None
 
 

@@ -1,4 +1,4 @@
-"""What the `data` commands leave in a folder, so that half of one is never used."""
+"""Marks a folder that a `data` command has finished, so that half of one is never used."""
 
 from pathlib import Path
 from typing import Any, Self
@@ -8,11 +8,13 @@ from trainmark.files import read_json, write_json
 from trainmark.plan.frozen import Record
 
 MARKER_FILE = ".trainmark.json"
-#: Exists while `data prepare`, whose folder may have a receipt already, moves files into place.
+#: Exists while `data prepare`, whose folder may have a marker already, moves files into place.
 MOVING = ".trainmark-moving"
 
 
 class CompletionMarker(Record):
+    """Says which command fills a folder, and whether it has finished."""
+
     format_version: int = 1
     command: str
     #: The benchmark that was fetched, or the folder that was copied.
@@ -33,9 +35,10 @@ class CompletionMarker(Record):
 
 
 def refuse_unfinished(folder: Path) -> None:
-    receipt = CompletionMarker.found_in(folder)
-    if receipt and receipt.outcome is None:
-        command = receipt.command
+    """Refuse a folder that a `data` command has begun and not finished."""
+    marker = CompletionMarker.found_in(folder)
+    if marker and marker.outcome is None:
+        command = marker.command
     elif (folder / MOVING).exists():
         command = "data prepare"
     else:

@@ -20,7 +20,7 @@ SET_ASIDE = ".trainmark-replaced"
 
 
 def names_in(folder: Path) -> Iterator[str]:
-    """Relative names of all that is not a folder. A link counts as a file."""
+    """Yield the relative names of all that is not a folder. A link counts as a file."""
     with os.scandir(folder) as listing:
         entries = list(listing)
     for entry in entries:
@@ -58,6 +58,8 @@ def with_paths_in(out: Path, work: Path, outcome: dict[str, Any]) -> dict[str, A
 
 
 class Delivery:
+    """One move of a work folder's files into `--out`."""
+
     def __init__(self, work: Path, out: Path, earlier: Ledger, keeps_earlier: bool) -> None:
         """Plan the move, or refuse it. Nothing is changed yet.
 
@@ -90,7 +92,7 @@ class Delivery:
         self._move("")
 
     def _set_changed_aside(self) -> None:
-        """Damage cannot be told from the user's own edit."""
+        """Move changed files to a side folder, since damage cannot be told from an edit."""
         folders = (self._out / SET_ASIDE / str(number) for number in itertools.count())
         aside, names = next(path for path in folders if not path.exists()), sorted(self._changed)
         for name in names:
@@ -103,7 +105,7 @@ class Delivery:
         )
 
     def _move(self, prefix: str) -> None:
-        """A folder that is new moves as a whole, however many files it holds."""
+        """Move the files under `prefix`. A new folder moves whole, however many files it holds."""
         for source in list((self._work / prefix).iterdir()):
             name = f"{prefix}{source.name}"
             target = self._out / name
@@ -126,6 +128,9 @@ def _folders_of(names: Iterable[str]) -> set[Path]:
 
 
 def refuse_other_than_folders(out: Path, names: Iterable[str]) -> None:
-    """Where these files need a folder. Through a link, they would land among the user's files."""
+    """Refuse a file or link where `names` need a folder.
+
+    Through a link, they would land among the user's files.
+    """
     folders = (out / folder for folder in sorted(_folders_of(names)))
     refuse_to_replace(folder for folder in folders if folder.is_symlink() or not folder.is_dir())

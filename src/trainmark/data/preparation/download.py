@@ -16,7 +16,7 @@ from trainmark import __version__
 from trainmark.data.checksums import difference
 from trainmark.errors import RunError, explain
 from trainmark.plan.downloads import Download
-from trainmark.progress_bar import Report, showing_progress
+from trainmark.progress_bar import ShowProgress, showing_progress
 
 #: After each try in a row that got no further than an earlier one.
 _PAUSES_S = (1, 2, 5, 15, 30)
@@ -41,6 +41,7 @@ class _WrongAnswerError(_TransferError):
 
 
 def download(published: Download, url: str, path: Path) -> None:
+    """Download a file to `path`, going on with an earlier attempt, and verify it."""
     partial = path.with_name(f"{path.name}.partial")
     # The second round is for bytes that went wrong on the way, or in an earlier attempt.
     for _ in range(2):
@@ -58,7 +59,7 @@ def download(published: Download, url: str, path: Path) -> None:
     )
 
 
-def _complete(published: Download, url: str, partial: Path, report: Report) -> None:
+def _complete(published: Download, url: str, partial: Path, report: ShowProgress) -> None:
     partial.touch()
     if published.bytes and partial.stat().st_size > published.bytes:
         partial.write_bytes(b"")
@@ -91,36 +92,39 @@ class _Transfer:
     def __init__(self, published: Download, partial: Path, offset: int) -> None:
         self._published, self._partial, self._offset = published, partial, offset
         #: Takes an answer that begins anew, until that has proved better than `partial`.
-        self._rival = partial.with_name(f"{partial.name}.anew")
+        self._restarted = partial.with_name(f"{partial.name}.anew")
         self._protocol, self._status = "file", 0
         self._headers: dict[str, str] = {}
         self._file: IO[bytes] | None = None
-        self._objection: Exception | None = None
+        self._callback_error: Exception | None = None
 
-    def perform(self, url: str, report: Report) -> None:
-        self._rival.unlink(missing_ok=True)
+    def perform(self, url: str, report: ShowProgress) -> None:
+        self._restarted.unlink(missing_ok=True)
         try:
             self._request(url, report)
             self._check_end()
         except _WrongAnswerError:
-            if self._file and not self._rival.exists():
+            if self._file and not self._restarted.exists():
                 self._file.truncate(self._offset)
             raise
         except _TransferError:
-            if self._rival.exists() and self._rival.stat().st_size > self._partial.stat().st_size:
-                self._rival.replace(self._partial)
+            if (
+                self._restarted.exists()
+                and self._restarted.stat().st_size > self._partial.stat().st_size
+            ):
+                self._restarted.replace(self._partial)
             raise
         else:
-            if self._rival.exists():
-                self._rival.replace(self._partial)
+            if self._restarted.exists():
+                self._restarted.replace(self._partial)
         finally:
             if self._file:
                 self._file.close()
-            self._rival.unlink(missing_ok=True)
+            self._restarted.unlink(missing_ok=True)
 
-    def _request(self, url: str, report: Report) -> None:
+    def _request(self, url: str, report: ShowProgress) -> None:
         def on_progress(total: int, done: int, *uploaded: int) -> None:
-            report(self._offset + done, total and self._offset + total)
+            report(self._offset + done, self._offset + total if total else 0)
 
         options = {
             pycurl.URL: url,
@@ -146,7 +150,7 @@ class _Transfer:
                 curl.setopt(option, value)
             curl.perform()
         except pycurl.error as error:
-            raise self._objection or self._failure(*error.args) from None
+            raise self._callback_error or self._failure(*error.args) from None
         finally:
             curl.close()
 
@@ -165,7 +169,10 @@ class _Transfer:
             self._headers[name] = value.strip()
 
     def _on_block(self, block: bytes) -> int:
-        """Return how many bytes were taken. Any other number ends the transfer."""
+        """Write a block, and return how many bytes were taken.
+
+        Any other number ends the transfer.
+        """
         try:
             self._file = self._file or self._open_for(block)
             size = self._published.bytes
@@ -174,10 +181,10 @@ class _Transfer:
             self._file.write(block)
             self._file.flush()
         except _TransferError as error:
-            self._objection = error
+            self._callback_error = error
         except OSError as error:
-            self._objection = RunError(f"{explain(error, self._partial)} Then fetch again.")
-        return 0 if self._objection else len(block)
+            self._callback_error = RunError(f"{explain(error, self._partial)} Then fetch again.")
+        return 0 if self._callback_error else len(block)
 
     def _open_for(self, first_block: bytes) -> IO[bytes]:
         if self._status == _WHOLE_FILE:
@@ -187,7 +194,7 @@ class _Transfer:
             return self._partial.open("ab")
         # With the published size it is the file, for which there may not be room twice.
         is_safe = has_published_size or not self._partial.stat().st_size
-        return (self._partial if is_safe else self._rival).open("wb")
+        return (self._partial if is_safe else self._restarted).open("wb")
 
     def _check_start(self, first_block: bytes) -> bool:
         """Refuse an answer that is not the file. Return whether it states the published size."""
@@ -213,7 +220,10 @@ class _Transfer:
         return int(size) if size.isdecimal() else None
 
     def _marks_its_end(self) -> bool:
-        """HTTP/1 may end an answer by closing the connection, just as a broken one ends."""
+        """Say whether a whole answer can be told from a broken one.
+
+        HTTP/1 may end an answer by closing the connection, just as a broken one ends.
+        """
         is_framed = self._headers.keys() & {"content-length", "transfer-encoding"}
         return bool(is_framed) or not self._protocol.startswith("http/1")
 
@@ -224,8 +234,10 @@ class _Transfer:
         size = self._published.bytes or self._announced_size()
         if size and self._file.tell() < size:
             raise _TransferError(f"it ends after {self._file.tell():,} of {size:,} bytes")
-        if self._rival.exists() and self._file.tell() < self._partial.stat().st_size:
-            is_proved = self._published.checksum and not difference(self._rival, self._published)
+        if self._restarted.exists() and self._file.tell() < self._partial.stat().st_size:
+            is_proved = self._published.checksum and not difference(
+                self._restarted, self._published
+            )
             if not is_proved:
                 raise _WrongAnswerError(
                     f"the answer is shorter than what has already arrived in {self._partial}"

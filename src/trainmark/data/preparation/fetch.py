@@ -1,8 +1,9 @@
-"""`data fetch`: from the publishers' files to a folder that `run --data` takes."""
+"""`data fetch`: turns the publishers' files into a folder that `run --data` takes."""
 
 import importlib.util
 import shutil
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -23,7 +24,6 @@ from trainmark.files import free_bytes, is_hidden, make_folder, replacing, visib
 from trainmark.folder_lock import FolderLock
 from trainmark.plan.downloads import Download
 from trainmark.plan.plan import Plan
-from trainmark.train.data_check import complete_check
 from trainmark.wording import format_bytes
 
 _SCRATCH, _LEDGER = ".trainmark-downloads", ".trainmark-fetched.json"
@@ -34,12 +34,18 @@ _START_BYTES = 1024
 class Fetch:
     """Downloads into a scratch folder, arranges the data there, and then moves it into `--out`."""
 
-    def __init__(self, plan: Plan, mirror: str | None) -> None:
-        """`plan` is of the benchmark that owns the data. Its `data` holds the user's files."""
+    def __init__(
+        self, plan: Plan, mirror: str | None, check_data: Callable[[Plan], dict[str, Any]]
+    ) -> None:
+        """Check the request. `plan` is of the benchmark that owns the data.
+
+        `check_data` does what `data check` does, for a folder that a release left without a ledger.
+        """
         self._plan, self._mirror, self._out = plan, mirror, plan.options.out
+        self._check_data = check_data
         self._manifest, self._scratch = plan.benchmark.manifest, self._out / _SCRATCH
         self._work = self._scratch / ".arranged"
-        self._receipt = CompletionMarker(command="data fetch", source=plan.benchmark.name)
+        self._marker = CompletionMarker(command="data fetch", source=plan.benchmark.name)
         self._ledger = Ledger()
         #: The files of the ledger that are missing or differ.
         self._faults: set[str] = set()
@@ -51,7 +57,7 @@ class Fetch:
             raise InputError(f"--data {plan.data} is not a folder. Name the one with the files.")
 
     def describe(self) -> dict[str, Any]:
-        """What would be downloaded, and the room for it. Files of unknown size are left out."""
+        """Return what would be downloaded, and the room for it. Unknown sizes are left out."""
         downloads = self._manifest.downloads
         absent = [file for file in downloads if not self._at_hand(file)]
         return {
@@ -69,7 +75,8 @@ class Fetch:
         }
 
     def perform(self) -> dict[str, Any]:
-        earlier = self._earlier_receipt()
+        """Fetch the data, go on with an interrupted fetch, or verify a finished one."""
+        earlier = self._earlier_marker()
         if earlier is None:
             self._check_folder()
             self._check_can_finish()
@@ -77,14 +84,14 @@ class Fetch:
             return self._verify_and_mend(earlier.outcome)
         make_folder(self._out)
         with FolderLock(self._out):
-            if self._earlier_receipt() is None:
+            if self._earlier_marker() is None:
                 Ledger().write(self._out / _LEDGER)
-                self._receipt.leave_in(self._out)
+                self._marker.leave_in(self._out)
             return self._go_on()
 
-    def _earlier_receipt(self) -> CompletionMarker | None:
+    def _earlier_marker(self) -> CompletionMarker | None:
         found = CompletionMarker.found_in(self._out)
-        return found if found and found.is_for_the_work_of(self._receipt) else None
+        return found if found and found.is_for_the_work_of(self._marker) else None
 
     def _go_on(self) -> dict[str, Any]:
         self._ledger = Ledger.read(self._out / _LEDGER) or self._begun_by_a_release()
@@ -94,7 +101,10 @@ class Fetch:
         return self._finish(self._make_everything())
 
     def _verify_and_mend(self, outcome: dict[str, Any]) -> dict[str, Any]:
-        """Verifying writes nothing, so many jobs may do it at once, also in a read-only folder."""
+        """Verify a finished folder, and mend what is wrong.
+
+        Verifying writes nothing, so many jobs may do it at once, also in a read-only folder.
+        """
         if ledger := Ledger.read(self._out / _LEDGER):
             self._ledger, self._faults = ledger, set(ledger.faults_in(self._out))
             self._faults |= self._kept_names() - ledger.files.keys()
@@ -155,14 +165,16 @@ class Fetch:
         return with_paths_in(self._out, self._work, outcome)
 
     def _discard_doubtful(self) -> str:
-        """Any file without a checksum may be the fault. Return what the user must know of that."""
+        """Discard downloads without a checksum, and return what to tell the user about them."""
         doubtful = [file for file in self._manifest.downloads if not file.checksum]
         for file in doubtful:
             self._place_for(file).unlink(missing_ok=True)
         if brought := list(filter(None, map(self._at_hand, doubtful))):
             return f" No checksum is published for {abridge(brought)}, so replace what is wrong."
+        if not doubtful:
+            return ""
         names = abridge(file.name for file in doubtful)
-        return names and f" No checksum is published for {names}, so fetch again for a new copy."
+        return f" No checksum is published for {names}, so fetch again for a new copy."
 
     def _finish(self, outcome: dict[str, Any]) -> dict[str, Any]:
         delivery = Delivery(self._work, self._out, self._ledger, keeps_earlier=True)
@@ -171,12 +183,12 @@ class Fetch:
         files = {name: entry for name, entry in delivery.ledger.files.items() if name not in gone}
         delivery.ledger.replace(files=files).write(self._out / _LEDGER)
         delivery.perform()
-        self._receipt.replace(outcome=outcome).leave_in(self._out)
+        self._marker.replace(outcome=outcome).leave_in(self._out)
         shutil.rmtree(self._scratch)
         return outcome
 
     def _begun_by_a_release(self) -> Ledger:
-        """Without a ledger, the data was being arranged in `--out` itself."""
+        """Take over a fetch that has no ledger, and so arranged the data in `--out` itself."""
         if (downloads := self._out / ".downloads").is_dir():
             downloads.rename(self._scratch)
         make_folder(self._work)
@@ -190,7 +202,7 @@ class Fetch:
         return ledger
 
     def _check_what_a_release_fetched(self, outcome: dict[str, Any]) -> list[str]:
-        """Without a ledger, published checksums and `data check` say what is wrong."""
+        """Name what is wrong in a folder without a ledger, by checksums and `data check`."""
         self._ledger = Ledger.of_unverified(names_in(self._out))
         kept = {name: file for file in self._manifest.downloads if (name := self._kept_name(file))}
         bad = [name for name, file in kept.items() if _fault_of(self._out / name, file)]
@@ -206,7 +218,7 @@ class Fetch:
             return []
         plan = self._plan.replace(options=self._plan.options.replace(data=self._out))
         try:
-            report = complete_check(plan, plan.benchmark.load(self._manifest.check_data)(plan))
+            report = self._check_data(plan)
         except InputError as error:
             return [str(error)]
         counts = {key: count for key, count in outcome.items() if isinstance(count, int)}
@@ -215,8 +227,10 @@ class Fetch:
             for key, count in counts.items()
             if report.get(key, count) != count
         ]
-        has_lost_weights = self._manifest.starting_weights and not plan.starting_weights
-        return [*report["problems"], *changed, *(["the weights"] if has_lost_weights else [])]
+        problems = [*report["problems"], *changed]
+        if self._manifest.starting_weights and not plan.starting_weights:
+            problems.append("the weights")
+        return problems
 
     def _check_folder(self) -> None:
         names = {file.name for file in self._manifest.downloads}
@@ -231,7 +245,7 @@ class Fetch:
             )
 
     def _check_can_finish(self) -> None:
-        """Before hours of downloading."""
+        """Refuse now what would fail after hours of downloading."""
         for module in self._manifest.fetch_needs:
             if not importlib.util.find_spec(module):
                 raise InputError(
@@ -248,9 +262,10 @@ class Fetch:
             )
 
     def _kept_name(self, file: Download) -> str | None:
-        """Its name in the data set, if it stays there as it is."""
-        folder = file.kept_in if self._manifest.arrange_data else file.kept_in or "."
-        return folder and str(PurePosixPath(folder, file.name))
+        """Return a download's name in the data set, if it stays there as it is."""
+        if self._manifest.arrange_data and not file.kept_in:
+            return None
+        return str(PurePosixPath(file.kept_in or ".", file.name))
 
     def _kept_names(self) -> set[str]:
         return set(filter(None, map(self._kept_name, self._manifest.downloads)))
@@ -260,7 +275,7 @@ class Fetch:
         return self._work / name if name else self._scratch / file.name
 
     def _at_hand(self, file: Download) -> Path | None:
-        """The file that the user brought, or that an earlier call left in the data set."""
+        """Find the file that the user brought, or that an earlier call left in the data set."""
         name = self._kept_name(file)
         paths = [self._out / name] if name else []
         paths += [folder / file.name for folder in (self._plan.data, self._out) if folder]
@@ -302,7 +317,10 @@ class Fetch:
         downloaded.replace(path)
 
     def _is_doubtful(self, file: Download, left: Path) -> bool:
-        """Whether to discard what an earlier call left. That may be a link to a damaged file."""
+        """Say whether to discard what an earlier call left.
+
+        That may be a link to a damaged file.
+        """
         name = self._kept_name(file)
         return bool(name and is_same_file(left, self._out / name)) or bool(_fault_of(left, file))
 
@@ -317,7 +335,7 @@ def _fault_of(path: Path, published: Download) -> str | None:
 
 
 def _check_mirror(mirror: str) -> None:
-    """The message leaves the address out, since a password in a malformed one may go unmasked."""
+    """Refuse a malformed `--mirror`, without showing it: its password might go unmasked."""
     with suppress(ValueError):
         parts = urlsplit(mirror)
         is_remote = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0

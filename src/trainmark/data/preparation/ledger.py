@@ -1,4 +1,4 @@
-"""The list of files that a command made in a folder: what it may replace, and how it verifies."""
+"""Lists the files that a command made in a folder: what it may replace, and how it verifies."""
 
 import json
 from collections.abc import Iterable
@@ -22,6 +22,8 @@ UNVERIFIED: Sum = (-1, 0)
 
 
 class Ledger(Record):
+    """The sizes and checksums of the files that trainmark put into a folder."""
+
     format_version: int = FORMAT_VERSION
     #: By their names in the folder.
     files: dict[str, Sum] = Field(default_factory=dict)
@@ -61,7 +63,7 @@ class Ledger(Record):
 
 
 def sums_of(folder: Path, names: Iterable[str], title: str) -> dict[str, Sum]:
-    """Names that are not those of regular files are left out."""
+    """Return the size and CRC-32 of each named file. Pipes and the like are left out."""
 
     def size_of(name: str) -> int | None:
         return (folder / name).stat().st_size if (folder / name).is_file() else None

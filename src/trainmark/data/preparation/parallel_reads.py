@@ -16,7 +16,11 @@ Value = TypeVar("Value")
 
 
 def in_threads(work: Callable[[Any], Value], items: Sequence[Any]) -> Iterator[Value]:
-    """A few thousand at a time, so that memory stays level and an error ends the work soon."""
+    """Yield `work(item)` for each item in order, computed in threads.
+
+    Only a few thousand are under way at once, so memory stays level and an error ends the work
+    soon.
+    """
     with ThreadPoolExecutor(_THREADS) as pool:
         for first in range(0, len(items), _FILES_AT_ONCE):
             yield from pool.map(work, items[first : first + _FILES_AT_ONCE])

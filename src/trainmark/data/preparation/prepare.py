@@ -7,7 +7,7 @@ import re
 import shutil
 import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -39,6 +39,8 @@ _SIDECAR_FILES = ("vocab.txt", "tokenizer.json", "tokenizer_config.json", "bert_
 
 
 class Preparation:
+    """One call of `data prepare`, which can be repeated, and goes on after an interruption."""
+
     def __init__(self, plan: Plan, prepare: Callable[[Plan, Path], dict[str, Any]]) -> None:
         self._plan, self._prepare, self._out = plan, prepare, plan.options.out
         self._converts_weights = bool(plan.options.weights) and not (
@@ -51,7 +53,10 @@ class Preparation:
         self._work, self._state_file = self._scratch / "work", self._scratch / "state.json"
 
     def perform(self) -> dict[str, Any]:
-        """Verifying writes nothing, so many jobs may do it at once, also in a read-only folder."""
+        """Prepare the data, or verify and mend what was prepared before.
+
+        Verifying writes nothing, so many jobs may do it at once, also in a read-only folder.
+        """
         stored = Ledger.read(self._ledger_file)
         if stored is None:
             make_folder(self._out)
@@ -110,13 +115,16 @@ class Preparation:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def _refuse_taken_names(self, earlier: Ledger) -> None:
-        """Before hours of work. Delivering refuses whatever a benchmark has not declared."""
+        """Refuse, before hours of work, to replace the user's files of the declared names.
+
+        Delivering refuses whatever a benchmark has not declared.
+        """
         patterns = () if self._converts_weights else self._plan.benchmark.manifest.prepared_names
         known = {name.partition("/")[0] for name in earlier.files}
         for path in self._out.glob(f"{_PREFIX}-*-weights.json"):
             known |= (Ledger.read(path) or Ledger()).files.keys()
         others = (Path(entry) for entry in visible_entries(self._out) if entry.name not in known)
-        taken = (path for path in others if any(fnmatchcase(path.name, one) for one in patterns))
+        taken = (path for path in others if _matches(path.name, patterns))
         try:
             refuse_to_replace(path for path in taken if not path.is_dir() or any(walk_files(path)))
         except InputError as error:
@@ -126,7 +134,10 @@ class Preparation:
             ) from None
 
     def _is_same_work(self, earlier: Ledger, request: dict[str, Any]) -> bool:
-        """Input that was edited is prepared again. Another data set is never replaced."""
+        """Say whether the folder holds this request's work.
+
+        Input that was edited is prepared again. Another data set is never replaced.
+        """
         if not earlier.request or not any((self._out / name).exists() for name in earlier.files):
             return False
         before, now = earlier.request["options"], request["options"]
@@ -143,7 +154,7 @@ class Preparation:
         return has_same_contents
 
     def _request(self, earlier: Ledger) -> dict[str, Any]:
-        """The options, and the places and contents of the files that they name."""
+        """Describe the options, and the places and contents of the files that they name."""
         plan = self._plan
         options = plan.options.model_dump(include={"quick", "model", "seed", "data", "weights"})
         options |= plan.options.settings
@@ -164,7 +175,7 @@ class Preparation:
         return request | {"contents": digest.hexdigest()}
 
     def _contents_of(self, source: Path, made: set[Path]) -> str:
-        """Checksums of a file or of a folder's files, without those that this command makes."""
+        """Return the checksums of a file or folder, without the files that this command makes."""
         folder, out = (source if source.is_dir() else source.parent).resolve(), self._out.resolve()
         names = [source.name]
         if source.is_dir():
@@ -173,12 +184,16 @@ class Preparation:
             # Or a job that is started again would never go on with its work.
             names = [name for name in names if not re.fullmatch(JOB_LOG, name.rpartition("/")[2])]
         # A file that cannot be read is left to the benchmark, which may not need it.
-        names = [n for n in names if folder / n not in made and os.access(folder / n, os.R_OK)]
+        names = [name for name in names if os.access(folder / name, os.R_OK)]
+        names = [name for name in names if folder / name not in made]
         sums = sums_of(folder, names, f"Reading {source}")
         return repr(sums) if sums else ""
 
     def _bert_shards_of_a_release(self) -> Ledger:
-        """Releases kept no ledger. Only BERT left a manifest, which shows who wrote its files."""
+        """List the files of a set without a ledger.
+
+        Only BERT left a manifest, which shows who wrote its files.
+        """
         path = self._out / _BERT_MANIFEST
         if self._plan.benchmark.name != "bert" or self._converts_weights or not path.is_file():
             return Ledger()
@@ -190,21 +205,25 @@ class Preparation:
         patterns = [_BERT_MANIFEST, "train/part_*.hdf5", "eval/part_eval.hdf5", ".held_out/*.hdf5"]
         if manifest.get("complete"):
             patterns += ["vocab.txt", "tokenizer_config.json"]
-        names = [n for n in names_in(self._out) if any(fnmatchcase(n, one) for one in patterns)]
+        names = [name for name in names_in(self._out) if _matches(name, patterns)]
         if manifest.get("complete"):
             return Ledger.of_unverified(names)
         return Ledger(files=sums_of(self._out, names, "Recording checksums"))
 
     def _go_on_from_release(self, ledger: Ledger) -> None:
-        """Finished shards were never verified, so only unfinished work is taken over."""
+        """Take over a release's unfinished work. Its finished shards were never verified."""
         manifest = read_json(self._out / _BERT_MANIFEST)
         write_json(self._work / _BERT_MANIFEST, manifest | {"complete": None})
         if not manifest.get("complete"):
             lend(self._out, self._work, [name for name in ledger.files if name.endswith(".hdf5")])
 
 
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
 def _sources_of(option: str, value: object) -> list[Path]:
-    """What an option names. Only `--data` is read with the folders inside it."""
+    """Return the files that an option names. Only `--data` is read with its subfolders."""
     if option == "model" or not isinstance(value, str | Path) or not str(value):
         return []
     path = Path(value).absolute()
@@ -218,6 +237,6 @@ def _sources_of(option: str, value: object) -> list[Path]:
 
 
 def _parts_of_weights(path: Path) -> list[Path]:
-    """A file of weights, or those of a prefix, with the files that are read beside it."""
+    """Return a file of weights, or those of a prefix, with the files that are read beside it."""
     beside = (Path(entry) for entry in visible_entries(path.parent) if entry.is_file())
     return [file for file in beside if path.stem in file.name or file.name in _SIDECAR_FILES]

@@ -25,15 +25,18 @@ class _File(NamedTuple):
 
 
 def stage(source: Path, target: Path) -> dict[str, Any]:
-    """A copy gets its original's time only once it is verified, so a later call can skip it."""
-    receipt = CompletionMarker(command="data stage", source=str(source.resolve()))
-    _check_target(source, target, receipt)
+    """Copy the data set in `source` to `target`, and return a report.
+
+    A copy gets its original's time only once it is verified, so a later call can skip it.
+    """
+    marker = CompletionMarker(command="data stage", source=str(source.resolve()))
+    _check_target(source, target, marker)
     make_folder(target)
     with FolderLock(target):
-        return _fill(source, target, receipt)
+        return _fill(source, target, marker)
 
 
-def _fill(source: Path, target: Path, receipt: CompletionMarker) -> dict[str, Any]:
+def _fill(source: Path, target: Path, marker: CompletionMarker) -> dict[str, Any]:
     files, left_out = _originals(source, target.resolve())
     present = _copies(target)
     if foreign := present.keys() - files.keys():
@@ -53,7 +56,7 @@ def _fill(source: Path, target: Path, receipt: CompletionMarker) -> dict[str, An
             f"The copy needs {format_bytes(needed)}, but {target} has {format_bytes(free)} free. "
             "Make room, or choose another --out."
         )
-    receipt.leave_in(target)
+    marker.leave_in(target)
     Ledger.of_unverified(files).write(target / _LEDGER)
     for folder in {(target / name).parent for name in missing}:
         folder.mkdir(parents=True, exist_ok=True)
@@ -66,24 +69,24 @@ def _fill(source: Path, target: Path, receipt: CompletionMarker) -> dict[str, An
     )
     outcome: dict[str, Any] = {"files": len(files), "bytes": total, "copied_files": len(missing)}
     outcome["left_out"] = left_out
-    receipt.replace(outcome=outcome).leave_in(target)
+    marker.replace(outcome=outcome).leave_in(target)
     return outcome
 
 
-def _check_target(source: Path, target: Path, receipt: CompletionMarker) -> None:
+def _check_target(source: Path, target: Path, marker: CompletionMarker) -> None:
     if not source.is_dir():
         raise InputError(f"--data {source} is not a folder. Name the data set's folder.")
     if target.resolve().is_relative_to(source.resolve()):
         raise InputError(f"--out {target} lies inside the data set. Choose another.")
     earlier = CompletionMarker.found_in(target)
-    is_a_copy = earlier is not None and earlier.is_for_the_work_of(receipt)
+    is_a_copy = earlier is not None and earlier.is_for_the_work_of(marker)
     names = walk_files(target) if target.exists() and not is_a_copy else ()
     if any(name != LOCK_FILE for name in names):
         raise InputError(f"{target} holds other files. Choose a new or empty --out.")
 
 
 def _originals(source: Path, target: Path) -> tuple[dict[str, _File], list[str]]:
-    """The files to copy, and the names of pipes, sockets, devices and links into the copy."""
+    """Return the files to copy, and the names of special files and of links into the copy."""
     names = sorted(name for name in walk_files(source) if name not in _BOOKKEEPING)
     names = [name for name in names if not name.startswith(f"{SET_ASIDE}/")]
     folders = {name.rpartition("/")[0] for name in names}

@@ -18,14 +18,15 @@ from typing import Any
 
 from trainmark.data.tables import TABLE_SUFFIXES, table_batches
 from trainmark.errors import InputError, abridge
-from trainmark.files import MEBIBYTE, decoded, refuse_lfs_pointer
+from trainmark.files import MEBIBYTE, decoded, encodable, refuse_lfs_pointer
 
 if sys.version_info >= (3, 14):
     from compression import zstd
 else:
     from backports import zstd
 
-TEXT = Path(str(resources.files("trainmark.data.text") / "quick" / "text.txt.xz"))
+#: Public-domain English that ships in the package.
+QUICK_TEXT = Path(str(resources.files("trainmark.data.text") / "quick" / "text.txt.xz"))
 _HELD_OUT_EVERY = 10
 #: Its sentences.
 Document = list[str]
@@ -49,19 +50,23 @@ _DOCUMENT_LIMIT = MEBIBYTE // 4
 
 
 def read_texts(path: Path) -> Iterator[str]:
-    """Each document in one piece. That of a JSON line or a table's row is left exactly as it is."""
+    """Yield each document in one piece. A JSON line's or a table row's is left as it is."""
     are_whole, pieces = _contents(path)
     return pieces if are_whole else map("\n".join, _joined(pieces))
 
 
 def read_documents(path: Path) -> Iterator[Document]:
+    """Yield each document as a list of sentences."""
     are_whole, pieces = _contents(path)
     for paragraphs in _joined(_paragraphs_of(pieces) if are_whole else pieces):
-        yield [sentence for own in paragraphs for sentence in _SENTENCE_END.split(own)]
+        yield [sentence for paragraph in paragraphs for sentence in _SENTENCE_END.split(paragraph)]
 
 
 def _contents(path: Path) -> tuple[bool, Iterator[str]]:
-    """Whole texts from records; or else paragraphs, with an empty one between documents."""
+    """Return whether a file's pieces are whole texts, and the pieces.
+
+    Records give whole texts. Other files give paragraphs, with an empty one between documents.
+    """
     if path.is_file():  # a look into a pipe would take the start of its text away
         refuse_lfs_pointer(path)
     if path.suffix.lower() in TABLE_SUFFIXES:
@@ -81,7 +86,8 @@ def _contents(path: Path) -> tuple[bool, Iterator[str]]:
         )
     if first.startswith("<doc "):
         return False, _tagged(lines)
-    if _JSON_START.match(first) or {*JSON_SUFFIXES} & {*map(str.lower, path.suffixes)}:
+    is_named_json = any(suffix.lower() in JSON_SUFFIXES for suffix in path.suffixes)
+    if is_named_json or _JSON_START.match(first):
         return True, _json_lines(lines, path)
     return False, lines
 
@@ -115,7 +121,7 @@ def _lines(path: Path) -> Iterator[str]:
 
 
 def _split_lines(path: Path) -> Iterator[str]:
-    """At any line ending. Stops with the first line that passes the limit."""
+    """Yield a file's lines, at any line ending, up to the first that passes the limit."""
     endings, unfinished = io.IncrementalNewlineDecoder(None, translate=True), ""
     try:
         with _OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
@@ -131,7 +137,7 @@ def _split_lines(path: Path) -> Iterator[str]:
 
 
 def _tagged(lines: Iterable[str]) -> Iterator[str]:
-    """Paragraphs, with an empty one between articles. An article's first line is its title."""
+    """Yield WikiExtractor's paragraphs without titles, and an empty one between articles."""
     is_title = False
     for line in filter(None, lines):
         if line.startswith("<doc ") or line == "</doc>":
@@ -144,7 +150,7 @@ def _tagged(lines: Iterable[str]) -> Iterator[str]:
 def _json_lines(lines: Iterable[str], path: Path) -> Iterator[str]:
     for number, line in enumerate(filter(None, lines), start=1):
         try:
-            text = json.loads(line)["text"].encode(errors="replace").decode()
+            text = encodable(json.loads(line)["text"])
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise InputError(
                 f'{path}, record {number}, is not a JSON object with a "text". '
@@ -173,7 +179,7 @@ def _text_column(path: Path) -> Iterator[str]:
 
 
 def packaged_chapters() -> tuple[list[Document], list[Document]]:
-    """Those for training, and those held out."""
-    chapters = list(read_documents(TEXT))
+    """Return the quick text's chapters for training, and those held out."""
+    chapters = list(read_documents(QUICK_TEXT))
     train = [chapter for index, chapter in enumerate(chapters) if index % _HELD_OUT_EVERY]
     return train, chapters[::_HELD_OUT_EVERY]

@@ -1,4 +1,4 @@
-"""Megatron's indexed data sets: a `.bin` of token ids, and an `.idx` of where documents lie."""
+"""Reads and writes Megatron's indexed data sets: a `.bin` of tokens and an `.idx` of documents."""
 
 import mmap
 import os
@@ -44,7 +44,7 @@ def open_indexed(index: Path, *more: Path) -> Documents:
 
 
 def _joined(indexes: list[Path]) -> Documents:
-    """Empty pairs, as a worker without input leaves them, are passed over."""
+    """Open several pairs as one set. Empty ones, as a worker without input leaves, are skipped."""
     name = f"The set of {indexes[0]} to {indexes[-1].name}" if indexes[1:] else str(indexes[0])
     token_counts: dict[Path, int] = {}
     file_of_type: dict[np.dtype[Any], Path] = {}
@@ -126,13 +126,13 @@ def _mapped(path: Path) -> mmap.mmap:
 
 
 def _bytes_indexed(index: Path, lengths: Any, offsets: Any, item_bytes: int) -> int:
-    """Each document must begin where the one before it ends."""
+    """Return the bytes that an index covers, after checking that it has no gap or overlap."""
     total = 0
     for first in range(0, len(lengths), _CHECKED_AT_ONCE):
-        own = slice(first, first + _CHECKED_AT_ONCE)
-        sizes = lengths[own].astype(np.int64) * item_bytes
+        block = slice(first, first + _CHECKED_AT_ONCE)
+        sizes = lengths[block].astype(np.int64) * item_bytes
         ends = total + np.cumsum(sizes)
-        if (is_wrong := (sizes < 0) | (offsets[own] != ends - sizes)).any():
+        if (is_wrong := (sizes < 0) | (offsets[block] != ends - sizes)).any():
             raise InputError(
                 f"{index} is damaged at document {first + is_wrong.argmax():,}. {_FIX}"
             )
@@ -152,7 +152,7 @@ class IndexedWriter:
 
 @contextmanager
 def writing_indexed(index: Path, vocab_size: int) -> Iterator[IndexedWriter]:
-    """The two files appear only once they are whole."""
+    """Yield a writer of one pair, whose files appear only once they are whole."""
     code = _INT32 if vocab_size >= _LEAST_INT32_VOCABULARY else _UINT16
     with replacing(index.with_suffix(".bin")) as partial, partial.open("wb") as file:
         writer = IndexedWriter(file, _TYPES[code])

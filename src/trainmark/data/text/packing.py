@@ -17,6 +17,8 @@ _SHORTEST_SHARE = {"cpu": 0.85, "cuda": 0.6}
 
 
 class Group(NamedTuple):
+    """Sequences of similar length, which share one call of attention."""
+
     sequences: int
     length: int
     is_padded: bool
@@ -24,7 +26,7 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True)
 class HostBatch:
-    """All arrays in one, so that a batch is one copy to the device."""
+    """A packed batch on the host, in one array, so that it is one copy to the device."""
 
     values: NDArray[np.int32]
     sizes: dict[str, int]
@@ -37,6 +39,8 @@ class HostBatch:
 
 @dataclass(frozen=True)
 class Batch:
+    """A packed batch on the device: its tensors by name, and its groups."""
+
     tensors: dict[str, torch.Tensor]
     groups: tuple[Group, ...]
 
@@ -62,11 +66,15 @@ class Batch:
 
 
 def longest_first(lengths: Sequence[int] | Ints) -> Ints:
+    """Return the indices that sort sequences from the longest to the shortest."""
     return np.argsort(-np.asarray(lengths, dtype=np.int64), kind="stable")
 
 
 def balanced_share(lengths: Sequence[int] | Ints, rank: int, world_size: int) -> Ints:
-    """Deal a global micro-batch back and forth by length: equal counts, and near-equal tokens."""
+    """Return this rank's share of a global micro-batch.
+
+    Sequences are dealt back and forth by length, which gives equal counts and near-equal tokens.
+    """
     rounds = longest_first(lengths).reshape(-1, world_size)
     seats = np.where(np.arange(len(rounds)) % 2, world_size - 1 - rank, rank)
     share: Ints = rounds[np.arange(len(rounds)), seats]
@@ -76,7 +84,7 @@ def balanced_share(lengths: Sequence[int] | Ints, rank: int, world_size: int) ->
 def pack(
     tokens: Sequence[Ints], segments: Sequence[Ints], device_type: str, extras: Mapping[str, Ints]
 ) -> HostBatch:
-    """The sequences must come longest first."""
+    """Pack sequences, which must come longest first, into one batch."""
     lengths = np.array([len(sequence) for sequence in tokens])
     starts = np.concatenate([[0], np.cumsum(lengths)])
     groups = _groups(lengths, _SHORTEST_SHARE[device_type])
@@ -111,9 +119,10 @@ def _groups(lengths: Ints, shortest_share: float) -> tuple[Group, ...]:
 
 
 def sizes_around(batch_size: int) -> tuple[int, int]:
-    """Batches with unusually few and many tokens, which compiled code may tell apart."""
+    """Return batch sizes with unusually few and many tokens, which compiled code may tell apart."""
     return max(1, batch_size // 2), batch_size + batch_size // 4
 
 
 def place(batch: HostBatch, device: torch.device) -> Batch:
+    """Copy a packed batch to the device."""
     return batch.on_device(to_device(batch.values, device).long())

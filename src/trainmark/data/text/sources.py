@@ -54,7 +54,10 @@ class Splits(NamedTuple):
 
 
 def split_by_name(root: Path, files: Iterable[Path]) -> Splits:
-    """Only the part of a path below `root` counts, so a file named by itself is for training."""
+    """Sort files into training, validation and test by their names, for text and tokens alike.
+
+    Only the part of a path below `root` counts, so a file named by itself is for training.
+    """
     train: list[Path] = []
     validation: list[Path] = []
     test: list[Path] = []
@@ -72,6 +75,8 @@ def split_by_name(root: Path, files: Iterable[Path]) -> Splits:
 
 @dataclass(frozen=True)
 class TextFiles:
+    """The files of a folder of text, by their use."""
+
     root: Path
     train: list[Path]
     #: Empty unless the user's names set files apart.
@@ -80,7 +85,7 @@ class TextFiles:
     left_out: dict[str, list[Path]]
 
     def listing(self) -> list[dict[str, Any]]:
-        """For a command's report: the count and the first names, for each use and reason."""
+        """Return the count and the first names for each use and reason, for a command's report."""
         groups = [("training", "", self.train), ("validation", "", self.validation)]
         groups += [("left out", reason, files) for reason, files in self.left_out.items()]
         return [
@@ -102,7 +107,8 @@ class TextFiles:
             return InputError(
                 f"{self.root} has fewer than two documents. Separate documents by a blank line."
             )
-        train, validation = (abridge(map(self.name_of, f)) for f in (self.train, self.validation))
+        train = abridge(map(self.name_of, self.train))
+        validation = abridge(map(self.name_of, self.validation))
         return InputError(
             f"In {self.root}, either the training files ({train}) or the validation files "
             f"({validation}) hold no text. Fill them, or move the empty ones away."
@@ -110,7 +116,7 @@ class TextFiles:
 
 
 def find_texts(root: Path) -> TextFiles:
-    """A file that is named by itself is always read."""
+    """Sort the files under `root` by their use. A file that is named by itself is always read."""
     if not root.is_dir():
         return TextFiles(root, [root], [], {})
     found = _files_in(root, depth=0)
@@ -152,7 +158,7 @@ def _holds_records(file: Path) -> bool:
 
 
 def _kind_of(file: Path) -> str:
-    """Why a file of this name is no training text, or "" if it may be."""
+    """Say why a file of this name is no training text, or "" if it may be."""
     for reason, pattern in _NOT_TEXT.items():
         if re.fullmatch(pattern, file.name, re.IGNORECASE):
             return reason
@@ -160,7 +166,10 @@ def _kind_of(file: Path) -> str:
 
 
 def _loose_kind_of(file: Path, beside_records: bool) -> str:
-    """The same for what would pass as prose. Scripts without records may be a corpus of code."""
+    """Say why a file that would pass as prose is no training text, or "" if it may be.
+
+    Scripts without records may be a corpus of code.
+    """
     if _holds_records(file):
         return ""
     if _NOTES.fullmatch(file.name):
@@ -169,7 +178,10 @@ def _loose_kind_of(file: Path, beside_records: bool) -> str:
 
 
 def _copies_among(files: list[Path]) -> set[Path]:
-    """A second copy would put held-out documents into training. Of links, the first is kept."""
+    """Find links and compressed copies, which would put held-out documents into training.
+
+    Of several links, the first is kept.
+    """
     names, first_links = set(files), {file.resolve(): file for file in reversed(files)}
     unpacked = {
         file

@@ -22,7 +22,7 @@ _CHECKED_AT_ONCE, _MOST_EXTENTS = 1 << 24, 8192
 
 
 class TokenFiles:
-    """Sliced like an array of all the tokens."""
+    """Files of token ids, sliced like one array of all the tokens."""
 
     def __init__(self, token_counts: Mapping[Path, int], dtype: np.dtype[Any]) -> None:
         self.paths, self.dtype, self.itemsize = list(token_counts), dtype, dtype.itemsize
@@ -61,6 +61,8 @@ class TokenFiles:
 
 @dataclass(frozen=True)
 class Documents:
+    """Tokenized documents, and where each of them lies."""
+
     #: A file of tokens, or what to call them.
     source: Path | str
     tokens: NDArray[Any] | TokenFiles
@@ -76,8 +78,8 @@ class Documents:
         return replace(self, lengths=self.lengths[documents], offsets=self.offsets[documents])
 
 
-class Order(NamedTuple):
-    """Of one pass over the documents."""
+class PassOrder(NamedTuple):
+    """The shuffled order of one pass over the documents."""
 
     documents: NDArray[np.int32]
     #: Where each of them ends, once they are joined.
@@ -86,12 +88,15 @@ class Order(NamedTuple):
 
 
 class Windows:
-    """An endless stream of passes. A window has one token more than its length, for the label."""
+    """An endless stream of sequences, cut from shuffled documents.
+
+    A window has one token more than its length, for the label.
+    """
 
     def __init__(self, documents: Documents, length: int, vocab_size: int, seed: int) -> None:
         self._documents, self._length = documents, length
         self._vocab_size, self._seed = vocab_size, seed
-        self._latest: tuple[int, Order] | None = None
+        self._latest: tuple[int, PassOrder] | None = None
         if documents.token_count <= length:
             raise InputError(
                 f"{documents.source} gives {documents.token_count:,} tokens, too few for a "
@@ -101,7 +106,7 @@ class Windows:
     def __len__(self) -> int:
         return (self._documents.token_count - 1) // self._length
 
-    def order(self, number: int) -> Order:
+    def order(self, number: int) -> PassOrder:
         if self._latest is None or self._latest[0] != number:
             self._latest = None  # it may take half a gigabyte
             random = np.random.RandomState([self._seed, number] if number else self._seed)
@@ -109,7 +114,7 @@ class Windows:
             random.shuffle(documents)
             ends = self._documents.lengths[documents].astype(np.int64)
             np.cumsum(ends, out=ends)
-            self._latest = number, Order(documents, ends, random.permutation(len(self)))
+            self._latest = number, PassOrder(documents, ends, random.permutation(len(self)))
         return self._latest[1]
 
     def read(self, place: int) -> NDArray[np.int64]:

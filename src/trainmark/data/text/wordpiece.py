@@ -1,4 +1,4 @@
-"""A WordPiece vocabulary with its casing."""
+"""Reads and writes WordPiece vocabularies."""
 
 import hashlib
 import re
@@ -15,6 +15,8 @@ _SPECIAL = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """A WordPiece vocabulary with its casing."""
+
     tokens: tuple[str, ...]
     lowercase: bool
 
@@ -28,7 +30,7 @@ class Vocabulary:
         return {"size": len(self.tokens), "sha256": digest, "lowercase": self.lowercase}
 
     def tokenizer(self) -> Any:
-        """What transformers' `BertTokenizer` wraps; importing that would import torch."""
+        """Build the tokenizer that transformers' `BertTokenizer` wraps, without importing torch."""
         from tokenizers import BertWordPieceTokenizer, Tokenizer
 
         built = BertWordPieceTokenizer(self.ids, lowercase=self.lowercase)
@@ -41,6 +43,7 @@ class Vocabulary:
 
 
 def read_vocabulary(path: Path, lowercase: bool | None = None) -> Vocabulary:
+    """Read a `vocab.txt` or `tokenizer.json`. Unless it is given, the tokens tell the casing."""
     if path.suffix == ".json":
         try:
             ids = read_json(path, 64 * MEBIBYTE)["model"]["vocab"]

@@ -1,4 +1,4 @@
-"""Files of models on huggingface.co. Imports no torch."""
+"""Downloads files of models on huggingface.co. Imports no torch."""
 
 import re
 from pathlib import Path
@@ -15,7 +15,7 @@ def is_hub_name(source: str | Path) -> bool:
 
 
 def download(repository: str, name: str) -> Path | None:
-    """A file of a hub model; `None` if neither the hub nor its local cache gives it."""
+    """Return a file of a hub model, or None if neither the hub nor its local cache has it."""
     from huggingface_hub import errors, hf_hub_download
 
     try:

@@ -1,4 +1,4 @@
-"""The files that lie beside weights. Imports no torch."""
+"""Finds the files that lie beside weights, such as a vocabulary. Imports no torch."""
 
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ from trainmark.files import read_json
 
 
 def sidecar_file(source: str | Path, *names: str) -> Path | None:
-    """The first of `names` that comes with the weights in `source`."""
+    """Return the first of `names` that comes with the weights in `source`."""
     if is_hub_name(source):
         return next(filter(None, (download(str(source), name) for name in names)), None)
     path = Path(source)
@@ -19,6 +19,7 @@ def sidecar_file(source: str | Path, *names: str) -> Path | None:
 
 
 def sidecar_settings(source: str | Path, *names: str) -> dict[str, Any]:
+    """Read the first of `names` that comes with the weights, as a JSON object."""
     path = sidecar_file(source, *names)
     values = read_json(path) if path else {}
     if not isinstance(values, dict):

@@ -11,27 +11,39 @@ import torch
 from trainmark.errors import InputError
 
 #: What training scripts save beside their weights. None of these is imported or called.
-_BYSTANDERS = (
-    *("argparse.Namespace", "types.SimpleNamespace", "datetime.datetime", "datetime.timedelta"),
-    *(f"pathlib{inner}.{kind}Path" for inner in ("", "._local") for kind in ("Posix", "Windows")),
-    *(
-        f"numpy.{core}.multiarray.{name}"
-        for core in ("core", "_core")
-        for name in ("scalar", "_reconstruct")
-    ),
-    *("numpy.dtype", "numpy.ndarray", "typing.Any", "collections.defaultdict"),
-    *("builtins.dict", "builtins.list", "builtins.int"),
-    *("omegaconf.dictconfig.DictConfig", "omegaconf.listconfig.ListConfig"),
-    *("omegaconf.base.ContainerMetadata", "omegaconf.base.Metadata", "omegaconf.nodes.AnyNode"),
+_IGNORED_TYPES = (
+    "argparse.Namespace",
+    "builtins.dict",
+    "builtins.int",
+    "builtins.list",
+    "collections.defaultdict",
+    "datetime.datetime",
+    "datetime.timedelta",
+    "numpy._core.multiarray._reconstruct",
+    "numpy._core.multiarray.scalar",
+    "numpy.core.multiarray._reconstruct",
+    "numpy.core.multiarray.scalar",
+    "numpy.dtype",
+    "numpy.ndarray",
+    "omegaconf.base.ContainerMetadata",
+    "omegaconf.base.Metadata",
+    "omegaconf.dictconfig.DictConfig",
+    "omegaconf.listconfig.ListConfig",
+    "omegaconf.nodes.AnyNode",
+    "pathlib.PosixPath",
+    "pathlib.WindowsPath",
+    "pathlib._local.PosixPath",
+    "pathlib._local.WindowsPath",
+    "types.SimpleNamespace",
+    "typing.Any",
 )
 #: Those that are filled item by item, which torch allows only for its own few types.
 _TABLES_OF_OPTIONS = (
-    *("easydict.EasyDict", "yacs.config.CfgNode"),
-    *(
-        f"{package}.utilities.data.AttributeDict"
-        for package in ("lightning.fabric", "lightning_fabric")
-    ),
+    "easydict.EasyDict",
+    "lightning.fabric.utilities.data.AttributeDict",
+    "lightning_fabric.utilities.data.AttributeDict",
     "pytorch_lightning.utilities.parsing.AttributeDict",
+    "yacs.config.CfgNode",
 )
 
 
@@ -44,8 +56,8 @@ class _Ignored:
 
 
 def load_torch_file(path: Path, device: str = "cpu") -> Any:
-    """On the device `meta`, tensors have shapes but no values."""
-    stand_ins: list[Any] = [(_Ignored, name) for name in _BYSTANDERS]
+    """Load a torch file safely. On the device `meta`, tensors have shapes but no values."""
+    stand_ins: list[Any] = [(_Ignored, name) for name in _IGNORED_TYPES]
     stand_ins += [(OrderedDict, name) for name in _TABLES_OF_OPTIONS]
     try:
         with torch.serialization.safe_globals(stand_ins):
