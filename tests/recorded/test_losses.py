@@ -1,4 +1,4 @@
-"""The first steps of each benchmark give the losses that release 0.1.0 gave."""
+"""The first steps of each benchmark give the losses that were recorded from earlier code."""
 
 import json
 from contextlib import closing
