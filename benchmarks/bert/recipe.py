@@ -19,7 +19,7 @@ from trainmark.plan.recipe import (
 class EncoderRecipe(Recipe):
     """What pretraining and fine-tuning share."""
 
-    _paths: ClassVar[frozenset[str]] = frozenset({"vocabulary"})
+    keys_naming_files: ClassVar[frozenset[str]] = frozenset({"vocabulary"})
 
     #: The most tokens in one sequence.
     max_length: Annotated[int, Field(ge=8, le=8192)]
@@ -35,7 +35,7 @@ class EncoderRecipe(Recipe):
     def for_weights(self, source: str) -> Self:
         return self.replace(model=model_named_by(source) or self.model)
 
-    def _check_model(self) -> None:
+    def refuse_unknown_model(self) -> None:
         architecture_of(self.model)
 
 
@@ -80,7 +80,7 @@ class BertRecipe(EncoderRecipe):
     def schedule(self, train_samples: int) -> Schedule:
         by_rule = 25_000 * int(0.05 * (230.23 * self.global_batch_size + 3e6) / 25_000)
         last = self.training_steps
-        evaluations = self._steps_at_every(self.eval_every_samples or by_rule, last)
+        evaluations = self.steps_at_every(self.eval_every_samples or by_rule, last)
         return Schedule(train_samples, self.warmup_steps, last, last, evaluations)
 
     def learning_rate_at(self, step: int, schedule: Schedule) -> float:
@@ -99,10 +99,10 @@ class BertRecipe(EncoderRecipe):
             **settings_near(self.reference_points or [own], global_batch_size, counts)
         )
 
-    def _starts_pretrained(self) -> bool:
+    def starts_from_pretrained(self) -> bool:
         return self.pretrained is not False
 
-    def _least_known_batch(self) -> int | None:
+    def get_least_converged_batch(self) -> int | None:
         return least_batch(self.reference_points)
 
     def log_values(self, schedule: Schedule, batch_size: int) -> dict[str, Any]:

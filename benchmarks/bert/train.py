@@ -67,7 +67,7 @@ class Bert(Workload[BertRecipe, Batch]):
             return options.weights
         # MLPerf's checkpoint fits no other model.
         fits = self.recipe.model == self.plan.benchmark.recipe(quick=False).model
-        if (found := self.plan.starting_weights) and fits and self.recipe._starts_pretrained():
+        if (found := self.plan.starting_weights) and fits and self.recipe.starts_from_pretrained():
             self.note(f"Starting from {found}.")
             return found
         self.note("Starting from random weights.")

@@ -9,7 +9,7 @@ from trainmark.plan.recipe import Epochs, Schedule
 
 
 class ClassifierRecipe(ImageRecipe):
-    _paths: ClassVar[frozenset[str]] = frozenset({"train_folder", "eval_folder"})
+    keys_naming_files: ClassVar[frozenset[str]] = frozenset({"train_folder", "eval_folder"})
 
     #: The optimizer.
     optimizer: Literal["sgd", "lamb"]

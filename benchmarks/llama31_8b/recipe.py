@@ -15,14 +15,17 @@ from pydantic import (
 from trainmark.benchmarks.llama31_8b.sizes import MOST_LOGITS, SIZES, Size
 from trainmark.errors import suggest
 from trainmark.plan.recipe import (
+    ActivationBytes,
     Fraction,
+    LayoutKeys,
     ReferencePoint,
     Schedule,
+    ShardedRecipe,
+    ShardingSpec,
     beyond_reference,
     least_batch,
     settings_near,
 )
-from trainmark.plan.sharded_recipe import LAYOUT_KEYS, Needs, ShardedRecipe
 
 _END_RATE_SHARE = 0.1
 # Past this, a pass gets no faster for each token.
@@ -36,9 +39,9 @@ class AdamPoint(ReferencePoint):
 
 class LlamaRecipe(ShardedRecipe):
     tunable: ClassVar[frozenset[str]] = frozenset(
-        {*AdamPoint.model_fields, *LAYOUT_KEYS, *_DATA_KEYS, "tokenizer"}
+        {*AdamPoint.model_fields, *LayoutKeys._fields, *_DATA_KEYS, "tokenizer"}
     )
-    _paths: ClassVar[frozenset[str]] = frozenset(_DATA_KEYS)
+    keys_naming_files: ClassVar[frozenset[str]] = frozenset(_DATA_KEYS)
 
     #: The number of different tokens. Every id in the data must be below it.
     vocab_size: Annotated[int, Field(ge=2, le=2**20)]
@@ -102,7 +105,7 @@ class LlamaRecipe(ShardedRecipe):
         own = AdamPoint(**{key: getattr(self, key) for key in AdamPoint.model_fields})
         return self.replace(**settings_near(self.reference_points or [own], global_batch_size))
 
-    def _least_known_batch(self) -> int | None:
+    def get_least_converged_batch(self) -> int | None:
         return least_batch(self.reference_points)
 
     def log_values(self, schedule: Schedule, batch_size: int) -> dict[str, Any]:
@@ -126,37 +129,40 @@ class LlamaRecipe(ShardedRecipe):
     def rule_violations(self, batch_size: int) -> list[str]:
         return beyond_reference(self.reference_points, self.global_batch_size)
 
-    def _tokens_per_sample(self) -> int:
+    def count_sample_tokens(self) -> int:
         return self.max_length
 
-    def _flops_per_sample(self) -> float:
+    def count_sample_flops(self) -> float:
         """Causal attention counts half, since kernels skip the other half."""
         size, tokens = self.size, self.max_length
         multiplied = size.layers * size.layer_weights + self.vocab_size * size.width
         return 6.0 * tokens * (multiplied + size.layers * size.width * tokens)
 
-    def _splits(self) -> list[int]:
-        """Attention deals the key heads out, and all else the tokens."""
-        shared = math.gcd(self.size.key_heads, self.max_length)
-        return [count for count in range(1, shared + 1) if shared % count == 0]
+    def describe_sharding(self) -> ShardingSpec:
+        size = self.size
+        # Attention deals the key heads out, and all else the tokens.
+        shared = math.gcd(size.key_heads, self.max_length)
+        return ShardingSpec(
+            layers=size.layers,
+            parameters=size.weights(self.vocab_size),
+            largest_block=max(size.layer_weights, self.vocab_size * size.width),
+            activations=self._activation_bytes,
+            saturating_batch=_MOST_TOKENS_IN_A_PASS / self.max_length,
+            context_parallel_sizes=tuple(n for n in range(1, shared + 1) if shared % n == 0),
+            model_sizes=tuple(name for name in SIZES if name != "llama-quick"),
+        )
 
-    def _models(self) -> list[str]:
-        return [name for name in SIZES if name != "llama-quick"]
-
-    def _largest_pass(self, split: int) -> int:
-        return max(1, _MOST_TOKENS_IN_A_PASS * split // self.max_length)
-
-    def _needs(self, batch_size: int, split: int, value_bytes: int) -> Needs:
-        """Of the plain forms, which keep more than the compiled ones."""
-        size, tokens = self.size, batch_size * self.max_length // split
-        to_attend = (4 + (split > 1)) * size.width + 2 * size.key_width
+    def _activation_bytes(
+        self, batch_size: int, context_parallel_size: int, value_bytes: int
+    ) -> ActivationBytes:
+        """Count what the eager implementation keeps, which is more than the compiled one does."""
+        size, tokens = self.size, batch_size * self.max_length // context_parallel_size
+        full_widths = 5 if context_parallel_size > 1 else 4
+        to_attend = full_widths * size.width + 2 * size.key_width
         after_attending = 2 * size.width + 4 * size.inner_width
         logits = min(MOST_LOGITS, tokens * self.vocab_size)
-        return Needs(
-            layers=size.layers,
-            weights=size.weights(self.vocab_size),
-            largest_part=max(size.layer_weights, self.vocab_size * size.width),
-            kept_bytes=tokens * to_attend * value_bytes,
-            recomputable_bytes=tokens * after_attending * value_bytes,
-            loss_bytes=logits * (8 + value_bytes),
+        return ActivationBytes(
+            kept_per_layer=tokens * to_attend * value_bytes,
+            recomputable_per_layer=tokens * after_attending * value_bytes,
+            loss=logits * (8 + value_bytes),
         )

@@ -110,7 +110,7 @@ class Pretraining(Workload[LlamaRecipe, Tensor]):
         return self._own_stretch(torch.from_numpy(np.stack([*map(windows.read, places)])))
 
     def _places(self, number: int, size: int) -> range:
-        first = (number * self.plan._data_ranks + self._sharding.data_rank) * size
+        first = (number * self.plan.layout.data_parallel_size + self._sharding.data_rank) * size
         return range(first, first + size)
 
     def train_batches(self, first: int) -> Generator[Tensor, None, None]:
@@ -127,7 +127,7 @@ class Pretraining(Workload[LlamaRecipe, Tensor]):
     def evaluate(self, model: nn.Module) -> Evaluation:
         """All ranks gather each layer together, so a rank without samples runs one uncounted."""
         size, count = self.plan.eval_batch_size, self._eval_samples
-        passes = -(-count // (size * self.plan._data_ranks))
+        passes = -(-count // (size * self.plan.layout.data_parallel_size))
         places = [self._places(number, size) for number in range(passes)]
         padded = [[place if place < count else 0 for place in own] for own in places]
         total, scored = torch.zeros((), dtype=torch.float64, device=self.device), 0

@@ -30,7 +30,7 @@ class MaskRcnnRecipe(Recipe):
     tunable: ClassVar[frozenset[str]] = frozenset(
         {*SgdPoint.model_fields, "warmup_factor", "candidates"}
     )
-    _changeable: ClassVar[frozenset[str]] = Recipe._changeable | {"training_steps"}
+    keys_free_on_resume: ClassVar[frozenset[str]] = Recipe.keys_free_on_resume | {"training_steps"}
 
     #: The network to train.
     model: Literal["maskrcnn-r50-fpn", "maskrcnn-quick"]
@@ -92,7 +92,7 @@ class MaskRcnnRecipe(Recipe):
 
     def schedule(self, train_samples: int) -> Schedule:
         interval = self.eval_every_epochs * train_samples
-        evaluations = self._steps_at_every(interval, self.training_steps)
+        evaluations = self.steps_at_every(interval, self.training_steps)
         return Schedule(
             train_samples, self.warmup_steps, self.decay_steps, self.training_steps, evaluations
         )
@@ -118,7 +118,7 @@ class MaskRcnnRecipe(Recipe):
             decay_steps = tuple(map(int, _allowed_decay_steps(decay_steps[0], global_batch_size)))
         warmup_steps = point.warmup_steps
         # Below all points, the whole schedule is as long in samples as that of the least.
-        if global_batch_size < (self._least_known_batch() or 0):
+        if global_batch_size < (self.get_least_converged_batch() or 0):
             warmup_steps = int(warmup_steps * stretch)
         return self.replace(
             global_batch_size=global_batch_size,
@@ -128,10 +128,10 @@ class MaskRcnnRecipe(Recipe):
             training_steps=max(1, int(point.training_steps * stretch)),
         )
 
-    def _starts_pretrained(self) -> bool:
+    def starts_from_pretrained(self) -> bool:
         return self.pretrained is not False
 
-    def _least_known_batch(self) -> int | None:
+    def get_least_converged_batch(self) -> int | None:
         return least_batch(self.reference_points)
 
     def log_values(self, schedule: Schedule, batch_size: int) -> dict[str, Any]:

@@ -63,7 +63,7 @@ class MaskRcnn(Workload[MaskRcnnRecipe, Batch]):
         options, data = self.plan.options, self.plan.data
         if options.weights or options.quick or data is None or self.purpose == "measure":
             return options.weights
-        if (found := self.plan.starting_weights) and self.recipe._starts_pretrained():
+        if (found := self.plan.starting_weights) and self.recipe.starts_from_pretrained():
             self.note(f"Starting from {found}.")
             return found
         self.note("Starting from a random backbone.")

@@ -55,7 +55,7 @@ class ImageRecipe(Recipe):
             raise ValueError("eval_resize is smaller than image_size. Set both")
         return self
 
-    def _check_model(self) -> None:
+    def refuse_unknown_model(self) -> None:
         check_classifier(self.model, self.image_size)
 
 
@@ -128,7 +128,7 @@ class ResNetRecipe(ImageRecipe):
             return self.replace(**settings)
         return super().rescaled(global_batch_size)
 
-    def _least_known_batch(self) -> int | None:
+    def get_least_converged_batch(self) -> int | None:
         return least_batch(self.reference_points)
 
     def log_values(self, schedule: Schedule, batch_size: int) -> dict[str, Any]:

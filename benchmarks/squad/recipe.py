@@ -17,7 +17,7 @@ _SPECIAL_TOKENS = 4
 class SquadRecipe(EncoderRecipe):
     # Platforms with large batches warm up for longer, which is still the same work.
     tunable: ClassVar[frozenset[str]] = frozenset({"warmup_share"})
-    _paths: ClassVar[frozenset[str]] = frozenset(
+    keys_naming_files: ClassVar[frozenset[str]] = frozenset(
         {"vocabulary", "train_file", "eval_file", "train_cache", "eval_cache"}
     )
 
@@ -69,10 +69,10 @@ class SquadRecipe(EncoderRecipe):
             return recipe
         return recipe.replace(targets={**recipe.targets, "f1": f1})
 
-    def _starts_pretrained(self) -> bool:
+    def starts_from_pretrained(self) -> bool:
         return self.pretrained and self.model != QUICK
 
-    def _weights_on_hub(self) -> str:
+    def get_hub_weights(self) -> str:
         return hub_name(self.model)
 
     def schedule(self, train_samples: int) -> Schedule:

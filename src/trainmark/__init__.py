@@ -10,27 +10,32 @@ if TYPE_CHECKING:
     from trainmark.api import run
     from trainmark.data.extent import Extent
     from trainmark.errors import InputError, RunError
-    from trainmark.plan.recipe import Recipe, Schedule
+    from trainmark.plan.layout import Layout
+    from trainmark.plan.recipe import ActivationBytes, Recipe, Schedule, ShardedRecipe, ShardingSpec
     from trainmark.records.result import Result, read_result
     from trainmark.train.workload import DataSummary, Evaluation, Workload
 
 __version__ = "0.2.0"
 __all__ = [
+    "ActivationBytes",
     "DataSummary",
     "Evaluation",
     "Extent",
     "InputError",
+    "Layout",
     "Recipe",
     "Result",
     "RunError",
     "Schedule",
+    "ShardedRecipe",
+    "ShardingSpec",
     "Workload",
     "read_result",
     "run",
 ]
 
 # Searched in order, so that only the workload's names import torch.
-_MODULES = ("errors", "plan.recipe", "records.result", "api", "train.workload")
+_MODULES = ("errors", "plan.recipe", "plan.layout", "records.result", "api", "train.workload")
 
 
 def __getattr__(name: str) -> Any:

@@ -82,7 +82,7 @@ def _with_recipe_of_run(options: Options) -> Options:
 def check_model(plan: Plan) -> None:
     """Refuse a model that cannot be trained. Weights may bring one that has no name."""
     if plan.options.model or not plan.options.weights:
-        plan.recipe._check_model()
+        plan.recipe.refuse_unknown_model()
 
 
 def require_data(plan: Plan) -> None:

@@ -61,7 +61,7 @@ def test_the_full_size_is_the_references():
     model = Llama(FULL, Execution(CPU, torch.float32))
     counted = sum(own.numel() for own in model.parameters())
     assert counted == FULL.size.weights(FULL.vocab_size) == 8_030_261_248
-    assert FULL._flops_per_sample() == pytest.approx(421.59e12, rel=2e-4)
+    assert FULL.count_sample_flops() == pytest.approx(421.59e12, rel=2e-4)
 
 
 def test_the_rotation_has_llama_31s_scaling():

@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 import trainmark
 from support import execute, shared_data
 from trainmark.accept.plans import plan_for
-from trainmark.plan.estimates import memory_gb
 from trainmark.plan.options import Options
 from trainmark.plan.resolve import resolve
 from trainmark.records.mllog import read_log
@@ -55,7 +54,7 @@ def test_any_number_of_nodes_gets_a_closed_plan_that_fits(platform, nodes):
     assert recipe.global_batch_size == own.batch_size * own.accumulation * groups
     assert (own.not_submittable_because, 16 <= recipe.global_batch_size <= 128) == ((), True)
     assert (8 % recipe.context_parallelism, 8 * nodes % recipe.shard_devices) == (0, 0)
-    assert memory_gb(own) < own.platform.memory_gb
+    assert own.layout.memory_gb < own.platform.memory_gb
     assert (recipe.recomputed_layers, recipe.shard_devices) == (0, 8) or platform == "DGXA100"
 
 

@@ -15,7 +15,6 @@ from trainmark.hardware.device import claim_device
 from trainmark.launch.ranks import Ranks
 from trainmark.launch.signals import StopRequest
 from trainmark.measure.meter import Meter
-from trainmark.plan.estimates import memory_gb
 from trainmark.plan.launcher import Placement
 from trainmark.plan.options import Options
 from trainmark.plan.resolve import resolve
@@ -38,7 +37,7 @@ def count(case):
     return step | {
         "case": case,
         "peak_allocated_gib": round(torch.cuda.max_memory_allocated() / 2**30, 1),
-        "estimated_gib": memory_gb(plan),
+        "estimated_gib": plan.layout.memory_gb,
         "tokens": tokens,
         "kernels": meter.trainer.kernels.describe(),
     }

@@ -63,7 +63,7 @@ def test_other_systems_keep_the_recipes_batch_where_it_suits_them(tmp_path, text
 
 def assert_is_known_to_converge(benchmark, plan):
     batch = plan.recipe.global_batch_size
-    assert batch == plan.batch_size * plan.accumulation * plan._data_ranks
+    assert batch == plan.batch_size * plan.accumulation * plan.layout.data_parallel_size
     assert batch >= LEAST_BATCHES[benchmark]
     assert plan.not_submittable_because == ()
 

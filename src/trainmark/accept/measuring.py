@@ -18,7 +18,6 @@ from trainmark.measure.sweep import Pace
 from trainmark.measure.throughput import measure_plan
 from trainmark.plan.launcher import Placement
 from trainmark.plan.plan import Plan
-from trainmark.plan.sharded_recipe import ShardedRecipe
 
 _REPEATS, _REPEAT_S, _QUICK_REPEAT_S = 5, 2.0, 0.4
 _WARMUP_STEPS = {"cuda": 20, "cpu": 2}
@@ -61,7 +60,7 @@ def _all_reduce(ranks: JoinedRanks) -> dict[str, Any]:
 
 def _training(plan: Plan, ranks: JoinedRanks, job: Job, quick: bool) -> dict[str, Any]:
     warmup_steps = _WARMUP_STEPS[ranks.device.type]
-    if isinstance(plan.recipe, ShardedRecipe):
+    if plan.layout.is_shardable:
         warmup_steps = min(warmup_steps, _LONG_WARMUP_STEPS)
     is_other = not plan.options.quick and plan.recipe.model != plan.benchmark.recipe(False).model
     pace = Pace(warmup_steps, 1, _REPEATS, _QUICK_REPEAT_S if quick else _REPEAT_S)

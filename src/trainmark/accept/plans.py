@@ -2,12 +2,12 @@
 
 from trainmark.plan.benchmarks import find_benchmark
 from trainmark.plan.detection import detect_platform
-from trainmark.plan.layout import Site, laid_out, largest_model_that_fits
+from trainmark.plan.layout import Site, laid_out, largest_model_that_fits, model_sizes
 from trainmark.plan.options import Options
 from trainmark.plan.plan import Plan
 from trainmark.plan.platforms import find_platform
+from trainmark.plan.recipe import Recipe
 from trainmark.plan.resolve import resolve
-from trainmark.plan.sharded_recipe import ShardedRecipe
 
 _QUICK_BATCH = 32
 
@@ -26,7 +26,7 @@ def plan_for(locator: str, options: Options, nodes: int = 1, devices: int = 1) -
     if quick and alone.batch_size > _QUICK_BATCH:
         alone = resolve(locator, options.replace(batch_size=_QUICK_BATCH))
     count, recipe = nodes * devices, alone.recipe
-    if isinstance(recipe, ShardedRecipe):
+    if alone.layout.is_shardable:
         if not quick:
             alone = resolve(locator, options.replace(batch_size=1))
         recipe = _sharded_within_a_node(alone, devices)
@@ -38,11 +38,12 @@ def plan_for(locator: str, options: Options, nodes: int = 1, devices: int = 1) -
     return alone.replace(nodes=nodes, devices=devices, recipe=recipe)
 
 
-def _sharded_within_a_node(alone: Plan, devices: int) -> ShardedRecipe:
+def _sharded_within_a_node(alone: Plan, devices: int) -> Recipe:
     """At the largest size that fits there, unless the user has set one."""
     recipe, site = alone.recipe, Site(alone.platform, 1, devices, alone.precision)
-    assert isinstance(recipe, ShardedRecipe)
     recipe = recipe.replace(shard_devices=None, recomputed_layers=None)
     if not (alone.options.quick or "model" in alone.options.settings):
-        recipe = recipe.replace(model=largest_model_that_fits(recipe, site) or recipe._models()[-1])
+        recipe = recipe.replace(
+            model=largest_model_that_fits(recipe, site) or model_sizes(recipe)[-1]
+        )
     return laid_out(recipe, site, 1, alone.batch_size)

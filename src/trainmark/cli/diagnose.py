@@ -38,7 +38,7 @@ def _diagnose(arguments: argparse.Namespace) -> Output:
         raise InputError("--seconds must be above 0 and below 3,600.")
     if arguments.out:
         make_folder(plan.options.out)
-    recipe = plan.recipe.replace(global_batch_size=plan.batch_size * plan._data_ranks)
+    recipe = plan.recipe.replace(global_batch_size=plan.batch_size * plan.layout.data_parallel_size)
     timings = execute(Diagnose(arguments.seconds), plan.replace(accumulation=1, recipe=recipe))
     minutes, trials = arguments.walltime, plan.benchmark.manifest.runs
     found = diagnose(plan, timings, minutes * 60 if minutes else trial_limit_s(trials))

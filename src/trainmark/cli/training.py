@@ -9,7 +9,7 @@ from trainmark.cli.command import Command, Output, table
 from trainmark.cli.emit import Launcher, launch_commands
 from trainmark.cli.obstacles import look_at_files
 from trainmark.cli.plan_text import alerts, describe_plan
-from trainmark.plan.estimates import memory_gb, trial_minutes
+from trainmark.plan.estimates import trial_minutes
 from trainmark.plan.plan import Plan
 from trainmark.plan.published import PublishedTime, published_times
 from trainmark.plan.room import disk_gb
@@ -112,7 +112,7 @@ def _plan(arguments: argparse.Namespace) -> Output:
             *outlook.not_submittable_because,
             *plan.not_submittable_because,
         ],
-        "memory_gb": memory_gb(plan),
+        "memory_gb": plan.layout.memory_gb,
         "disk_gb": disk_gb(plan, trials),
         "walltime_minutes": trials * trial_minutes(plan),
         "published": [time._asdict() for time in times],

@@ -83,7 +83,9 @@ def _out_of_memory(plan: Plan) -> FailedMeasurement:
 
 def _with_batch(plan: Plan, size: int) -> Plan:
     return plan.replace(
-        batch_size=size, accumulation=1, recipe=plan.recipe.rescaled(size * plan._data_ranks)
+        batch_size=size,
+        accumulation=1,
+        recipe=plan.recipe.rescaled(size * plan.layout.data_parallel_size),
     )
 
 

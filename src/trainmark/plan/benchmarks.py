@@ -15,7 +15,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 from trainmark.errors import InputError, suggest
 from trainmark.files import read_toml
 from trainmark.plan.downloads import Download
-from trainmark.plan.frozen import Record
+from trainmark.plan.frozen import Precision, Record
 from trainmark.plan.recipe import Direction, Recipe
 from trainmark.plan.rulesets import (
     DEFAULT_RULESET,
@@ -36,6 +36,9 @@ class Memory(Record):
     fixed_gb: NonNegativeFloat = 0
     #: What each sample of a batch adds. In 32 bits it counts twice.
     per_sample_gb: NonNegativeFloat = 0
+
+    def gb_per_sample(self, precision: Precision) -> float:
+        return 2 * self.per_sample_gb if precision in ("fp32", "tf32") else self.per_sample_gb
 
 
 class Disk(Record):

@@ -2,13 +2,10 @@
 
 import math
 
-from trainmark.plan.benchmarks import Benchmark
 from trainmark.plan.convergence import relative_time
-from trainmark.plan.frozen import Precision
-from trainmark.plan.layout import Site, largest_model_that_fits
+from trainmark.plan.layout import largest_model_that_fits
 from trainmark.plan.plan import Plan
 from trainmark.plan.platforms import Platform, PlatformConfig, find_platform
-from trainmark.plan.sharded_recipe import ShardedRecipe
 
 DEFAULT_MINUTES = 60
 _SET_UP_MINUTES = 15
@@ -18,27 +15,14 @@ _YARDSTICKS = {9.0: "DGXH100", 8.0: "DGXA100", 7.0: "DGX1", 0.0: "P100"}
 _UNKNOWN_GPU_FACTOR = 3
 
 
-def gb_per_sample(benchmark: Benchmark, precision: Precision) -> float:
-    is_wide = precision in ("fp32", "tf32")
-    return benchmark.manifest.memory.per_sample_gb * (2 if is_wide else 1)
-
-
 def memory_gb(plan: Plan) -> float | None:
-    """For each device. Unless the recipe has a formula, only for the full recipe's own model."""
-    if isinstance(plan.recipe, ShardedRecipe):
-        return plan.recipe._memory_gb(plan.batch_size, plan.precision)
-    benchmark, per_sample = plan.benchmark, gb_per_sample(plan.benchmark, plan.precision)
-    if not per_sample or plan.options.quick or plan.recipe.model != benchmark.recipe(False).model:
-        return None
-    batch_size = plan.batch_size / plan.devices_per_rank
-    return round(benchmark.manifest.memory.fixed_gb + per_sample * batch_size, 1)
+    """Going away in a moment."""
+    return plan.layout.memory_gb
 
 
 def memory_warnings(plan: Plan) -> list[str]:
-    needed, there = memory_gb(plan), plan.platform.memory_gb
-    if isinstance(plan.recipe, ShardedRecipe) and not _site(plan).holds(
-        plan.recipe, plan.batch_size
-    ):
+    needed, there = plan.layout.memory_gb, plan.platform.memory_gb
+    if not plan.should_fit(plan.batch_size):
         has = (
             f"Each GPU has {there:g}, which is too little." if there else "That is much for a CPU."
         )
@@ -48,22 +32,17 @@ def memory_warnings(plan: Plan) -> list[str]:
         return []
     return [
         f"Warning: a batch of {plan.batch_size} needs an estimated {needed:g} GB, and each GPU has "
-        f"{there:g}. Give --global-batch-size instead of --batch-size, to train in several passes."
+        f"{there:g}. Give --global-batch-size instead of --batch-size, for gradient accumulation."
     ]
 
 
-def _site(plan: Plan) -> Site:
-    return Site(plan.platform, plan.nodes, plan.devices, plan.precision)
-
-
 def memory_advice(plan: Plan) -> str:
-    """For a sharded model that does not fit."""
-    assert isinstance(plan.recipe, ShardedRecipe)
-    model = largest_model_that_fits(plan.recipe, _site(plan))
+    """Say what to do about a shardable model that does not fit."""
+    model = largest_model_that_fits(plan.recipe, plan.site)
     if model is None:
         return "Use more devices, or --quick."
     if model == plan.recipe.model:
-        return "It fits if you leave the batch, the shards and the recomputing to trainmark."
+        return "It fits if you leave the batch, shard_devices and recomputed_layers to trainmark."
     return f"Use more devices, or a size that fits: --model {model}."
 
 
@@ -80,7 +59,7 @@ def trial_minutes(plan: Plan) -> int:
     batch = config.recipe.get("global_batch_size") or config.global_batch_size
     batch = batch or plan.benchmark.recipe(quick=False).global_batch_size
     theirs = relative_time(manifest, batch, min(config.batch_size or batch, batch / gpus)) / gpus
-    per_device = plan.batch_size / plan.recipe._devices_per_sample()
+    per_device = plan.batch_size / plan.layout.context_parallel_size
     ours = relative_time(manifest, plan.recipe.global_batch_size, per_device)
     minutes = factor * config.walltime_minutes * ours / plan.device_count / theirs
     return _SET_UP_MINUTES + math.ceil(minutes)

@@ -1,6 +1,7 @@
-"""Lays a sharded model out on devices: its batch, its shards, and what it recomputes."""
+"""Lays a model out on GPUs: its shards, its context parallelism, its activation checkpointing."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from trainmark.errors import InputError
 from trainmark.plan.batching import Batching, choose_batching, most_per_device
@@ -9,16 +10,44 @@ from trainmark.plan.convergence import AS_FAST, relative_time
 from trainmark.plan.frozen import Precision
 from trainmark.plan.options import Options
 from trainmark.plan.platforms import Platform, PlatformConfig
-from trainmark.plan.sharded_recipe import ShardedRecipe
+from trainmark.plan.recipe import Recipe, ShardingSpec
 
+#: For each parameter: the weight, its gradient and AdamW's two moments, in 32 bits each.
+STATE_BYTES = 16
+#: For CUDA's context, NCCL's buffers and the allocator's gaps.
+_OVERHEAD_GB = 3
 _USABLE_SHARE = 0.95
 _CPU_MEMORY_GB = 16
-# An allowance for trading tokens around attention.
-_SPLIT_COST = 1.05
+#: An allowance for the all-to-alls around attention.
+_CONTEXT_PARALLEL_COST = 1.05
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a plan spreads its model and its batch over the ranks. Every plan has one."""
+
+    #: Whether the benchmark can shard its model, even if this plan has only one rank.
+    is_shardable: bool
+    #: Whether FSDP holds the model in this plan.
+    is_sharded: bool
+    #: How many ranks share one copy of the weights.
+    shard_size: int
+    #: How many ranks share each sample.
+    context_parallel_size: int
+    #: How many different batches the ranks have. Ranks that share a sample count as one.
+    data_parallel_size: int
+    #: How many layers are under activation checkpointing.
+    checkpointed_layers: int
+    #: The type in which gradients are reduced across ranks.
+    reduce_precision: Literal["fp32", "fp16", "bf16"]
+    #: An estimate for each GPU, or None if the benchmark gives no means to make one.
+    memory_gb: float | None
 
 
 @dataclass(frozen=True)
 class Site:
+    """The hardware on which a model is laid out, and the precision in which it trains."""
+
     platform: Platform
     nodes: int
     devices: int
@@ -28,22 +57,66 @@ class Site:
     def world_size(self) -> int:
         return self.nodes * self.devices
 
-    def holds(self, recipe: ShardedRecipe, batch_size: int) -> bool:
+    def holds(self, recipe: Recipe, batch_size: int) -> bool:
+        """Return whether a shardable model fits, by estimate. Any other is taken to fit."""
+        needed_gb = sharded_memory_gb(recipe, batch_size, self.precision)
         usable_gb = _USABLE_SHARE * (self.platform.memory_gb or _CPU_MEMORY_GB)
-        return recipe._memory_gb(batch_size, self.precision) <= usable_gb
+        return needed_gb is None or needed_gb <= usable_gb
 
 
-def choose_split_batching(
-    recipe: ShardedRecipe,
+def layout_of(recipe: Recipe, site: Site, batch_size: int, unsharded_gb: float | None) -> Layout:
+    """Return the layout that a resolved recipe's keys describe."""
+    keys, engine = recipe.get_layout_keys(), recipe.engine
+    is_shardable = recipe.describe_sharding() is not None
+    context_parallel_size = keys.context_parallelism or 1
+    usual_reduction: Literal["fp32", "fp16"] = "fp16" if engine.half_weights else "fp32"
+    return Layout(
+        is_shardable=is_shardable,
+        is_sharded=is_shardable and (site.world_size > 1 or engine.always_distribute),
+        shard_size=keys.shard_devices or 1,
+        context_parallel_size=context_parallel_size,
+        data_parallel_size=site.world_size // context_parallel_size,
+        checkpointed_layers=keys.recomputed_layers or 0,
+        reduce_precision="bf16" if keys.narrow_exchange else usual_reduction,
+        memory_gb=sharded_memory_gb(recipe, batch_size, site.precision) or unsharded_gb,
+    )
+
+
+def sharded_memory_gb(recipe: Recipe, batch_size: int, precision: Precision) -> float | None:
+    """Estimate each GPU's memory. tests/null_cuda holds this against the allocator's count."""
+    spec, keys = recipe.describe_sharding(), recipe.get_layout_keys()
+    if spec is None:
+        return None
+    value_bytes = 4 if precision in ("fp32", "tf32") else 2
+    shard_size = keys.shard_devices or 1
+    state = STATE_BYTES * spec.parameters / shard_size
+    if shard_size > 1:
+        # A gathered block and its gradient, and the gradient's two copies for the reduce-scatter.
+        state += spec.largest_block * (2 * value_bytes + 8)
+    elif value_bytes == 2:
+        state += 2 * spec.parameters
+    sizes = spec.activations(batch_size, keys.context_parallelism or 1, value_bytes)
+    uncheckpointed = max(0, spec.layers - (keys.recomputed_layers or 0))
+    # The layer that is being recomputed has all its activations too.
+    whole_layers = min(spec.layers, uncheckpointed + 1)
+    activations = spec.layers * sizes.kept_per_layer + whole_layers * sizes.recomputable_per_layer
+    return round((state + activations + sizes.loss) / 2**30 + _OVERHEAD_GB, 1)
+
+
+def choose_sharded_batching(
+    recipe: Recipe,
+    spec: ShardingSpec,
     site: Site,
     options: Options,
     config: PlatformConfig,
     manifest: Manifest,
     points: dict[int, float],
 ) -> tuple[int, Batching]:
-    """How many devices share each sample, and the batch of each such group."""
-    _check_engine(recipe)
-    splits, largest = _allowed_splits(recipe, site), max(points, default=None)
+    """Return the context-parallel size, and the batch of each group that shares its samples."""
+    for key in ("zero", "data_parallel", "half_weights"):
+        if getattr(recipe.engine, key):
+            raise InputError(f"engine.{key} does not go with a sharded model. Leave it out.")
+    splits, largest = _context_parallel_sizes(recipe, spec, site), max(points, default=None)
     is_pinned = options.scaling or options.batch_size or options.global_batch_size
     is_configured = (
         config.scaling or config.global_batch_size or "global_batch_size" in config.recipe
@@ -51,7 +124,7 @@ def choose_split_batching(
     if points and not (is_pinned or is_configured):
         split, fastest = _fastest(manifest, points, site.world_size, splits)
         groups = site.world_size // split
-        fits = config.batch_size or _batch_that_fits(recipe, site, split)
+        fits = config.batch_size or _batch_that_fits(recipe, spec, site, split)
         asked = options.replace(global_batch_size=fastest)
         return split, choose_batching(asked, groups, fits, fastest, "rescale")
 
@@ -65,26 +138,21 @@ def choose_split_batching(
         return groups <= (largest or groups)
 
     split = next(filter(suits, splits), splits[0])
-    fits = config.batch_size or _batch_that_fits(recipe, site, split)
+    fits = config.batch_size or _batch_that_fits(recipe, spec, site, split)
     groups = site.world_size // split
-    least = recipe._least_known_batch()
+    least = recipe.get_least_converged_batch()
     return split, choose_batching(options, groups, fits, wanted, config.scaling, largest, least)
 
 
-def _check_engine(recipe: ShardedRecipe) -> None:
-    for key in ("zero", "data_parallel", "half_weights"):
-        if getattr(recipe.engine, key):
-            raise InputError(f"engine.{key} does not go with a sharded model. Leave it out.")
-
-
-def _allowed_splits(recipe: ShardedRecipe, site: Site) -> list[int]:
-    if (asked := recipe.context_parallelism) is None:
-        return [split for split in recipe._splits() if site.devices % split == 0]
-    possible = [split for split in recipe._splits() if site.world_size % split == 0]
+def _context_parallel_sizes(recipe: Recipe, spec: ShardingSpec, site: Site) -> list[int]:
+    asked = recipe.get_layout_keys().context_parallelism
+    if asked is None:
+        return [size for size in spec.context_parallel_sizes if site.devices % size == 0]
+    possible = [size for size in spec.context_parallel_sizes if site.world_size % size == 0]
     if asked not in possible:
         raise InputError(
-            f"context_parallelism is {asked}, but it must divide the devices, the key heads and "
-            f"the sequence. Choose from: {', '.join(map(str, possible))}."
+            f"context_parallelism is {asked}, but it must divide the devices, and the model must "
+            f"be able to split a sample so. Choose from: {', '.join(map(str, possible))}."
         )
     return [asked]
 
@@ -92,61 +160,76 @@ def _allowed_splits(recipe: ShardedRecipe, site: Site) -> list[int]:
 def _fastest(
     manifest: Manifest, points: dict[int, float], world_size: int, splits: list[int]
 ) -> tuple[int, int]:
-    """The split and global batch that should reach the target soonest."""
+    """Return the context-parallel size and global batch that should reach the target soonest."""
     most_per_device(max(points), world_size // splits[-1])
-    times = {
-        (batch, split): relative_time(manifest, batch, batch / world_size)
-        * (_SPLIT_COST if split > 1 else 1)
-        for split in splits
-        for batch in range(min(points), max(points) + 1)
-        if batch % (world_size // split) == 0
-    }
+    times = {}
+    for split in splits:
+        cost = _CONTEXT_PARALLEL_COST if split > 1 else 1
+        for batch in range(min(points), max(points) + 1):
+            if batch % (world_size // split) == 0:
+                times[batch, split] = cost * relative_time(manifest, batch, batch / world_size)
     soonest = min(times.values())
     near = [choice for choice, time in times.items() if time <= AS_FAST * soonest]
     # The reference's hyperparameters are known only at its own points.
-    batch, split = min(near, key=lambda choice: (choice[0] not in points, choice))
+    at_points = [(batch, split) for batch, split in near if batch in points]
+    batch, split = min(at_points or near)
     return split, batch
 
 
-def _batch_that_fits(recipe: ShardedRecipe, site: Site, split: int) -> int:
-    """More than one sample only where that costs no recomputing, and no wider sharding."""
-    narrowest = _shard_counts(recipe, site)[0]
-    plain = recipe.replace(context_parallelism=split, shard_devices=narrowest)
-    sizes = range(recipe._largest_pass(split), 1, -1)
-    return next((size for size in sizes if site.holds(plain, size)), 1)
+def _batch_that_fits(recipe: Recipe, spec: ShardingSpec, site: Site, split: int) -> int:
+    """Return the largest micro-batch that needs no activation checkpointing or wider sharding."""
+    narrowest = _shard_sizes(recipe, site)[0]
+    simplest = recipe.replace(context_parallelism=split, shard_devices=narrowest)
+    sizes = range(int(spec.saturating_batch * split), 1, -1)
+    return next((size for size in sizes if site.holds(simplest, size)), 1)
 
 
-def _shard_counts(recipe: ShardedRecipe, site: Site) -> list[int]:
-    if asked := recipe.shard_devices:
+def _shard_sizes(recipe: Recipe, site: Site) -> list[int]:
+    if asked := recipe.get_layout_keys().shard_devices:
         if site.world_size % asked:
             raise InputError(
                 f"shard_devices is {asked}, which does not divide the {site.world_size} devices. "
                 "Choose a number that does."
             )
         return [asked]
-    counts = (nodes * site.devices for nodes in range(1, site.nodes + 1) if site.nodes % nodes == 0)
-    return [count for count in counts if count > 1] or [1]
+    node_counts = [nodes for nodes in range(1, site.nodes + 1) if site.nodes % nodes == 0]
+    sizes = [nodes * site.devices for nodes in node_counts]
+    return [size for size in sizes if size > 1] or [1]
 
 
-def laid_out(recipe: ShardedRecipe, site: Site, split: int, batch_size: int) -> ShardedRecipe:
-    """With the fewest recomputed layers, and then the fewest shards. It may still not fit."""
-    if recipe.narrow_exchange and site.precision not in ("bf16", "fp8"):
+def laid_out(recipe: Recipe, site: Site, context_parallel_size: int, batch_size: int) -> Recipe:
+    """Return `recipe` with its layout keys filled in, if its model is shardable.
+
+    It gets the least activation checkpointing, and then the fewest shards. It may still not fit.
+    """
+    spec, keys = recipe.describe_sharding(), recipe.get_layout_keys()
+    if spec is None:
+        return recipe
+    if keys.narrow_exchange and site.precision not in ("bf16", "fp8"):
         raise InputError("narrow_exchange needs --precision bf16 or fp8.")
-    asked, layers = recipe.recomputed_layers, recipe._needs(batch_size, split, 2).layers
-    layouts = [
-        recipe.replace(
-            context_parallelism=split, shard_devices=shards, recomputed_layers=recomputed
-        )
-        for recomputed in (range(layers + 1) if asked is None else [asked])
-        for shards in _shard_counts(recipe, site)
-    ]
-    return next((own for own in layouts if site.holds(own, batch_size)), layouts[-1])
+    asked = keys.recomputed_layers
+    for checkpointed in range(spec.layers + 1) if asked is None else [asked]:
+        for shard_size in _shard_sizes(recipe, site):
+            candidate = recipe.replace(
+                context_parallelism=context_parallel_size,
+                shard_devices=shard_size,
+                recomputed_layers=checkpointed,
+            )
+            if site.holds(candidate, batch_size):
+                return candidate
+    return candidate
 
 
-def largest_model_that_fits(recipe: ShardedRecipe, site: Site) -> str | None:
-    """With one sample on each device."""
-    for model in recipe._models():
-        free = recipe.replace(model=model, shard_devices=None, recomputed_layers=None)
-        if site.holds(laid_out(free, site, 1, 1), 1):
+def model_sizes(recipe: Recipe) -> tuple[str, ...]:
+    """Return the models that can stand in for the recipe's, from the largest to the smallest."""
+    spec = recipe.describe_sharding()
+    return spec.model_sizes if spec and spec.model_sizes else (recipe.model,)
+
+
+def largest_model_that_fits(recipe: Recipe, site: Site) -> str | None:
+    """Return the largest size of a shardable model that fits with one sample on each GPU."""
+    for model in model_sizes(recipe):
+        unpinned = recipe.replace(model=model, shard_devices=None, recomputed_layers=None)
+        if site.holds(laid_out(unpinned, site, 1, 1), 1):
             return model
     return None

@@ -9,10 +9,10 @@ from pydantic import SerializeAsAny
 
 from trainmark.plan.benchmarks import Benchmark, find_benchmark
 from trainmark.plan.frozen import KernelMode, Loader, Precision, Record, Scaling, Source
+from trainmark.plan.layout import Layout, Site, layout_of
 from trainmark.plan.options import Options
 from trainmark.plan.platforms import Platform
 from trainmark.plan.recipe import Recipe, Schedule
-from trainmark.plan.sharded_recipe import ShardedRecipe
 from trainmark.plan.step_limit import step_limit
 
 FORMAT_VERSION = 1
@@ -49,14 +49,38 @@ class Plan(Record):
         return self.nodes * self.devices
 
     @property
+    def site(self) -> Site:
+        return Site(self.platform, self.nodes, self.devices, self.precision)
+
+    @cached_property
+    def layout(self) -> Layout:
+        """How the model and the batch are spread over the ranks."""
+        return layout_of(self.recipe, self.site, self.batch_size, self._memory_by_manifest_gb())
+
+    def _memory_by_manifest_gb(self) -> float | None:
+        """Estimate each GPU's memory from figures that hold only for the full recipe's model."""
+        memory = self.benchmark.manifest.memory
+        if not memory.per_sample_gb or self.options.quick or not self.has_official_model:
+            return None
+        samples = self.batch_size / self.devices_per_rank
+        return round(memory.fixed_gb + memory.gb_per_sample(self.precision) * samples, 1)
+
+    def should_fit(self, batch_size: int) -> bool:
+        """Return whether a shardable model fits in memory at this micro-batch, by estimate."""
+        return self.site.holds(self.recipe, batch_size)
+
+    @property
+    def has_official_model(self) -> bool:
+        return self.recipe.model == self.benchmark.recipe(quick=False).model
+
+    # These two are going away in a moment.
+    @property
     def _data_ranks(self) -> int:
-        """How many different batches the ranks have. Ranks that split a sample count as one."""
-        return self.world_size // self.recipe._devices_per_sample()
+        return self.layout.data_parallel_size
 
     @property
     def _is_sharded(self) -> bool:
-        is_distributed = self.world_size > 1 or self.recipe.engine.always_distribute
-        return is_distributed and isinstance(self.recipe, ShardedRecipe)
+        return self.layout.is_sharded
 
     @property
     def devices_per_rank(self) -> int:
@@ -76,7 +100,7 @@ class Plan(Record):
         own, shared = self.recipe.eval_batch_size, self.recipe.global_eval_batch_size
         if not shared:
             return own or self.batch_size
-        share = -(-shared // self._data_ranks)
+        share = -(-shared // self.layout.data_parallel_size)
         return min(own, share) if own and "eval_batch_size" in self.options.settings else share
 
     @property

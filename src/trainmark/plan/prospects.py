@@ -42,7 +42,7 @@ def convergence_warnings(plan: Plan) -> list[str]:
     if mean is None:
         return []
     warnings, batch = [], plan.recipe.global_batch_size
-    least = plan.benchmark.recipe(quick=False)._least_known_batch()
+    least = plan.benchmark.recipe(quick=False).get_least_converged_batch()
     if least and batch < least:
         warnings.append(
             f"Warning: no run is known to have converged at a global batch of {batch:,}. The least "

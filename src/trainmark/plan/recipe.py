@@ -1,7 +1,7 @@
 """The hyperparameters of a benchmark, and the step counts that follow from them."""
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from math import ceil, log
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, TypeVar
@@ -15,6 +15,8 @@ Epochs = Annotated[int, Field(gt=0, le=100_000)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Direction = Literal["more", "less"]
 _MOST_EVALUATIONS = 1_000_000
+#: For each parameter: the weight and AdamW's two moments, in 32 bits each.
+_CHECKPOINT_BYTES = 12
 _USUAL_DIRECTIONS: dict[str, Direction] = {"loss": "less"}
 
 
@@ -36,10 +38,50 @@ class Schedule:
 
 
 class Footprint(NamedTuple):
-    """What a run writes to the disk."""
+    """The sizes of the files that a run writes to the disk."""
 
     checkpoint_bytes: int
     weights_bytes: int
+
+
+class ActivationBytes(NamedTuple):
+    """The memory that one micro-batch takes on one GPU, beyond the model's own state."""
+
+    #: What each layer keeps for the backward pass, even under activation checkpointing.
+    kept_per_layer: int
+    #: What each layer keeps besides, unless it is under activation checkpointing.
+    recomputable_per_layer: int = 0
+    #: What the loss takes, such as the logits.
+    loss: int = 0
+
+
+@dataclass(frozen=True)
+class ShardingSpec:
+    """What trainmark must know of a model in order to lay it out on GPUs."""
+
+    #: The number of layers that can be put under activation checkpointing.
+    layers: int
+    #: The number of parameters in the whole model.
+    parameters: int
+    #: The most parameters that FSDP gathers at one time: those of the largest sharded block.
+    largest_block: int
+    #: A function of the micro-batch size, the context-parallel size and the bytes in one value.
+    activations: Callable[[int, int, int], ActivationBytes]
+    #: The number of samples on one GPU beyond which a larger micro-batch is no faster.
+    saturating_batch: float = 1
+    #: The numbers of GPUs over which one sample can be split, from 1 up.
+    context_parallel_sizes: tuple[int, ...] = (1,)
+    #: The values of `model` that can stand in for one that does not fit, from the largest down.
+    model_sizes: tuple[str, ...] = ()
+
+
+class LayoutKeys(NamedTuple):
+    """The recipe's keys that set its layout. `None` leaves a choice to trainmark."""
+
+    context_parallelism: int | None = None
+    shard_devices: int | None = None
+    recomputed_layers: int | None = None
+    narrow_exchange: bool = False
 
 
 class EngineSettings(Record):
@@ -83,9 +125,11 @@ class Recipe(Record):
     #: Keys that the closed division may change.
     tunable: ClassVar[frozenset[str]] = frozenset()
     #: Keys that name files. They are stored as absolute paths.
-    _paths: ClassVar[frozenset[str]] = frozenset()
+    keys_naming_files: ClassVar[frozenset[str]] = frozenset()
     #: Keys that a resumed run may change, because no earlier step depends on them.
-    _changeable: ClassVar[frozenset[str]] = frozenset({"eval_batch_size", "global_eval_batch_size"})
+    keys_free_on_resume: ClassVar[frozenset[str]] = frozenset(
+        {"eval_batch_size", "global_eval_batch_size"}
+    )
 
     #: The network to train, which `--model` also sets.
     model: str
@@ -148,7 +192,7 @@ class Recipe(Record):
     def epoch_ends(self, epochs: int, train_samples: int) -> tuple[int, ...]:
         return tuple(self.steps_for(epoch * train_samples) for epoch in range(1, epochs + 1))
 
-    def _steps_at_every(self, samples: int, last_step: int) -> tuple[int, ...]:
+    def steps_at_every(self, samples: int, last_step: int) -> tuple[int, ...]:
         """The step in which each multiple of `samples` falls."""
         stride = max(samples, self.global_batch_size)
         due = range(stride, last_step * self.global_batch_size + 1, stride)
@@ -159,35 +203,60 @@ class Recipe(Record):
             )
         return tuple(map(self.steps_for, due))
 
-    def _check_model(self) -> None:
-        """Refuse a `model` that cannot be built, or cannot take this recipe's input."""
+    def refuse_unknown_model(self) -> None:
+        """Raise `InputError` if `model` cannot be built, or cannot take this recipe's input."""
 
-    def _starts_pretrained(self) -> bool:
-        """Whether the target can be reached only from the manifest's `starting_weights`."""
+    def starts_from_pretrained(self) -> bool:
+        """Return whether the target can be reached only from the manifest's `starting_weights`."""
         return False
 
-    def _weights_on_hub(self) -> str | None:
-        """The name under which a run gets its starting weights, if the data has none."""
+    def get_hub_weights(self) -> str | None:
+        """Return the hub name of the starting weights, for a run whose data has none."""
         return None
 
-    def _least_known_batch(self) -> int | None:
-        """The least global batch at which this recipe is known to have converged."""
+    def get_least_converged_batch(self) -> int | None:
+        """Return the least global batch at which this recipe is known to have converged."""
         return None
+
+    def count_sample_tokens(self) -> int | None:
+        """Return the tokens in one sample, if throughput is also to be given in tokens."""
+        return None
+
+    def count_sample_flops(self) -> float | None:
+        """Return the FLOPs of training on one sample, where a formula is truer than counting."""
+        return None
+
+    def estimate_footprint(self, precision: Precision) -> Footprint | None:
+        """Return the sizes of a checkpoint and of the weights, where a formula gives them."""
+        return None
+
+    def describe_sharding(self) -> ShardingSpec | None:
+        """Return None, which means that every GPU holds the whole model. See `ShardedRecipe`."""
+        return None
+
+    def get_layout_keys(self) -> LayoutKeys:
+        """Return the keys that set the layout, none of which is set unless the model is sharded."""
+        return LayoutKeys()
+
+    # Going away in a moment.
+    @property
+    def _changeable(self) -> frozenset[str]:
+        return self.keys_free_on_resume
 
     def _devices_per_sample(self) -> int:
-        return 1
+        return self.get_layout_keys().context_parallelism or 1
 
     def _tokens_per_sample(self) -> int | None:
-        """Where all samples have as many, and rates are also given in tokens."""
-        return None
+        return self.count_sample_tokens()
 
     def _flops_per_sample(self) -> float | None:
-        """Where a formula is truer than counting."""
-        return None
+        return self.count_sample_flops()
 
     def _footprint(self, precision: Precision) -> Footprint | None:
-        """Where a formula gives it for every model."""
-        return None
+        return self.estimate_footprint(precision)
+
+    def _starts_pretrained(self) -> bool:
+        return self.starts_from_pretrained()
 
     def log_values(self, schedule: Schedule, batch_size: int) -> dict[str, Any]:
         """The hyperparameters as the MLPerf log names them."""
@@ -213,6 +282,32 @@ class Recipe(Record):
             return metrics[name] >= target
 
         return bool(self.targets) and all(is_met(*target) for target in self.targets.items())
+
+
+class ShardedRecipe(Recipe):
+    """The recipe of a model that FSDP shards over GPUs. A subclass gives `describe_sharding`."""
+
+    #: How many GPUs of a node share each sequence. If unset, the fastest for the batch.
+    context_parallelism: PositiveInt | None = None
+    #: How many GPUs share one copy of the weights. If unset, those of one node, or of more nodes
+    #: where that saves activation checkpointing.
+    shard_devices: PositiveInt | None = None
+    #: How many layers are under activation checkpointing. If unset, as few as the memory allows.
+    recomputed_layers: NonNegativeInt | None = None
+    #: Reduce gradients in bf16, which halves their traffic and rounds them.
+    narrow_exchange: bool = False
+
+    @abstractmethod
+    def describe_sharding(self) -> ShardingSpec:
+        """Return the model's sizes, from which its layout and its memory are calculated."""
+
+    def get_layout_keys(self) -> LayoutKeys:
+        return LayoutKeys(*(getattr(self, key) for key in LayoutKeys._fields))
+
+    def estimate_footprint(self, precision: Precision) -> Footprint:
+        parameters = self.describe_sharding().parameters
+        weight_bytes = 2 if precision == "bf16" else 4
+        return Footprint(_CHECKPOINT_BYTES * parameters, weight_bytes * parameters)
 
 
 class ReferencePoint(Record):

@@ -11,16 +11,15 @@ from trainmark.plan.benchmarks import Benchmark, find_benchmark
 from trainmark.plan.convergence import epochs_to_converge, fastest_global_batch
 from trainmark.plan.departures import departures
 from trainmark.plan.detection import detect_platform
-from trainmark.plan.estimates import gb_per_sample, memory_warnings
+from trainmark.plan.estimates import memory_warnings
 from trainmark.plan.frozen import Loader, Precision
 from trainmark.plan.launcher import Placement
-from trainmark.plan.layout import Site, choose_split_batching, laid_out
+from trainmark.plan.layout import Site, choose_sharded_batching, laid_out
 from trainmark.plan.options import Options
 from trainmark.plan.plan import Plan
 from trainmark.plan.platforms import Platform, PlatformConfig, find_platform
 from trainmark.plan.prospects import convergence_warnings
 from trainmark.plan.recipe import Recipe
-from trainmark.plan.sharded_recipe import ShardedRecipe
 from trainmark.wording import counted
 
 RecipeT = TypeVar("RecipeT", bound=Recipe)
@@ -54,14 +53,18 @@ def resolve(name: str | Path, options: Options, placement: Placement | None = No
     base = base.with_settings(config.recipe, f"The config for {platform.name}")
     points = {} if options.quick else epochs_to_converge(benchmark.manifest)
     largest, world_size = max(points, default=None), nodes * devices
-    least = base._least_known_batch()
+    least = base.get_least_converged_batch()
     fits = _batch_that_fits(benchmark, platform, config, precision, base, options)
     has_other_nodes = nodes > 1 and (nodes, devices) != made_for
     site, split = Site(platform, nodes, devices, precision), 1
-    if isinstance(base, ShardedRecipe):
-        asked = _final_recipe(benchmark, base, base.global_batch_size, options)
-        split, batching = choose_split_batching(
-            asked, site, options, config, benchmark.manifest, points
+    asked = (
+        _final_recipe(benchmark, base, base.global_batch_size, options)
+        if base.describe_sharding()
+        else base
+    )
+    if spec := asked.describe_sharding():
+        split, batching = choose_sharded_batching(
+            asked, spec, site, options, config, benchmark.manifest, points
         )
     elif points and has_other_nodes and is_batch_free and not config.scaling:
         most_per_device(largest, world_size)
@@ -103,11 +106,7 @@ def resolve(name: str | Path, options: Options, placement: Placement | None = No
         locator=benchmark.locator,
         options=options,
         platform=platform,
-        recipe=(
-            laid_out(recipe, site, split, batching.batch_size)
-            if isinstance(recipe, ShardedRecipe)
-            else recipe
-        ),
+        recipe=laid_out(recipe, site, split, batching.batch_size),
         nodes=nodes,
         devices=devices,
         batch_size=batching.batch_size,
@@ -129,7 +128,7 @@ def _normalised(options: Options, benchmark: Benchmark) -> Options:
     """Absolute paths, so that a saved plan works from any folder; and one spelling per key."""
     aliases = benchmark.manifest.aliases
     settings = {aliases.get(key, key): value for key, value in options.settings.items()}
-    for key in settings.keys() & {*benchmark.recipe_class._paths, "engine.start_from"}:
+    for key in settings.keys() & {*benchmark.recipe_class.keys_naming_files, "engine.start_from"}:
         if settings[key] and isinstance(settings[key], str | Path):
             settings[key] = str(Path(settings[key]).expanduser().absolute())
     changes: dict[str, Any] = {
@@ -203,7 +202,7 @@ def _batch_that_fits(
     if options.quick or not memory.per_sample_gb:
         return recipe.global_batch_size
     free_gb = (platform.memory_gb or _CPU_MEMORY_GB) * _MEMORY_HEADROOM - memory.fixed_gb
-    count = int(free_gb / gb_per_sample(benchmark, precision))
+    count = int(free_gb / memory.gb_per_sample(precision))
     return count - count % 8 if count >= 16 else max(1, count)
 
 

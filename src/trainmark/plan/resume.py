@@ -62,7 +62,7 @@ def resolve_resumed(
         if value != before[key] and (value != unchanged[key] or key in newly_set)
     ]
     # Files may have moved. The data's fingerprint shows whether they are the same.
-    free = stored.recipe._changeable | stored.recipe._paths
+    free = stored.recipe.keys_free_on_resume | stored.recipe.keys_naming_files
     if refused := [key for key in changed if key not in free]:
         changes = "; ".join(
             f"{key} was {format_value(before[key])}, now {format_value(now[key])}"

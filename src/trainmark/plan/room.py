@@ -8,7 +8,7 @@ from trainmark.plan.recipe import Footprint, Recipe
 
 def known_footprint(benchmark: Benchmark, recipe: Recipe, precision: Precision) -> Footprint | None:
     """Without building the model. Unless the recipe has a formula, only for the usual model."""
-    if by_formula := recipe._footprint(precision):
+    if by_formula := recipe.estimate_footprint(precision):
         return by_formula
     disk = benchmark.manifest.disk
     if disk is None or recipe.model != benchmark.recipe(quick=False).model:

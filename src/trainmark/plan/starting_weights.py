@@ -8,7 +8,7 @@ def absent_weights(plan: Plan) -> str | None:
     is_at_hand = plan.data is not None and plan.data.exists()
     if not (is_at_hand and needs_starting_weights(plan)) or plan.starting_weights:
         return None
-    if hub_name := plan.recipe._weights_on_hub():
+    if hub_name := plan.recipe.get_hub_weights():
         return (
             f"The starting weights are absent: {plan.data} has no {usual_place(plan)}, so each "
             f"node must get {hub_name} from the Hugging Face hub or its cache. Where nodes have no "
@@ -26,15 +26,15 @@ def needs_starting_weights(plan: Plan) -> bool:
     recipe, options = plan.recipe, plan.options
     has_checkpoint = options.resume or recipe.engine.start_from
     is_rehearsal = options.quick or recipe.engine.synthetic_samples
-    if has_checkpoint or is_rehearsal or not recipe._starts_pretrained():
+    if has_checkpoint or is_rehearsal or not recipe.starts_from_pretrained():
         return False
     is_official_model = recipe.model == plan.benchmark.recipe(quick=False).model
-    return is_official_model or recipe._weights_on_hub() is not None
+    return is_official_model or recipe.get_hub_weights() is not None
 
 
 def is_refused_without_weights(plan: Plan) -> bool:
     """A run is, if it would train its whole schedule towards the official target."""
-    if plan.recipe._weights_on_hub():
+    if plan.recipe.get_hub_weights():
         return False
     has_official_target = plan.recipe.targets == plan.benchmark.recipe(quick=False).targets
     return has_official_target and not plan.options.max_steps

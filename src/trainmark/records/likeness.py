@@ -39,7 +39,9 @@ def own_traits(
         recipe_class = find_benchmark(config["benchmark"]).recipe_class
         # Without a target, the length of the schedule is the work.
         free |= recipe_class.tunable if recipe.get("targets") else set()
-        recipe = {key: own for key, own in recipe.items() if key not in recipe_class._paths}
+        recipe = {
+            key: own for key, own in recipe.items() if key not in recipe_class.keys_naming_files
+        }
     work = {key: own for key, own in recipe.items() if key not in free}
     work |= {"model": model or recipe.get("model"), "data": data, "weights": options.get("weights")}
     settings = {key: own for key, own in recipe.items() if key in free}

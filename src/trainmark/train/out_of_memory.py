@@ -8,7 +8,6 @@ import torch
 from trainmark.errors import RunError
 from trainmark.plan.batching import largest_divisor
 from trainmark.plan.plan import Plan
-from trainmark.plan.sharded_recipe import ShardedRecipe
 from trainmark.train.trainer import Trainer
 
 
@@ -39,9 +38,9 @@ def explain_out_of_memory(error: BaseException, plan: Plan, trainer: Trainer | N
                 f"{plan.recipe.global_batch_size}, which accumulates {per_device // size} "
                 "micro-batches and keeps the recipe."
             )
-    if isinstance(plan.recipe, ShardedRecipe):
+    if plan.layout.is_shardable:
         return RunError(
-            f"Out of memory with {plan.recipe.recomputed_layers} layers recomputed. Raise --set "
+            f"Out of memory with {plan.layout.checkpointed_layers} layers recomputed. Raise --set "
             "recomputed_layers, use more devices, or choose a smaller --model."
         )
     return RunError(

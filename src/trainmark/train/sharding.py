@@ -14,17 +14,16 @@ from trainmark.errors import InputError
 from trainmark.hardware.device import COMPUTE_TYPES
 from trainmark.launch.ranks import Ranks
 from trainmark.plan.estimates import memory_advice
+from trainmark.plan.layout import STATE_BYTES
 from trainmark.plan.plan import Plan
-from trainmark.plan.sharded_recipe import STATE_BYTES, ShardedRecipe
 
 
 class Sharding:
     """Neighbouring ranks share a sample and a copy of the weights, so both stay within a node."""
 
     def __init__(self, plan: Plan, ranks: Ranks) -> None:
-        assert isinstance(plan.recipe, ShardedRecipe)
         self._plan, self._recipe, self._device = plan, plan.recipe, ranks.device
-        self.split = plan.recipe._devices_per_sample()
+        self.split = plan.layout.context_parallel_size
         #: Which samples are this rank's, and which stretch of each.
         self.data_rank, self.context_rank = divmod(ranks.rank, self.split)
 
@@ -35,12 +34,12 @@ class Sharding:
     def place(self, model: nn.Module, parts: Iterable[nn.Module]) -> None:
         """Gives a model on the meta device memory for this rank's rows, and leaves it unfilled."""
         self._check_has_a_chance(model)
-        if self._plan._is_sharded:
+        if self._plan.layout.is_sharded:
             dtype = COMPUTE_TYPES[self._plan.precision]
-            exchanged = dtype if self._recipe.narrow_exchange else torch.float32
+            exchanged = dtype if self._plan.layout.reduce_precision == "bf16" else torch.float32
             # The rotation tables that each layer is given must keep their 32 bits.
             policy = MixedPrecisionPolicy(dtype, exchanged, cast_forward_inputs=False)
-            mesh = self._mesh(self._recipe.shard_devices or 1)
+            mesh = self._mesh(self._plan.layout.shard_size)
             for part in (*parts, model):
                 fully_shard(part, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
         model.to_empty(device=self._device)
@@ -50,7 +49,7 @@ class Sharding:
 
     def _check_has_a_chance(self, model: nn.Module) -> None:
         weights = sum(own.numel() for own in model.parameters())
-        needed = STATE_BYTES * weights / (self._recipe.shard_devices or 1)
+        needed = STATE_BYTES * weights / (self._plan.layout.shard_size)
         if self._device.type == "cuda":
             there = torch.cuda.get_device_properties(self._device).total_memory
         else:

@@ -14,10 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from trainmark.hardware.device import COMPUTE_TYPES, autocast, synchronize
 from trainmark.kernels.choice import KernelChoice, KernelDispatcher
 from trainmark.kernels.operator import KernelContext
-from trainmark.plan.layout import Site
 from trainmark.plan.options import SEED_LIMIT
 from trainmark.plan.recipe import Footprint
-from trainmark.plan.sharded_recipe import ShardedRecipe
 from trainmark.train.parallelism import choose_parallelism
 from trainmark.train.tensor_shards import keeping_weights
 from trainmark.train.tuning.race import COMPILE
@@ -114,7 +112,7 @@ class Trainer:
 
     def footprint(self) -> Footprint:
         """After the warm-up, which shows how much state the optimizer keeps. On all ranks."""
-        if by_formula := self._plan.recipe._footprint(self._plan.base_precision):
+        if by_formula := self._plan.recipe.estimate_footprint(self._plan.base_precision):
             return by_formula
         weights, moments = _bytes_in(self.model.state_dict()), self._optimizer_bytes
         if self.parallelism.shards_optimizer:
@@ -124,10 +122,9 @@ class Trainer:
     def fits(self, batch_size: int) -> bool:
         """Whether two steps at this batch fit in memory. Spoils the weights."""
         plan = self._plan
-        if plan._is_sharded and isinstance(plan.recipe, ShardedRecipe):
+        if plan.layout.is_sharded:
             # A rank that ran out of memory would leave the others waiting for its shards.
-            site = Site(plan.platform, plan.nodes, plan.devices, plan.precision)
-            return site.holds(plan.recipe, batch_size)
+            return plan.should_fit(batch_size)
         try:
             for step in range(2):
                 batch = self.workload.synthetic_batch(batch_size, step)
@@ -143,7 +140,7 @@ class Trainer:
 
     def flops_per_sample(self, batches: Iterable[Any], batch_size: int) -> float:
         """Of the plain forms' matrix products and convolutions, forward and backward."""
-        if by_formula := self._plan.recipe._flops_per_sample():
+        if by_formula := self._plan.recipe.count_sample_flops():
             return by_formula
         chosen, counter = list(batches), FlopCounterMode(display=False)
         module = self.parallelism.unconnected(self.model)

@@ -81,14 +81,14 @@ class MLLog(Observer):
         plan = self._plan
         base = _PRECISION_NAMES.get(plan.base_precision, plan.base_precision)
         # Sharded weights are gathered, and split sequences traded, in 16 bits.
-        is_narrow = plan._is_sharded and base in ("bfloat16", "fp16")
+        is_narrow = plan.layout.is_sharded and base in ("bfloat16", "fp16")
         return {
             "lowest_numerical_precision_in_linear": "fp8" if plan.precision == "fp8" else base,
             "lowest_numerical_precision_in_attn": base,
             "lowest_numerical_precision_in_comm": base if is_narrow else "fp32",
             "tensor_parallelism": 1,
             "pipeline_parallelism": 1,
-            "context_parallelism": plan.recipe._devices_per_sample(),
+            "context_parallelism": plan.layout.context_parallel_size,
             "expert_parallelism": 1,
             "micro_batch_size": plan.batch_size,
             "config_filename": "config.json",

@@ -254,7 +254,7 @@ class Tuner:
 
     def _talks_in_a_step(self) -> bool:
         has_partners = self._tunable.has_collectives and self._ranks.world_size > 1
-        return has_partners or self._plan._is_sharded
+        return has_partners or self._plan.layout.is_sharded
 
     def _on_any_rank(self, skip_reason: str) -> str:
         return next(filter(None, self._ranks.gather(skip_reason)), "")
