@@ -8,7 +8,7 @@ import pytest
 from support import TOY, TRAINMARK, execute
 from trainmark.hardware import fabric
 from trainmark.hardware.fabric import network_in
-from trainmark.measure.doctor import fabric_fault
+from trainmark.measure.machine_checks import fabric_fault
 
 # The forms of src/init.cc and src/transport/net_ib in NCCL's source.
 ADAPTERS = "n1:7:9 [0] NCCL INFO NET/IB : Using [0]mlx5_0:1/{0} [1]mlx5_1:1/{0} [RO]; OOB eth0:1\n"

@@ -96,7 +96,7 @@ def test_doctor_gives_each_fault_its_fix(cli, monkeypatch):
 def test_doctor_wants_room_for_the_benchmarks_real_checkpoints(cli, monkeypatch):
     """Llama has 8.03 billion weights, and a checkpoint 12 bytes for each."""
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=150e9))
-    monkeypatch.setattr("trainmark.measure.doctor._check_arithmetic", lambda *_: [])
+    monkeypatch.setattr("trainmark.measure.machine_checks._check_arithmetic", lambda *_: [])
 
     def disk(*words):
         ran = cli("doctor", *words, "--loader=torch", "--json")

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import trainmark
 from support import execute, shared_data
-from trainmark.accept.plans import plan_for
+from trainmark.measure.weak_scaling import plan_for
 from trainmark.plan.options import Options
 from trainmark.plan.resolve import resolve
 from trainmark.records.mllog import read_log

@@ -6,16 +6,16 @@ from typing import Any
 from trainmark.accept.error_watch import ErrorWatch
 from trainmark.accept.evidence import ALL_REDUCE, OTHER_MODEL, SURVEY, Measurement
 from trainmark.accept.jobs import Job, Request
-from trainmark.accept.plans import plan_for
 from trainmark.accept.survey import gpu_uuids, survey
 from trainmark.errors import RunError
 from trainmark.launch.inventory import describe_transport
 from trainmark.launch.ranks import JoinedRanks, join
 from trainmark.masking import masked
 from trainmark.measure import probes
-from trainmark.measure.doctor import check_fabric
+from trainmark.measure.machine_checks import check_fabric
 from trainmark.measure.sweep import Pace
 from trainmark.measure.throughput import measure_plan
+from trainmark.measure.weak_scaling import plan_for
 from trainmark.plan.launcher import Placement
 from trainmark.plan.plan import Plan
 

@@ -11,13 +11,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, get_args
 
-from trainmark.accept.plans import plan_for
 from trainmark.errors import InputError, RunError
 from trainmark.files import make_folder, read_json, write_json
 from trainmark.launch.job import spawn
 from trainmark.launch.spawn import OutOfTimeError
 from trainmark.masking import masked
 from trainmark.measure.tasks import DescribeMachine, MeasureVariant, SelftestJob
+from trainmark.measure.weak_scaling import plan_for
 from trainmark.plan.benchmarks import builtin_folders, find_benchmark
 from trainmark.plan.options import Options
 from trainmark.plan.plan import Plan

@@ -18,7 +18,7 @@ class Diagnose(Task[Timings]):
     seconds: float
 
     def perform(self, plan: Plan, ranks: "JoinedRanks") -> Timings:
-        from trainmark.measure.diagnose import time_stages
+        from trainmark.measure.stage_timing import time_stages
 
         return time_stages(plan, ranks, self.seconds)
 
@@ -31,7 +31,7 @@ class Doctor(Task[list[Finding]]):
     are_planned: bool
 
     def perform(self, plan: Plan, ranks: "JoinedRanks") -> list[Finding]:
-        from trainmark.measure.doctor import examine
+        from trainmark.measure.machine_checks import examine
 
         return examine(plan, ranks, self.needs, self.are_planned)
 
