@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from support import log_events
 from trainmark.hardware import page_cache
 from trainmark.hardware.affinity import parse_cpu_list, share_out
-from trainmark.measure.findings import laggards
+from trainmark.measure.doctor import laggards
 
 SOCKETS = [parse_cpu_list("0-19,40-59\n"), parse_cpu_list("20-39,60-79")]
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from support import TOY, TRAINMARK, settings
 from trainmark.benchmarks.resnet50.model import build_classifier
 from trainmark.cli.throughput_text import describe_sweep
-from trainmark.measure.batch_search import largest_fitting
 from trainmark.measure.sweep import Sweep, SweepRow
+from trainmark.measure.throughput import largest_fitting
 from trainmark.plan.published import published_rates
 from trainmark.records.measurement import Measurement
 
@@ -62,7 +62,7 @@ def test_the_search_finds_nearly_the_largest_batch_that_fits(limit):
 
 
 def test_auto_on_a_cpu_follows_the_free_memory(cli, monkeypatch):
-    monkeypatch.setattr("trainmark.measure.batch_search.proc_bytes", lambda *key: 100 << 20)
+    monkeypatch.setattr("trainmark.measure.throughput.proc_bytes", lambda *key: 100 << 20)
     result = cli("throughput", "classifier", "--quick", "--batch-size=auto", *ONE_STEP).json
     assert 40 < result["batch_size"] == result["global_batch_size"] < 200
 

@@ -8,7 +8,7 @@ from trainmark.cli.arguments import Parser, options_of
 from trainmark.cli.command import Command, Output, save_on_main, table
 from trainmark.errors import InputError, RunError
 from trainmark.launch.job import execute
-from trainmark.measure.findings import Finding
+from trainmark.measure.doctor import Finding
 from trainmark.measure.tasks import Doctor
 from trainmark.plan.benchmarks import builtin_folders, find_benchmark
 from trainmark.plan.frozen import Precision

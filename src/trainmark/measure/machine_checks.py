@@ -20,7 +20,7 @@ from trainmark.hardware.system import versions
 from trainmark.launch.inventory import describe_transport
 from trainmark.launch.ranks import Ranks
 from trainmark.measure import probes
-from trainmark.measure.findings import Finding, laggards
+from trainmark.measure.doctor import Finding, laggards
 from trainmark.plan.plan import Plan
 from trainmark.plan.resolve import dali_is_installed
 from trainmark.wording import format_bytes

@@ -5,22 +5,44 @@ import itertools
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from trainmark.data.extent import Extent
 from trainmark.errors import RunError
+from trainmark.files import evict
 from trainmark.hardware.device import set_precision, synchronize
 from trainmark.launch.ranks import Ranks
 from trainmark.launch.signals import StopRequest
 from trainmark.measure.diagnosis import Timings
 from trainmark.measure.meter import Meter
-from trainmark.measure.storage import read_cold
 from trainmark.plan.frozen import Precision
 from trainmark.plan.plan import Plan
+
+
+def read_cold(extents: Sequence[Extent], readers: int, seconds: float) -> tuple[float, float]:
+    """Samples and bytes a second, with as many reads at once as the loader makes."""
+    for path in {extent.path for extent in extents}:
+        evict(path)
+    started = time.perf_counter()
+
+    def read(extent: Extent) -> tuple[float, int]:
+        if time.perf_counter() - started > seconds:
+            return 0, 0
+        with open(extent.path, "rb", buffering=0) as file:  # noqa: PTH123
+            file.seek(extent.offset)
+            return extent.samples, len(file.read(extent.length))
+
+    with ThreadPoolExecutor(readers) as pool:
+        samples, sizes = zip(*pool.map(read, extents), strict=True)
+    elapsed = time.perf_counter() - started
+    return sum(samples) / elapsed, sum(sizes) / elapsed
+
 
 # Evaluating a sample takes about a third of the time of training on one.
 _EVALUATION_SHARE = 1 / 3

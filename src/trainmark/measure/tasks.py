@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from trainmark.launch.task import Task
 from trainmark.measure.diagnosis import Timings
-from trainmark.measure.findings import Finding
+from trainmark.measure.doctor import Finding
 from trainmark.plan.plan import Plan
 
 if TYPE_CHECKING:
