@@ -11,10 +11,9 @@ from trainmark.benchmarks.bert import layer as plain
 from trainmark.benchmarks.bert.layer import Style, dropout_rate
 from trainmark.benchmarks.bert.tuned.attention import Sequences, attend, attend_backward
 from trainmark.benchmarks.bert.tuned.layer_norm import Normalised, add_norm, add_norm_backward
+from trainmark.benchmarks.bert.tuned.linear import Gelu, History, Linears, Linears8, Linears16
 from trainmark.data.text.packing import Batch
 from trainmark.kernels.dropout import Draw
-from trainmark.kernels.fused.linear import History, Linears, Linears8, Linears16
-from trainmark.kernels.fused.operands import Gelu
 from trainmark.kernels.operator import KernelContext
 
 _PROJECT, _MERGE, _WIDEN, _NARROW = range(4)

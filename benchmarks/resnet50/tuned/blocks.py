@@ -8,8 +8,7 @@ from torch.nn import functional
 from trainmark.benchmarks.resnet50.tuned.batch_norm import norm_relu
 from trainmark.benchmarks.resnet50.tuned.pooled_norm import norm_relu_pool
 from trainmark.benchmarks.resnet50.tuned.projected_norm import project_norm
-from trainmark.kernels.fused.linear import wide_product
-from trainmark.kernels.fused.matmul import multiply
+from trainmark.kernels.fused.matmul import matmul_to_fp32, multiply
 from trainmark.kernels.fused.tiles import as_maps, as_rows
 from trainmark.kernels.operator import KernelContext
 
@@ -52,7 +51,7 @@ class _Fork(torch.autograd.Function):
             taken = to_maps[:, :, ::stride, ::stride]
             gated = torch.ops.aten.threshold_backward(from_shortcut, shortcut, 0)
             taken += as_maps(gated, taken.shape)
-        return to_maps, wide_product(gradients.T, rows), None
+        return to_maps, matmul_to_fp32(gradients.T, rows), None
 
 
 def bottleneck(context: KernelContext, block: Any, maps: torch.Tensor) -> torch.Tensor:

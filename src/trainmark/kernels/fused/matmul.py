@@ -184,5 +184,12 @@ def cross(left: torch.Tensor, right: torch.Tensor) -> tuple[torch.Tensor, torch.
     return product.view(rows, columns), sums
 
 
+def matmul_to_fp32(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Return `left @ right` from cuBLAS in the 32 bits in which it was accumulated."""
+    if not left.is_cuda:
+        return left.float() @ right.float()  # beside Triton's interpreter
+    return torch.mm(left, right, out_dtype=torch.float32)
+
+
 def _fitted(side: int, size: int) -> int:
     return _SMALLEST_SIDE if size <= _SMALLEST_SIDE else side
