@@ -99,7 +99,7 @@ def write_coco_archives(folder):
         document["images"] = document["images"][:16]
         kept = {image["id"] for image in document["images"]}
         document["annotations"] = [
-            own for own in document["annotations"] if own["image_id"] in kept
+            entry for entry in document["annotations"] if entry["image_id"] in kept
         ]
         (tree / f"annotations/instances_{split}2017.json").write_text(json.dumps(document))
         (tree / f"{split}2017").mkdir()
@@ -110,8 +110,21 @@ def write_coco_archives(folder):
     (folder / "R-50.pkl").write_bytes(pickle.dumps({"conv1_w": np.zeros(3, np.float32)}, 2))
 
 
+def write_c4_files(folder):
+    """Write files of C4's names, whose tokens only count to 7, so a tiny model learns them."""
+    from trainmark.data.text.megatron import writing_indexed
+
+    folder.mkdir(parents=True)
+    for name in ("c4-train.en_6", "c4-validation-91205-samples.en"):
+        with writing_indexed(folder / f"{name}_text_document.idx", vocab_size=256) as writer:
+            for _ in range(200):
+                writer.add(list(range(8)) * 20)
+    for name in ("LICENSE.txt", "NOTICE.txt"):
+        (folder / name).write_text("A stand-in.")
+
+
 if __name__ == "__main__":
     # Serves a folder until its input ends, for a host that has a loopback of its own.
-    with serving(sys.argv[1]) as own:
-        print(own.url, flush=True)
+    with serving(sys.argv[1]) as server:
+        print(server.url, flush=True)
         sys.stdin.read()

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from mirror import stand_in_for, write_coco_archives
+from mirror import stand_in_for, write_c4_files, write_coco_archives
 
 from slurm_cluster import MARKS, Cluster, running_cluster
 from support import ROOT, log_events, metric_lines
@@ -122,26 +122,29 @@ def test_doctor_names_a_node_that_does_not_arrive(slurm):
     assert "Rank 1 on node2 did not arrive" in ran.err
 
 
-def checkout_with_an_easy_target(copy):
-    """The stand-in images teach nothing, and `package` refuses a target that `--set` lowered."""
+def checkout_with_a_packageable_target(copy):
+    """Copy the checkout with a quick target below 1.0, which the checker asks of open runs."""
     for folder in ("src", *BUNDLED):
         shutil.copytree(ROOT / folder, copy / folder, symlinks=True)
-    name, listing = "benchmarks/maskrcnn/benchmark.toml", copy / "src/trainmark/shipped_files.txt"
-    (copy / name).write_text((ROOT / name).read_text().replace("_ap = 0.55", "_ap = 0.0"))
+    name, listing = "benchmarks/llama31_8b/benchmark.toml", copy / "src/trainmark/shipped_files.txt"
+    manifest = (ROOT / name).read_text().replace("loss = 1.75", "loss = 0.9")
+    (copy / name).write_text(manifest.replace("max_length = 128", "max_length = 16"))
     listing.write_text(re.sub(rf"{name}\t\w+", name, listing.read_text()))
     return copy
 
 
 def test_the_walk_through_leads_from_no_data_to_a_package(slurm, tmp_path):
     files, scratch = tmp_path / "files", Path(slurm.folder, "scratch")
-    write_coco_archives(files)
+    write_c4_files(files)
+    stand_in = stand_in_for("llama31_8b", files, tmp_path)
+    checkout = checkout_with_a_packageable_target(tmp_path / "checkout")
     page = (ROOT / "docs/walk-through.md").read_text()
     script = "".join(re.findall(r"```sh\n(.*?)```", page, re.S))
     for real, here in {
         "/shared": tmp_path / "shared",
         "/scratch": scratch,
-        "fetch maskrcnn": f"fetch {stand_in_for('maskrcnn', files, tmp_path)} --mirror $mirror",
-        "check maskrcnn": "check maskrcnn --quick",
+        "fetch llama31_8b": f"fetch {stand_in} --mirror $mirror",
+        "check llama31_8b": "check llama31_8b --quick",
         "--platform DGXH100": "--platform CPU --quick",
         "--org Acme": "--org Acme --division open",
     }.items():
@@ -149,18 +152,21 @@ def test_the_walk_through_leads_from_no_data_to_a_package(slurm, tmp_path):
         script = script.replace(real, str(here))
     serve = f"coproc python -m mirror {files}; read -u ${{COPROC[0]}} mirror"
     ran = slurm(
-        *("bash", "-ec", f"{serve}\n{script}"),
+        "bash",
+        "-ec",
+        f"{serve}\n{script}",
         PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-        PYTHONPATH=f"{checkout_with_an_easy_target(tmp_path / 'checkout')}/src:{ROOT}/tests",
+        PYTHONPATH=f"{checkout}/src:{ROOT}/tests",
         no_proxy="127.0.0.1",
         SBATCH_WAIT=1,
         CLEAR_CACHES=0,
     )
     assert ran.code == 0, ran.err + "".join(map(Path.read_text, tmp_path.glob("slurm-*.out")))
-    assert len(list(tmp_path.glob("final/Acme/results/*/maskrcnn/result_*.txt"))) == 5
+    assert len(list(tmp_path.glob("final/Acme/results/*/llama31_8b/result_*.txt"))) == 10
     first = result(next(tmp_path.glob("shared/results/*/run_0")))
-    assert (first["world_size"], first["transport"]) == (2, "Gloo over TCP")
-    assert len(list(Path(slurm.folder).glob("disks/node[12]/coco/R-50.pkl"))) == 2
+    assert first["world_size"] == 2
+    assert first["transport"] == "Gloo over TCP"
+    assert len(list(Path(slurm.folder).glob("disks/node[12]/c4/c4-train*.bin"))) == 2
 
 
 @pytest.mark.parametrize("ending", ["finishes", "is cancelled"])
