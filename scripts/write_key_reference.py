@@ -7,8 +7,14 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
-from trainmark.plan.benchmarks import Disk, Manifest, Memory, builtin_folders, find_benchmark
-from trainmark.plan.downloads import Download
+from trainmark.plan.benchmarks import (
+    Disk,
+    Download,
+    Manifest,
+    Memory,
+    builtin_folders,
+    find_benchmark,
+)
 from trainmark.plan.frozen import Record
 from trainmark.plan.platforms import Platform, PlatformConfig
 from trainmark.plan.recipe import EngineSettings, Recipe

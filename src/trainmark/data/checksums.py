@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainmark.files import MEBIBYTE
-from trainmark.plan.benchmarks import find_benchmark
-from trainmark.plan.downloads import Download
+from trainmark.plan.benchmarks import Download, find_benchmark
 from trainmark.plan.plan import Plan
 from trainmark.progress_bar import ShowProgress, showing_progress
 

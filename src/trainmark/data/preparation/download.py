@@ -15,7 +15,7 @@ import pycurl
 from trainmark import __version__
 from trainmark.data.checksums import difference
 from trainmark.errors import RunError, explain
-from trainmark.plan.downloads import Download
+from trainmark.plan.benchmarks import Download
 from trainmark.progress_bar import ShowProgress, showing_progress
 
 #: After each try in a row that got no further than an earlier one.

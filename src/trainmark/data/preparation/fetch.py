@@ -22,7 +22,7 @@ from trainmark.data.preparation.ledger import Ledger, sums_of
 from trainmark.errors import InputError, abridge
 from trainmark.files import free_bytes, is_hidden, make_folder, replacing, visible_entries
 from trainmark.folder_lock import FolderLock
-from trainmark.plan.downloads import Download
+from trainmark.plan.benchmarks import Download
 from trainmark.plan.plan import Plan
 from trainmark.wording import format_bytes
 
