@@ -12,7 +12,6 @@ from torch import nn
 from support import final_weights, losses
 from trainmark import RunError
 from trainmark.hardware import toolchain
-from trainmark.hardware.peaks import peak_flops
 from trainmark.kernels import self_check
 from trainmark.kernels.choice import KernelDispatcher, decide, decide_all, stored_selection
 from trainmark.kernels.linear import through_onednn
@@ -25,6 +24,7 @@ from trainmark.kernels.self_check import (
     worst_of,
 )
 from trainmark.kernels.timing import best_seconds
+from trainmark.plan.platforms import peak_flops
 
 CPU = KernelContext(torch.device("cpu"), "fp32", torch.float32)
 
