@@ -131,7 +131,7 @@ def _rows_of(batch: Any, per_token: Row, per_sequence: Row) -> list[Row]:
     }
     lengths = batch["lengths"].tolist()
     columns = {name: flat.split(lengths) for name, flat in per_token.items()} | per_sequence
-    return [{name: own[row] for name, own in columns.items()} for row in range(len(lengths))]
+    return [{name: column[row] for name, column in columns.items()} for row in range(len(lengths))]
 
 
 def _transformer(
@@ -177,8 +177,8 @@ def squad(setting: Setting) -> Round:
 
 def llama(setting: Setting) -> Round:
     meter = ours.llama_meter(setting, kernels="plain")
-    inputs = [own[:, :-1] for own in itertools.islice(meter.made_up.train_batches(0), 2)]
-    batches = [{"input_ids": own, "labels": own, "use_cache": False} for own in inputs]
+    inputs = [tokens[:, :-1] for tokens in itertools.islice(meter.made_up.train_batches(0), 2)]
+    batches = [{"input_ids": tokens, "labels": tokens, "use_cache": False} for tokens in inputs]
     return _transformer(setting, transformers.LlamaForCausalLM(meter.trainer.model.config), batches)
 
 
@@ -197,7 +197,9 @@ def maskrcnn(setting: Setting) -> Round:
     model = MaskRCNN(backbone, num_classes=81)
     model.to(setting.device, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(
-        [own for own in model.parameters() if own.requires_grad], 1e-6, momentum=0.9
+        [parameter for parameter in model.parameters() if parameter.requires_grad],
+        1e-6,
+        momentum=0.9,
     )
     return _training(
         setting, optimizer, itertools.cycle(batches), lambda batch: sum(model(*batch).values())

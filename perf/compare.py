@@ -109,8 +109,8 @@ def compare(name: str, setting: Setting, rounds: int) -> list[list[float]]:
         for side in sides:
             side.signal(signal.SIGKILL)
     return [
-        [setting.batch * setting.steps / seconds for seconds in own]
-        for own in zip(*times, strict=True)
+        [setting.batch * setting.steps / seconds for seconds in side]
+        for side in zip(*times, strict=True)
     ]
 
 
@@ -134,12 +134,12 @@ def main() -> None:
             min(16, usable_cores()),
         )
         for name in arguments.names or COMPARISONS:
-            own = COMPARISONS[name]
+            comparison = COMPARISONS[name]
             ours, theirs = compare(
-                name, Setting(*shared, *getattr(own, platform.accelerator)), arguments.rounds
+                name, Setting(*shared, *getattr(comparison, platform.accelerator)), arguments.rounds
             )
             ratios = [one / other for one, other in zip(ours, theirs, strict=True)]
-            rows.append((own.title, own.unit, *map(summary, (ours, theirs, ratios))))
+            rows.append((comparison.title, comparison.unit, *map(summary, (ours, theirs, ratios))))
             medians[name] = (
                 statistics.median(theirs),
                 statistics.median(

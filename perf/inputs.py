@@ -47,8 +47,8 @@ def write_coco(folder: Path) -> None:
         truth = quick_data.compose("val")[0]
         boxes, masks = (
             [
-                {"score": 0.5, **{key: own[key] for key in ("image_id", "category_id", field)}}
-                for own in truth["annotations"]
+                {"score": 0.5, **{key: entry[key] for key in ("image_id", "category_id", field)}}
+                for entry in truth["annotations"]
             ]
             for field in ("bbox", "segmentation")
         )

@@ -139,8 +139,8 @@ def measure(benchmark: str, root: Path) -> tuple[float, float]:
     from trainmark.train.workload import make_workload
 
     settings = {"resnet50": {"num_classes": 1000}, "llama31_8b": {"max_length": 8192}}
-    own = settings.get(benchmark, {})
-    options = Options(platform="CPU", quick=True, data=root, workers=0, settings=own)
+    overrides = settings.get(benchmark, {})
+    options = Options(platform="CPU", quick=True, data=root, workers=0, settings=overrides)
     plan, cpu = resolve(benchmark, options), torch.device("cpu")
     workload = make_workload(plan, Ranks(Placement(), *claim_device(plan, Placement())), 0)
     workload.build_model()

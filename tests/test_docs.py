@@ -11,7 +11,8 @@ from trainmark.cli.arguments import options_of
 from trainmark.cli.main import build_parser
 from trainmark.plan.resolve import resolve
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/*/README.md")]
+FOLDERS = (".", "docs", "platforms", "benchmarks/*")
+PAGES = [page for folder in FOLDERS for page in ROOT.glob(f"{folder}/*.md")]
 
 
 def test_the_example_benchmark_runs_from_outside_the_package(tmp_path):
@@ -71,7 +72,9 @@ def test_links_lead_to_a_page_and_a_heading_in_it():
             assert target.exists(), (page, file)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
-                assert anchor in [re.sub(r"[^\w -]", "", own).replace(" ", "-") for own in headings]
+                assert anchor in [
+                    re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in headings
+                ]
 
 
 def test_every_public_name_exists_and_is_documented():

@@ -26,7 +26,7 @@ AWKWARD = [
 
 def write_text(path, chapters=12):
     documents = [
-        [line for verse in own for line in verse] for own in packaged_chapters()[:chapters]
+        [line for verse in chapter for line in verse] for chapter in packaged_chapters()[:chapters]
     ]
     documents = [document[:60] for document in documents] + [AWKWARD]
     path.write_text("\n\n".join("\n".join(document) for document in documents) + "\n")
@@ -83,8 +83,10 @@ def test_large_shards_are_read_a_piece_of_each_at_a_time(
     monkeypatch.setattr(loader, "_LARGE_SHARD_BYTES", 1)
     monkeypatch.setattr(loader, "_ROWS_PER_PIECE", 5)
     made = [samples(20 + number, seed=number) for number in range(40)]
-    paths = [write(tmp_path / f"part_{number}", own, form) for number, own in enumerate(made)]
-    everything = Counter(str(sample.tokens.tolist()) for own in made for sample in own)
+    paths = [
+        write(tmp_path / f"part_{number}", samples, form) for number, samples in enumerate(made)
+    ]
+    everything = Counter(str(sample.tokens.tolist()) for samples in made for sample in samples)
     reader = ShardStream(paths, seed=1)
     for epoch in range(2):
         places = reader.take(epoch * everything.total(), everything.total())

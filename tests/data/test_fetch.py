@@ -26,8 +26,8 @@ def server(tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     (tmp_path / "files").mkdir()
     (tmp_path / "files/set.bin").write_bytes(CONTENTS)
-    with serving(tmp_path / "files") as own:
-        yield own
+    with serving(tmp_path / "files") as server:
+        yield server
 
 
 @pytest.fixture
@@ -232,7 +232,7 @@ def test_imagenets_checksums_are_torchvisions(cli):
     from torchvision.datasets.imagenet import ARCHIVE_META
 
     files = cli("data", "fetch", "spark", "--dry-run", "--json").json["files"]
-    listed = {(own["url"].rpartition("/")[2], own["checksum"][4:]) for own in files}
+    listed = {(file["url"].rpartition("/")[2], file["checksum"][4:]) for file in files}
     assert listed == set(ARCHIVE_META.values())
 
 

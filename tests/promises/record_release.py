@@ -68,7 +68,10 @@ def call(*words):
 
 def parameters(function):
     described = inspect.signature(function).parameters.values()
-    return [[own.name, own.kind.name, own.default is own.empty] for own in described]
+    return [
+        [parameter.name, parameter.kind.name, parameter.default is parameter.empty]
+        for parameter in described
+    ]
 
 
 def members(owner):
@@ -93,7 +96,9 @@ def interface():
             name: sorted(public[name].__abstractmethods__) for name in ("Recipe", "Workload")
         },
         "keys": {
-            record.__name__: {name: own.is_required() for name, own in record.model_fields.items()}
+            record.__name__: {
+                name: field.is_required() for name, field in record.model_fields.items()
+            }
             for record in records
         },
         "options": {
@@ -152,7 +157,7 @@ def write_inputs(release):
     call("data", "prepare", "bert", *shared, "--data=stories.txt", "--out=bert-data")
 
     Path("squad-data").mkdir()
-    for split, own in (("train", stories[:30]), ("dev", stories[30:])):
+    for split, part in (("train", stories[:30]), ("dev", stories[30:])):
         paragraphs = [
             {
                 "context": story,
@@ -164,7 +169,7 @@ def write_inputs(release):
                     }
                 ],
             }
-            for number, story in enumerate(own)
+            for number, story in enumerate(part)
         ]
         document = {"data": [{"paragraphs": paragraphs}]}
         Path(f"squad-data/{split}.json").write_text(json.dumps(document))
@@ -231,7 +236,9 @@ def main(release, number):
         }
         Path("expected.json").write_text(json.dumps(record))
     with tarfile.open(HERE / f"release-{number}.tar.xz", "w:xz") as archive:
-        archive.add(RECORDED_IN, ".", filter=lambda own: None if "__pycache__" in own.name else own)
+        archive.add(
+            RECORDED_IN, ".", filter=lambda entry: None if "__pycache__" in entry.name else entry
+        )
     shutil.rmtree(RECORDED_IN)
 
 

@@ -28,7 +28,9 @@ ENGINE_SETTINGS = {
 
 def assert_takes_the_same_calls(now, then, where):
     """Parameters are (name, kind, is required). New ones must come last, with a default."""
-    assert [own[:2] for own in now[: len(then)]] == [own[:2] for own in then], where
+    assert [parameter[:2] for parameter in now[: len(then)]] == [
+        parameter[:2] for parameter in then
+    ], where
     was_required = {name for name, _, is_required in then if is_required}
     assert {name for name, _, is_required in now if is_required} <= was_required, where
 

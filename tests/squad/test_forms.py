@@ -17,7 +17,10 @@ ROWS = [
         "title": "Sheep",
         "context": CONTEXT,
         "question": "How many?",
-        "answers": {"text": [own[0] for own in found], "answer_start": [own[1] for own in found]},
+        "answers": {
+            "text": [answer[0] for answer in found],
+            "answer_start": [answer[1] for answer in found],
+        },
     }
     for key, found in ANSWERS.items()
 ]

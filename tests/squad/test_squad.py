@@ -69,9 +69,9 @@ def test_an_oracles_logits_recover_the_answer_through_the_windows(word):
     assert np.diff(windows.starts).max() == 40
     logits = []
     for index, (first, last) in enumerate(labelled.answers):
-        own = np.zeros((len(windows.tokens[windows.of(index)]), 2))
-        own[first, 0] = own[last, 1] = 9
-        logits.append((index, own))
+        scores = np.zeros((len(windows.tokens[windows.of(index)]), 2))
+        scores[first, 0] = scores[last, 1] = 9
+        logits.append((index, scores))
     assert best_answer(CONTEXT, windows, logits, RECIPE, may_abstain=True).text == answer
     cautious = RECIPE.replace(null_threshold=-20)
     assert best_answer(CONTEXT, windows, logits, cautious, may_abstain=True).text == ""
