@@ -43,8 +43,14 @@ def initialise(model: Llama, seed: int) -> None:
 
 @torch.no_grad()
 def load(model: Llama, source: str | Path) -> None:
+    path = locate_weights(source)
+    if path.suffix == ".pt":
+        from trainmark.data.weights.checkpoint_shards import load_weights
+
+        load_weights(model.state_dict(), path)
+        return
     with ExitStack() as stack:
-        stored = _open(locate_weights(source), stack)
+        stored = _open(path, stack)
         shapes = {name: list(weight.shape) for name, weight in model.named_parameters()}
         found = {name: own.get_shape() for name, own in stored.items()}
         if unlike := [name for name in shapes | found if shapes.get(name) != found.get(name)]:

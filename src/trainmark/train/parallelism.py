@@ -12,11 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from trainmark.data.weights.reading import Tensors, load_exactly
-from trainmark.errors import InputError
 from trainmark.launch.ranks import Ranks
 from trainmark.plan.plan import Plan
 from trainmark.plan.sharded_recipe import ShardedRecipe
-from trainmark.train.tensor_shards import local
 
 
 class TrainingState(NamedTuple):
@@ -60,7 +58,7 @@ class Parallelism:
 
     def give_state(self, model: nn.Module, optimizer: Optimizer) -> TrainingState:
         weights, moments = model.state_dict(), self._holder_of_state(optimizer).state_dict()
-        buffers = {name: own.cpu() for name, own in model.named_buffers() if name in weights}
+        buffers = _saved_buffers(model)
         if self.shards_optimizer:
             return TrainingState(weights, None, buffers, moments)
         return TrainingState(weights, moments, buffers, None)
@@ -176,29 +174,8 @@ class Sharded(Parallelism):
             self._is_skipping = False
 
     def give_state(self, model: nn.Module, optimizer: Optimizer) -> TrainingState:
-        shard = {}
-        for name, weight in model.named_parameters():
-            tensors = {"weight": weight, **optimizer.state.get(weight, {})}
-            shard[name] = {key: local(own) for key, own in tensors.items()}
-        return TrainingState({}, None, {}, shard)
-
-    @torch.no_grad()
-    def take_state(
-        self, model: nn.Module, optimizer: Optimizer, state: TrainingState, source: object
-    ) -> None:
-        shard, weights = state.optimizer_shard or {}, dict(model.named_parameters())
-        shapes = {name: own["weight"].shape for name, own in shard.items()}
-        if shapes != {name: local(own).shape for name, own in weights.items()}:
-            raise InputError(f"{source} does not fit the model. Set --model to match it.")
-        for name, weight in weights.items():
-            for key, saved in shard[name].items():
-                if key == "weight":
-                    local(weight).copy_(saved)
-                elif saved.ndim:
-                    optimizer.state[weight][key] = moment = torch.zeros_like(weight)
-                    local(moment).copy_(saved)
-                else:
-                    optimizer.state[weight][key] = saved.to(weight.device)
+        """Return only this rank's buffers. `checkpoints.sharded` saves and loads the rest."""
+        return TrainingState({}, None, _saved_buffers(model), None)
 
 
 def choose_parallelism(plan: Plan, ranks: Ranks) -> Parallelism:
@@ -221,3 +198,8 @@ def _match_layouts(optimizer: Optimizer) -> None:
             has_same_shape = isinstance(value, torch.Tensor) and value.shape == weight.shape
             if has_same_shape and value.stride() != weight.stride():
                 state[name] = torch.empty_like(weight, dtype=value.dtype).copy_(value)
+
+
+def _saved_buffers(model: nn.Module) -> Tensors:
+    saved_names = model.state_dict().keys()
+    return {name: buffer.cpu() for name, buffer in model.named_buffers() if name in saved_names}

@@ -16,6 +16,9 @@ class RunState:
     step: int = 0
     data: DataSummary | None = None
     evaluations: list[Evaluated] = field(default_factory=list)
+    #: The device-seconds that earlier attempts used beyond what today's devices would have in
+    #: the same time. It is 0 unless the run was resumed on another number of ranks.
+    extra_device_s: float = 0.0
 
     @property
     def evaluated_step(self) -> int:

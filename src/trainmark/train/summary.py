@@ -35,6 +35,8 @@ def summarise(
     """`sample_s_at_peak` is how long one sample's arithmetic takes at a device's peak rate."""
     wall_s, samples = clock.elapsed_s, state.step * plan.recipe.global_batch_size
     rate = samples / wall_s if wall_s else 0.0
+    # A run that was resumed on another number of ranks has used a mean number of devices.
+    devices = plan.device_count + (state.extra_device_s / wall_s if wall_s else 0)
     last = state.evaluations[-1] if state.evaluations else None
     metrics = last.metrics if last else {}
     reached = status == "success" and bool(plan.recipe.targets)
@@ -54,9 +56,9 @@ def summarise(
         metrics={name: value if math.isfinite(value) else None for name, value in metrics.items()},
         targets=plan.recipe.targets,
         samples_per_s=rate,
-        samples_per_s_per_device=rate / plan.device_count,
+        samples_per_s_per_device=rate / devices,
         tokens_per_s=tokens and tokens * rate,
-        tokens_per_s_per_device=tokens and tokens * rate / plan.device_count,
+        tokens_per_s_per_device=tokens and tokens * rate / devices,
         phases_s=clock.phases_s,
         energy_j=energy_j,
         samples_per_joule=samples / energy_j if energy_j else None,
@@ -70,7 +72,7 @@ def summarise(
         loader=plan.loader,
         compiled=plan.compile or any(name.startswith("compile") for name in tuned),
         kernels=kernels,
-        share_of_peak=sample_s_at_peak and sample_s_at_peak * rate / plan.device_count,
+        share_of_peak=sample_s_at_peak and sample_s_at_peak * rate / devices,
         seed=state.seed,
         versions=versions(),
         submittable=not reasons,

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 
@@ -29,6 +30,13 @@ def own_rows(tensor: Tensor) -> range:
     # As in `torch.chunk`, the last shards may be shorter, or empty.
     first = -(-len(tensor) // mesh.size(axis)) * mesh.get_local_rank(axis)
     return range(first, first + len(local(tensor)))
+
+
+def shard_group(tensor: Tensor) -> dist.ProcessGroup:
+    """Return the ranks that together hold one copy of a sharded tensor."""
+    mesh = tensor.device_mesh  # type: ignore[attr-defined]
+    group: dist.ProcessGroup = mesh.get_group(mesh.ndim - 1)
+    return group
 
 
 def keeping_weights(model: nn.Module) -> Callable[[], None]:

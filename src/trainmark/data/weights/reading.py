@@ -14,6 +14,7 @@ from trainmark.data.weights.hub import download, is_hub_name
 from trainmark.data.weights.torch_files import load_torch_file
 from trainmark.errors import InputError, abridge
 from trainmark.files import read_json, refuse_lfs_pointer, replacing
+from trainmark.plan.checkpoint_names import SHARDS_SUFFIX
 
 WEIGHTS_FILE = "model.safetensors"
 FORMAT_VERSION = 1
@@ -41,6 +42,8 @@ def _find(source: str | Path) -> Path:
     path = Path(source)
     if path.is_file():
         return path
+    if path.suffix == SHARDS_SUFFIX and path.with_suffix(".pt").is_file():
+        return path.with_suffix(".pt")
     if path.is_dir():
         for folder in (path, path / "checkpoints"):
             candidates = [folder / name for name in _FILE_NAMES]
@@ -111,6 +114,10 @@ def _read_file(path: Path) -> tuple[Any, dict[str, str], bool]:
     if path.suffix != ".safetensors":
         contents = load_torch_file(path)
         is_own = isinstance(contents, dict) and "format_version" in contents
+        if is_own and contents.get("weight_shards"):
+            from trainmark.data.weights.checkpoint_shards import read_whole_weights
+
+            contents["model"] = read_whole_weights(path, contents)
         return contents, contents.get("metadata", {}) if is_own else {}, is_own
     try:
         with safetensors.safe_open(path, "pt") as file:

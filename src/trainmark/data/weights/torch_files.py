@@ -55,13 +55,13 @@ class _Ignored:
         pass
 
 
-def load_torch_file(path: Path, device: str = "cpu") -> Any:
+def load_torch_file(path: Path, device: str = "cpu", mmap: bool = False) -> Any:
     """Load a torch file safely. On the device `meta`, tensors have shapes but no values."""
     stand_ins: list[Any] = [(_Ignored, name) for name in _IGNORED_TYPES]
     stand_ins += [(OrderedDict, name) for name in _TABLES_OF_OPTIONS]
     try:
         with torch.serialization.safe_globals(stand_ins):
-            return torch.load(path, map_location=device, weights_only=True)
+            return torch.load(path, map_location=device, weights_only=True, mmap=mmap)
     except pickle.UnpicklingError:
         raise InputError(
             f"{path} holds more than tensors, or is not a torch file; loading it could execute "
@@ -78,3 +78,12 @@ def load_torch_file(path: Path, device: str = "cpu") -> Any:
     ) as error:
         reason = (str(error).splitlines() or ["it is empty"])[0]
         raise InputError(f"Cannot read {path}: {reason}. Copy or download it again.") from None
+
+
+def is_intact(path: Path) -> bool:
+    """Test the archive's checksums, which `torch.load` ignores."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.testzip() is None
+    except (OSError, ValueError, EOFError, NotImplementedError, zipfile.BadZipFile):
+        return False

@@ -1,17 +1,16 @@
 """Saves and restores everything that the rest of a run depends on."""
 
-import secrets
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from trainmark.data.weights.torch_files import load_torch_file
+from trainmark.data.weights.torch_files import is_intact, load_torch_file
 from trainmark.errors import InputError, RunError
 from trainmark.launch.ranks import Ranks
 from trainmark.plan.checkpoint_names import checkpoint_name, saved_checkpoints
-from trainmark.train.checkpoints import files as files
+from trainmark.train.checkpoints import files
 from trainmark.train.checkpoints.retention import Retention, belongs_to_run
 from trainmark.train.clock import Clock
 from trainmark.train.parallelism import TrainingState
@@ -23,18 +22,23 @@ FORMAT_VERSION = 1
 
 
 class Checkpoints:
-    """The schedule and the position in the data need no saving: both follow from the step."""
+    """Saves and restores the checkpoints in one folder. All ranks call its methods together.
+
+    A checkpoint is one file, `step_<n>.pt`. A sharded model's tensors lie in a folder beside it,
+    which is written first: the checkpoint exists only once that file does. The schedule and the
+    position in the data need no saving, since both follow from the step.
+    """
 
     def __init__(self, folder: Path, trainer: Trainer, note: Callable[[str], None]) -> None:
         self._folder, self._trainer, self._note = folder, trainer, note
         self._ranks: Ranks = trainer.workload.ranks
-        self._shards = trainer.parallelism.weight_shards
+        self._shard_count = trainer.parallelism.weight_shards
         self.retention = Retention(folder, trainer.workload.seed, note)
 
     def save(self, state: RunState, clock: Clock, required: bool, name: str = "") -> None:
-        """A periodic save that fails costs nothing yet, so only a `required` one ends the run.
+        """Save a checkpoint. If that fails, end the run only if the checkpoint is `required`.
 
-        A checkpoint with a `name` is kept; of the others, only the newest two.
+        A checkpoint with a `name` is kept; of the others, only the newest two are.
         """
         ranks, path = self._ranks, self._folder / (name or checkpoint_name(state.step))
         if ranks.from_main(lambda: self._is_saved(path)):
@@ -54,9 +58,12 @@ class Checkpoints:
         self._note(str(failure))
 
     def save_alone(self, state: RunState, clock: Clock) -> None:
-        """Without the other ranks, which may be stuck. They will draw new random numbers."""
+        """Save a checkpoint from this rank alone, since the others may be stuck.
+
+        Their generators are not saved, so after a resume they draw new random numbers.
+        """
         path = self._folder / checkpoint_name(state.step)
-        # One that all ranks saved together is the better.
+        # A checkpoint that all ranks saved together is better.
         if self._is_saved(path):
             return
         training = self._training_state()
@@ -80,25 +87,22 @@ class Checkpoints:
         return trainer.parallelism.give_state(trainer.model, trainer.optimizer)
 
     def _write_together(self, path: Path, state: RunState, clock: Clock) -> RunError | None:
-        """The ranks of the first copy write shards, before the main file says that all is there."""
-        ranks, training, failure = self._ranks, self._training_state(), None
-        sharding: dict[str, Any] = {}
-        if self._shards:
-            # It tells this save from any other, even of the same step, run or seed.
-            save_id = ranks.from_main(lambda: secrets.token_hex(8))
-            sharding = {"weight_shards": self._shards, "save_id": save_id}
-            label = _shard_label(save_id, state.seed, state.step, ranks.rank)
-            if ranks.rank < self._shards:
-                shard = {"label": label, "tensors": training.optimizer_shard}
-                failure = files.write_file(files.shard_file(path, ranks.rank), shard)
-            training = training._replace(optimizer_shard=None)
-        gathered = ranks.gather_on_main((_rank_state(training, ranks.device), failure))
+        """Write any shards and then the main file. All ranks get the same failure, if any."""
+        ranks, trainer = self._ranks, self._trainer
+        about_shards: dict[str, Any] = {}
+        if self._shard_count:
+            from trainmark.train.checkpoints.sharded import save_shards
+
+            outcome = save_shards(path, trainer.model, trainer.optimizer, ranks, self._shard_count)
+            if isinstance(outcome, RunError):
+                return outcome
+            about_shards = {"weight_shards": self._shard_count, "index_sha256": outcome}
+        training = self._training_state()
+        per_rank = ranks.gather_on_main(_rank_state(training, ranks.device))
 
         def write_main_file() -> RunError | None:
-            per_rank, failures = zip(*gathered, strict=True)
-            first_failure: RunError | None = next(filter(None, failures), None)
-            contents = self._main_contents(training, list(per_rank), state, clock) | sharding
-            return first_failure or files.write_file(path, contents)
+            contents = self._main_contents(training, per_rank, state, clock)
+            return files.write_file(path, contents | about_shards)
 
         return ranks.from_main(write_main_file)
 
@@ -121,89 +125,97 @@ class Checkpoints:
         }
 
     def restore_newest(self, clock: Clock) -> RunState:
-        ranks = self._ranks
-        for path in reversed(ranks.from_main(lambda: saved_checkpoints(self._folder))):
-            parts = [path] * ranks.is_main
-            parts += [files.shard_file(path, ranks.rank)] * (ranks.rank < self._shards)
-            if all(ranks.gather(all(map(files.is_whole, parts)))):
-                contents = _read_main_file(path)
-                is_ours = belongs_to_run(contents, path, self._trainer.workload.seed)
-                if is_ours and (state := self._restore(contents, path, clock)):
-                    self.retention.newest = path
-                    return state
-                cause = "is damaged, as a part of it is from another step, rank or run"
-            else:
-                cause = "is damaged"
-            self._note(f"{path} {cause}; falling back to the checkpoint before it.")
+        """Restore this run's newest checkpoint that is not damaged."""
+        for path in reversed(self._ranks.from_main(lambda: saved_checkpoints(self._folder))):
+            outcome = self._restore_if_of_this_run(path, clock)
+            if isinstance(outcome, RunState):
+                self.retention.newest = path
+                return outcome
+            self._note(f"{outcome}; falling back to the checkpoint before it.")
         raise InputError(f"{self._folder} holds no whole checkpoint. Start a new run.")
 
     def restore_from(self, path: Path, clock: Clock) -> RunState:
-        if state := self._restore(_read_main_file(path), path, clock):
-            return state
-        raise InputError(f"{path} has a shard from another step, rank or run. Copy it again.")
+        """Restore the named checkpoint, which may be another run's."""
+        outcome = self._restore(self._read_main_file(path), path, clock)
+        if isinstance(outcome, RunState):
+            return outcome
+        raise InputError(f"{outcome}. Copy the checkpoint again.")
 
-    def _restore(self, contents: dict[str, Any], path: Path, clock: Clock) -> RunState | None:
-        """None if a shard does not belong to the main file."""
-        trainer = self._trainer
-        _check_fits(contents, trainer, path)
-        rank_state = contents["ranks"][self._ranks.rank]
-        shard = self._read_shard(contents, path) if self._shards else rank_state["optimizer_shard"]
-        if self._shards and shard is None:
-            return None
-        training = TrainingState(
-            contents["model"], contents["optimizer"], rank_state["buffers"], shard
-        )
-        trainer.parallelism.take_state(trainer.model, trainer.optimizer, training, path)
+    def _restore_if_of_this_run(self, path: Path, clock: Clock) -> RunState | str:
+        if not self._ranks.from_main(lambda: is_intact(path)):
+            return f"{path} is damaged"
+        contents = self._read_main_file(path)
+        if not belongs_to_run(contents, path, self._trainer.workload.seed):
+            return f"{path} is damaged, as a part of it is from another step, rank or run"
+        return self._restore(contents, path, clock)
+
+    def _read_main_file(self, path: Path) -> dict[str, Any]:
+        # The file of a run on one rank holds the whole model, of which a shard needs only a part.
+        contents = load_torch_file(path, mmap=bool(self._shard_count))
+        if not isinstance(contents, dict) or contents.get("format_version") != FORMAT_VERSION:
+            raise InputError(
+                f"{path} is no checkpoint of this trainmark. Upgrade, or name another."
+            )
+        return contents
+
+    def _restore(self, contents: dict[str, Any], path: Path, clock: Clock) -> RunState | str:
+        """Load a checkpoint, and return the run's state, or else what is wrong with its shards."""
+        trainer, ranks = self._trainer, self._ranks
+        self._check_can_continue(contents, path)
+        if self._involves_shards(contents):
+            from trainmark.train.checkpoints.sharded import load_in_any_layout
+
+            damage = load_in_any_layout(path, contents, trainer.model, trainer.optimizer)
+            if first_damage := next(filter(None, ranks.gather(damage)), None):
+                # Or the GPU would hold two sets of it while the next checkpoint is loaded.
+                trainer.optimizer.state.clear()
+                return first_damage
+        else:
+            rank_state = contents["ranks"][ranks.rank]
+            training = TrainingState(
+                model=contents["model"],
+                optimizer=contents["optimizer"],
+                buffers=rank_state["buffers"],
+                optimizer_shard=rank_state["optimizer_shard"],
+            )
+            trainer.parallelism.take_state(trainer.model, trainer.optimizer, training, path)
         if contents["scaler"]:
             trainer.scaler.load_state_dict(contents["scaler"])
+        saved_ranks = len(contents["ranks"])
+        if saved_ranks == ranks.world_size:
+            self._restore_rank_state(contents["ranks"][ranks.rank])
+        clock.carry_over(contents["elapsed_s"], contents["phases_s"])
+        state = RunState.from_dict(contents["state"])
+        state.extra_device_s += (saved_ranks - ranks.world_size) * contents["elapsed_s"]
+        return state
+
+    @torch.no_grad()
+    def _restore_rank_state(self, rank_state: dict[str, Any]) -> None:
+        """Restore what differs between ranks: their buffers and their random generators."""
+        device = self._ranks.device
+        for name, buffer in rank_state["buffers"].items():
+            self._trainer.model.get_buffer(name).copy_(buffer)
         if rank_state["cpu_random"] is not None:
             torch.set_rng_state(rank_state["cpu_random"])
-        if self._ranks.device.type == "cuda" and rank_state["gpu_random"] is not None:
-            torch.cuda.set_rng_state(rank_state["gpu_random"], self._ranks.device)
-        clock.carry_over(contents["elapsed_s"], contents["phases_s"])
-        return RunState.from_dict(contents["state"])
+        if device.type == "cuda" and rank_state["gpu_random"] is not None:
+            torch.cuda.set_rng_state(rank_state["gpu_random"], device)
 
-    def _read_shard(self, contents: dict[str, Any], path: Path) -> dict[str, Any] | None:
-        """This rank's tensors. None on all ranks if any rank's shard is a foreign one."""
-        number, state = self._ranks.rank % self._shards, contents["state"]
-        shard: dict[str, Any] = load_torch_file(files.shard_file(path, number))
-        if "save_id" not in contents:
-            return shard if self._are_of_one_step(shard) else None
-        label = _shard_label(contents["save_id"], state["seed"], state["step"], number)
-        return shard["tensors"] if all(self._ranks.gather(shard.get("label") == label)) else None
+    def _involves_shards(self, contents: dict[str, Any]) -> bool:
+        return bool(self._shard_count or contents.get("weight_shards"))
 
-    def _are_of_one_step(self, shard: dict[str, Any]) -> bool:
-        """Earlier releases wrote no labels, but the optimizer counts its steps in each shard."""
-        counts = [float(tensors.get("step", 0)) for tensors in shard.values()]
-        all_counts = self._ranks.gather(None if "label" in shard else counts)
-        return None not in all_counts and all(other == counts for other in all_counts)
-
-
-def _shard_label(save_id: str, seed: int, step: int, rank: int) -> dict[str, Any]:
-    return {"save_id": save_id, "seed": seed, "step": step, "rank": rank}
-
-
-def _read_main_file(path: Path) -> dict[str, Any]:
-    contents = load_torch_file(path)
-    if not isinstance(contents, dict) or contents.get("format_version") != FORMAT_VERSION:
-        raise InputError(f"{path} is no checkpoint of this trainmark. Upgrade, or name another.")
-    return contents
-
-
-def _check_fits(contents: dict[str, Any], trainer: Trainer, path: Path) -> None:
-    plan = trainer.workload.plan
-    if (shards := contents.get("weight_shards", 0)) != trainer.parallelism.weight_shards:
-        raise InputError(
-            f"{path} has its weights in {shards or 1} shards. Continue it with as many."
-        )
-    plan_shape = plan.world_size, plan.recipe.global_batch_size
-    ranks, batch = len(contents["ranks"]), contents["global_batch_size"]
-    is_sharded = contents["optimizer"] is None
-    if (ranks, batch) != plan_shape or is_sharded != trainer.parallelism.shards_optimizer:
-        raise InputError(
-            f"{path} was saved by {counted(ranks, 'rank')} at a global batch of {batch}, "
-            f"{'with' if is_sharded else 'without'} ZeRO. Continue it in the same way."
-        )
+    def _check_can_continue(self, contents: dict[str, Any], path: Path) -> None:
+        """Refuse another global batch. Only a sharded model may change its number of ranks."""
+        plan = self._trainer.workload.plan
+        saved_ranks, saved_batch = len(contents["ranks"]), contents["global_batch_size"]
+        was_zero = contents["optimizer"] is None and not contents.get("weight_shards")
+        is_zero = self._trainer.parallelism.shards_optimizer and not self._shard_count
+        ranks_fit = saved_ranks == plan.world_size or self._involves_shards(contents)
+        if not ranks_fit or saved_batch != plan.recipe.global_batch_size or was_zero != is_zero:
+            raise InputError(
+                f"{path} was saved by {counted(saved_ranks, 'rank')} at a global batch of "
+                f"{saved_batch}, {'with' if was_zero else 'without'} ZeRO. "
+                "Continue it in the same way."
+            )
 
 
 def _rank_state(training: TrainingState, device: torch.device) -> dict[str, Any]:
