@@ -22,8 +22,7 @@ from trainmark.plan.resolve import resolve
 from trainmark.train.clock import Clock
 from trainmark.train.observers.events import RunStart
 from trainmark.train.observers.metrics import MetricsLog
-from trainmark.train.observers.progress import Progress
-from trainmark.train.observers.starvation import StarvationWatch
+from trainmark.train.observers.progress import Progress, StarvationWatch
 from trainmark.train.observers.telemetry import GpuTelemetry
 from trainmark.train.state import RunState
 

@@ -10,7 +10,7 @@ from trainmark.measure.diagnosis import Timings, diagnose
 from trainmark.plan.options import Options
 from trainmark.plan.resolve import resolve
 from trainmark.plan.walltime import trial_limit_s
-from trainmark.train.observers import starvation
+from trainmark.train.observers import progress
 
 BRIEF = ["--seconds=0.6", "--json"]
 
@@ -91,7 +91,7 @@ def test_two_ranks_time_their_all_reduce(cli):
 
 
 def test_a_starved_run_says_so_once(toy, monkeypatch):
-    monkeypatch.setattr(starvation, "_WINDOW_S", 0.2)
+    monkeypatch.setattr(progress, "_WINDOW_S", 0.2)
     assert toy(*settings(load_s=0.03)).err.count("starved of data") == 1
     assert "starved" not in toy(*settings(compute_s=0.03)).err
 

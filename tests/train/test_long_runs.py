@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from support import losses, settings
 from trainmark import InputError
+from trainmark.train.batch_sources import ReadAhead
 from trainmark.train.clock import Clock
-from trainmark.train.read_ahead import ReadAhead
 
 FOLDER = Path("results/run_0")
 CHECKPOINTS = FOLDER / "checkpoints"
@@ -167,7 +167,7 @@ def test_a_refused_run_leaves_a_file_that_was_put_into_its_folder(toy, monkeypat
         (FOLDER / "notes.txt").write_text("mine")
         raise InputError("No.")
 
-    monkeypatch.setattr("trainmark.train.trial.make_workload", refuse)
+    monkeypatch.setattr("trainmark.train.run.make_workload", refuse)
     toy().refused("No.")
     assert [path.name for path in FOLDER.iterdir()] == ["notes.txt"]
 

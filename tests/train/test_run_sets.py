@@ -6,7 +6,7 @@ import pytest
 
 from support import losses, settings
 from trainmark import read_result
-from trainmark.train.trial import Trial
+from trainmark.train.run import Trial
 
 SET = ["--seed=7", "--runs=4", *settings(stateful=True, targets={}, steps=6)]
 

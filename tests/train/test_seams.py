@@ -67,7 +67,7 @@ def test_progress_forecasts_the_target_where_that_is_known(
     toy, monkeypatch, expected_steps, options, words
 ):
     forecast = SimpleNamespace(steps=expected_steps)
-    monkeypatch.setattr("trainmark.train.trial.steps_to_converge", lambda *_: forecast)
+    monkeypatch.setattr("trainmark.train.run.steps_to_converge", lambda *_: forecast)
     lines = toy("--set=engine.report_every=1", *options).err.splitlines()
     by_step = {line.split()[1]: line for line in lines if "per device" in line}
     assert words in by_step["10/20"]

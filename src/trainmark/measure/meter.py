@@ -12,11 +12,11 @@ from trainmark.hardware.device import set_precision
 from trainmark.launch.ranks import Ranks
 from trainmark.launch.signals import StopRequest
 from trainmark.plan.plan import Plan
+from trainmark.train.batch_sources import SyntheticData
 from trainmark.train.clock import Clock
 from trainmark.train.loop import Ending, Loop
 from trainmark.train.observers.events import Observer, Stepped
 from trainmark.train.state import RunState
-from trainmark.train.synthetic import SyntheticData
 from trainmark.train.trainer import COUNTED_BATCH, Trainer
 from trainmark.train.tuning.tuner import TuningOptions
 from trainmark.train.workload import make_workload

@@ -10,14 +10,12 @@ from trainmark.data.waiting import waiting_for_data
 from trainmark.launch.signals import StopRequest
 from trainmark.plan.recipe import Schedule
 from trainmark.records.result import Status
+from trainmark.train.batch_sources import DataSource, ReadAhead
 from trainmark.train.checkpoints.manager import Checkpoints
 from trainmark.train.clock import Clock
-from trainmark.train.divergence import DivergenceWatch
-from trainmark.train.monitor import Reading, StepMonitor
+from trainmark.train.monitor import DivergenceWatch, Reading, StepMonitor
 from trainmark.train.observers.events import Evaluated, Moment, Observer, Stepped
-from trainmark.train.read_ahead import ReadAhead
 from trainmark.train.state import RunState
-from trainmark.train.synthetic import DataSource
 from trainmark.train.trainer import Trainer
 
 Ending = tuple[Status, str]

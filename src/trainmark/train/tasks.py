@@ -17,7 +17,7 @@ class Train(Task[list[Result]]):
     command: list[str]
 
     def perform(self, plan: Plan, ranks: "JoinedRanks") -> list[Result]:
-        from trainmark.train.run import run_trials
+        from trainmark.train.several_runs import run_trials
 
         return run_trials(plan, ranks, self.command)
 

@@ -1,10 +1,33 @@
 """Synthetic data, which takes the place of a workload's data set."""
 
 import itertools
-from collections.abc import Generator
+from collections import deque
+from collections.abc import Generator, Iterator
+from itertools import islice
 from typing import Any
 
+from trainmark.errors import InputError, RunError
 from trainmark.train.workload import DataSummary, Workload
+
+
+class ReadAhead(Iterator[Any]):
+    def __init__(self, batches: Iterator[Any], ahead: int, total: int) -> None:
+        """Nothing past the `total` that the run needs is read."""
+        self._batches, self._ahead = islice(batches, total), ahead
+        self._ready: deque[Any] | None = None
+        self.fault: Exception | None = None
+
+    def __next__(self) -> Any:
+        if self._ready is None:
+            # A fault here is raised at once: nothing has been trained that could be lost.
+            self._ready = deque(islice(self._batches, self._ahead))
+        if self.fault is None:
+            try:
+                self._ready.extend(islice(self._batches, 1))
+            except (InputError, RunError, OSError) as error:
+                self.fault = error
+        return self._ready.popleft()
+
 
 # Enough to vary lengths and boxes, and few enough to leave the device's memory to the model.
 _POOL, _STATIC_POOL = 8, 2
