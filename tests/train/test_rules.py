@@ -13,7 +13,7 @@ from trainmark.hardware import page_cache
 from trainmark.plan.options import Options
 from trainmark.plan.resolve import resolve
 from trainmark.report.package_tree import _set_up
-from trainmark.train import run
+from trainmark.train import run as run_steps
 
 SMALL_MASKRCNN = ["maskrcnn", "--quick", "--loader=torch", "--workers=0", "--json"]
 
@@ -40,7 +40,8 @@ def test_a_set_up_beyond_the_rules_30_minutes_is_not_submittable(
     manifest = shutil.copytree(TOY, tmp_path / "toy") / "benchmark.toml"
     manifest.write_text(f'mlperf_name = "resnet"\n{manifest.read_text().replace("2.0", "0.01")}')
     monkeypatch.setenv("_TRAINMARK_CACHES_DROPPED", "1")
-    monkeypatch.setattr(run, "time", SimpleNamespace(time=lambda: time.time() - 60 * minutes))
+    early_clock = SimpleNamespace(time=lambda: time.time() - 60 * minutes)
+    monkeypatch.setattr(run_steps, "time", early_clock)
     result = cli("run", manifest.parent, "--clear-caches", "--json").json
     folder, reasons = result["run_folder"], result["not_submittable_because"]
     started, stopped = (

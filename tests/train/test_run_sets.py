@@ -6,7 +6,7 @@ import pytest
 
 from support import losses, settings
 from trainmark import read_result
-from trainmark.train.run import Trial
+from trainmark.train import run as run_steps
 
 SET = ["--seed=7", "--runs=4", *settings(stateful=True, targets={}, steps=6)]
 
@@ -21,22 +21,22 @@ def stop_in(toy, monkeypatch):
     """Starts the set, and calls `blow` with the trial that has this seed before it trains."""
 
     def start(seed, blow, *options):
-        train = Trial._train
+        build_trainer = run_steps._build_trainer
 
         def struck(trial):
-            if trial._state.seed == seed:
+            if trial.facts.state.seed == seed:
                 blow(trial)
-            return train(trial)
+            return build_trainer(trial)
 
         with monkeypatch.context() as patch:
-            patch.setattr(Trial, "_train", struck)
+            patch.setattr(run_steps, "_build_trainer", struck)
             return toy(*SET, *options)
 
     return start
 
 
 def signal(trial):
-    trial._stop.is_set = True
+    trial.stop.is_set = True
 
 
 def kill(trial):

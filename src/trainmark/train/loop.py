@@ -1,8 +1,8 @@
 """The one training loop. It owns the clock, evaluation and stopping."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,7 +18,12 @@ from trainmark.train.observers.events import Evaluated, Moment, Observer, Steppe
 from trainmark.train.state import RunState
 from trainmark.train.trainer import Trainer
 
-Ending = tuple[Status, str]
+
+class Ending(NamedTuple):
+    """How training ended."""
+
+    status: Status
+    message: str
 
 
 class Loop:
@@ -41,11 +46,8 @@ class Loop:
         self._read_ahead: ReadAhead | None = None
         self._last_save_s = clock.elapsed_s
 
-    def run(self, data: DataSource, after_block: Callable[[float], None]) -> Ending:
-        """Train until an evaluation meets the targets, or until something ends the run.
-
-        `after_block` gets the epoch at each point at which the schedule evaluates.
-        """
+    def run(self, data: DataSource) -> Ending:
+        """Train until an evaluation meets the targets, or until something ends the run."""
         accumulation = self._plan.accumulation
         first_batch = self._state.step * accumulation
         with closing(data.train_batches(first_batch)) as batches:
@@ -53,13 +55,11 @@ class Loop:
                 ahead = (self._monitor.lag_steps + 1) * accumulation
                 total = self._schedule.max_steps * accumulation - first_batch
                 self._read_ahead = ReadAhead(batches, ahead, total)
-            ending = self._train_and_evaluate(self._read_ahead or batches, after_block)
+            ending = self._train_and_evaluate(self._read_ahead or batches)
             self._clock.stop()
         return ending
 
-    def _train_and_evaluate(
-        self, batches: Iterator[Any], after_block: Callable[[float], None]
-    ) -> Ending:
+    def _train_and_evaluate(self, batches: Iterator[Any]) -> Ending:
         state = self._state
         for last_step in self._schedule.evaluation_steps:
             if last_step < state.step or last_step <= state.evaluated_step:
@@ -70,14 +70,18 @@ class Loop:
             if ending := self.train_until(last_step, batches):
                 return ending
             scores = self._evaluate().metrics if self._plan.evaluates else {}
-            after_block(last_epoch)
+            is_end_of_epoch = isinstance(last_epoch, int)
+            if self._recipe.engine.epoch_checkpoints and is_end_of_epoch:
+                self._save(required=True, name=f"epoch_{last_epoch}.pt")
             if self._plan.meets_targets(scores):
-                return "success", "The target was reached."
+                return Ending("success", "The target was reached.")
         if self._recipe.targets:
-            return "not_converged", f"The target was not reached in {state.step:,} steps."
+            return Ending("not_converged", f"The target was not reached in {state.step:,} steps.")
         if state.step < self._recipe.schedule(self._schedule.train_samples).max_steps:
-            return "not_converged", f"--max-steps cut the run short after step {state.step:,}."
-        return "success", f"All {state.step:,} steps were trained."
+            return Ending(
+                "not_converged", f"--max-steps cut the run short after step {state.step:,}."
+            )
+        return Ending("success", f"All {state.step:,} steps were trained.")
 
     def train_until(self, last_step: int, batches: Iterator[Any]) -> Ending | None:
         state, every = self._state, self._plan.options.checkpoint_every
@@ -90,11 +94,11 @@ class Loop:
                 readings += self._read(drain=True)
             for reading in readings:
                 if message := self._divergence.seen_in(reading):
-                    return "diverged", message
+                    return Ending("diverged", message)
             if any(reading.stop_requested for reading in readings):
                 return self._interrupted()
             if save:
-                self.save(required=False)
+                self._save(required=False)
                 self._last_save_s = self._clock.elapsed_s
         return None
 
@@ -103,14 +107,14 @@ class Loop:
         with self._workload.ranks.failing_together():
             if self._data_fault:
                 raise self._data_fault
-        self.save(required=True)
-        return "interrupted", f"A signal stopped the run after step {self._state.step:,}."
+        self._save(required=True)
+        return Ending("interrupted", f"A signal stopped the run after step {self._state.step:,}.")
 
     @property
     def _data_fault(self) -> Exception | None:
         return self._read_ahead.fault if self._read_ahead else None
 
-    def save(self, required: bool, name: str = "") -> None:
+    def _save(self, required: bool, name: str = "") -> None:
         if self._checkpoints:
             with self._clock.phase("checkpoint"):
                 self._checkpoints.save(self._state, self._clock, required, name)

@@ -1,25 +1,25 @@
-"""One timed run: what comes before the loop, and what is written after it."""
+"""One timed run, step by step: set-up, training, and the result."""
 
 import socket
 import time
-from contextlib import suppress
-from dataclasses import asdict, replace
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainmark.data.waiting import waiting_for_data
-from trainmark.errors import InputError, RunError, StoppedError, explain
+from trainmark.errors import InputError
 from trainmark.files import read_json, write_json
 from trainmark.hardware.device import peak_flops_of
 from trainmark.hardware.page_cache import clear_caches
 from trainmark.kernels.choice import KernelSelection, stored_selection
-from trainmark.launch.failures import Failure
 from trainmark.launch.inventory import describe_system
 from trainmark.launch.ranks import JoinedRanks
 from trainmark.launch.signals import StopRequest
 from trainmark.plan.departures import RESUMED
 from trainmark.plan.forecast import steps_to_converge
 from trainmark.plan.plan import Plan
+from trainmark.plan.recipe import Schedule
 from trainmark.plan.step_limit import LIMIT_IN_WORDS
 from trainmark.records.likeness import own_traits
 from trainmark.records.result import Result, Status
@@ -28,339 +28,337 @@ from trainmark.train.checkpoints.manager import Checkpoints
 from trainmark.train.clock import Clock
 from trainmark.train.data_verification import data_faults
 from trainmark.train.loop import Ending, Loop
-from trainmark.train.observers.events import Observer, RunStart
+from trainmark.train.observers.events import RunStart
 from trainmark.train.observers.metrics import MetricsLog
 from trainmark.train.observers.mllog import MLLog
 from trainmark.train.observers.optional import optional_observers
 from trainmark.train.observers.progress import Progress, StarvationWatch
 from trainmark.train.observers.telemetry import GpuTelemetry
-from trainmark.train.out_of_memory import explain_out_of_memory, is_out_of_memory
-from trainmark.train.run_guard import Keeper
+from trainmark.train.run_guard import RunGuard
 from trainmark.train.state import RunState
-from trainmark.train.summary import describe_rank, summarise
+from trainmark.train.summary import describe_rank
 from trainmark.train.trainer import COUNTED_BATCH, Trainer
+from trainmark.train.trial import (
+    RunFacts,
+    Trial,
+    handling_set_up_failure,
+    handling_training_failure,
+    log_stop,
+    make_result,
+)
 from trainmark.train.tuning.tuner import TuningOptions
-from trainmark.train.workload import DataSummary, make_workload
+from trainmark.train.workload import DataSummary, Workload, make_workload
 
 _MOST_SET_UP_MINUTES = 30
+_COUNTED_BATCHES = 8
 
 
-class Trial:
-    def __init__(
-        self, plan: Plan, ranks: JoinedRanks, stop: StopRequest, command: list[str], keeper: Keeper
-    ) -> None:
-        assert plan.options.seed is not None
-        self._plan, self._ranks, self._stop, self._command = plan, ranks, stop, command
-        self._state = RunState(plan.options.seed, init_start_ms=int(time.time() * 1000))
-        self._clock = Clock(ranks.device)
-        self._is_resumed = plan.options.resume is not None
-        self._telemetry = GpuTelemetry(plan, ranks)
-        self._departures = list(plan.not_submittable_because)
-        self._first_step = 0
-        self._trainer: Trainer | None = None
-        self._sample_s_at_peak: float | None = None
-        self._checkpoints: Checkpoints | None = None
-        self._loop: Loop | None = None
-        self._system: dict[str, Any] = {}
-        self._observers: list[Observer] = []
-        self._keeper = keeper
+class _Storage(NamedTuple):
+    checkpoints: Checkpoints
+    #: How much room the final weights take.
+    weights_bytes: int
 
-    def run(self) -> Result:
-        with self._keeper:
-            self._folder = self._keeper.folder
-            self._ranks.when_stuck(self._record_failure)
-            try:
-                result = self._finish(*self._train())
-            except Exception as error:
-                failure = self._ranks.first_failure(self._salvaged(error))
-                self._record_failure(failure)
-                raise failure from None
-            finally:
-                self._close()
-            self._save_weights(result.status)
-        return self._ranks.from_main(lambda: result)
 
-    def _open_observers(self) -> None:
-        plan, folder = self._plan, self._folder
-        self._keeper.reserve_room()
-        files = [MLLog(folder.mllog, plan), MetricsLog(folder.metrics)]
-        live = [Progress(plan, self._telemetry.view), StarvationWatch(self._note)]
-        self._observers = [self._keeper, *files, *live, *optional_observers(plan, folder.path)]
+class _OpenData(NamedTuple):
+    source: DataSource
+    summary: DataSummary
+    schedule: Schedule
+    #: After which the reference meets the target, if this run is comparable to it.
+    expected_steps: int | None
 
-    def _close(self) -> None:
-        self._ranks.when_stuck(lambda failure: None)
-        self._telemetry.close()
-        for observer in self._observers:
-            with suppress(OSError):  # each line was flushed, so this repeats an earlier error
-                observer.close()
-        if self._trainer:
-            self._trainer.workload.close()
 
-    def _salvaged(self, error: Exception) -> Exception:
-        """Explains `error`. Where data, storage or a loader has failed, saves the model first."""
-        if is_out_of_memory(error):
-            self._clock.abandon()
-            return explain_out_of_memory(error, self._plan, self._trainer)
-        if isinstance(error, OSError) and error.errno:
-            error = RunError(explain(error, self._folder.path))
-        has_trained = self._loop and self._state.step > self._first_step
-        if isinstance(error, InputError | RunError) and has_trained:
-            assert self._trainer is not None
-            assert self._checkpoints is not None
-            self._keeper.rescue(error, self._trainer, self._checkpoints, self._state, self._clock)
-        return error
+def run_trial(
+    plan: Plan, ranks: JoinedRanks, stop: StopRequest, guard: RunGuard, command: list[str]
+) -> Result:
+    """Set up, train and record one run in the folder that `guard` holds. All ranks call this."""
+    assert plan.options.seed is not None
+    state = RunState(plan.options.seed, init_start_ms=int(time.time() * 1000))
+    facts = RunFacts(state, command, list(plan.not_submittable_because))
+    clock, telemetry = Clock(ranks.device), GpuTelemetry(plan, ranks)
+    trial = Trial(plan, ranks, stop, guard, clock, telemetry, facts)
 
-    def _train(self) -> Ending:
-        plan, ranks, clock = self._plan, self._ranks, self._clock
-        if ranks.is_main:
-            self._open_observers()
-        for note in plan.notes:
-            self._note(note)
-        workload = make_workload(
-            plan, ranks, self._state.seed, output_folder=self._folder.path, note=self._note
-        )
-        samples = plan.recipe.engine.synthetic_samples
-        source: DataSource = SyntheticData(workload, samples) if samples else workload
-        self._trainer = trainer = Trainer(workload, TuningOptions(self._earlier_kernels()))
-        if peak := peak_flops_of(ranks.device, plan.precision):
-            # Small batches, since the run's own may fit only in tuned forms.
-            size = min(plan.batch_size, COUNTED_BATCH)
-            made_up = (workload.synthetic_batch(size, number) for number in range(8))
-            self._sample_s_at_peak = trainer.flops_per_sample(made_up, size) / peak
-        trainer.warm_up()
-        self._checkpoints = checkpoints = Checkpoints(self._folder.checkpoints, trainer, self._note)
-        self._footprint = trainer.footprint()
-        if ranks.is_main:
-            self._keeper.check_room(self._footprint, checkpoints.retention.reclaimable_bytes())
-        self._restore(trainer, checkpoints)
-        self._system = describe_system(plan, ranks) | {
-            "kernels": trainer.kernels.describe(),
-            "kernel_check": trainer.kernels.describe_checks(),
-        }
-        caches_cleared = plan.options.clear_caches and self._clear_caches()
+    # The workload closes last, so that a loader that hangs there cannot cost the result.
+    with ExitStack() as last_to_close, closing(trial):
+        with handling_set_up_failure(trial, trainer=None):
+            _open_observers(trial)
+            trainer = _build_trainer(trial)
+        last_to_close.callback(trainer.workload.close)
 
-        self._telemetry.start(lambda: clock.elapsed_s)
-        ranks.barrier()
-        clock.start()
-        state = self._state
-        state.run_start_ms = state.run_start_ms or clock.start_ms
-        self._check_set_up_time()
-        with clock.phase("data_wait"), waiting_for_data():
-            data = source.open_data()
-        schedule = plan.schedule(data.train_samples)
-        self._check_can_continue(data, schedule.max_steps)
-        state.data = data
-        unofficial = [*workload.departures, *filter(None, [data.unofficial_because])]
-        self._departures += [own for own in unofficial if own not in self._departures]
-        # The reference says nothing about other data or other starting weights.
-        expected_steps = None if unofficial else steps_to_converge(plan, data.train_samples).steps
-        self._loop = Loop(trainer, state, clock, schedule, self._observers, self._stop, checkpoints)
-        self._describe_run(data.train_samples, workload.output_file_names)
-        start = RunStart(
-            seed=state.seed,
-            schedule=schedule,
-            eval_samples=data.eval_samples,
-            closed_division=not self._departures,
-            caches_cleared=caches_cleared,
-            init_start_ms=state.init_start_ms,
-            run_start_ms=state.run_start_ms,
-            at=self._loop.moment(state.step),
-            evaluations=tuple(state.evaluations),
-            expected_steps=expected_steps,
-            departures=tuple(self._departures),
-            traits=own_traits(plan.describe(), self._system, data.fingerprint, workload.model_name),
-        )
-        for observer in self._observers:
-            observer.run_started(start)
-        ending = self._judged(self._loop.run(source, after_block=self._keep_epoch), data)
-        if ending[0] == "not_converged":
-            checkpoints.save(state, clock, required=False)
-        return ending
-
-    def _judged(self, ending: Ending, data: DataSummary) -> Ending:
-        status, message = ending
-        plan, recipe, step = self._plan, self._plan.recipe, self._state.step
-        schedule = recipe.schedule(data.train_samples)
-        if status == "success" and not self._departures and step not in schedule.evaluation_steps:
-            status = "not_converged"
-            message = (
-                "The target was met only at the last step, which is not one at which the rules "
-                "evaluate. So this run does not count."
+        with handling_set_up_failure(trial, trainer):
+            _warm_up(trial, trainer)
+            storage = _prepare_storage(trial, trainer)
+            checkpoints = storage.checkpoints
+            _restore(trial, checkpoints)
+            _describe_system(trial, trainer)
+            caches_cleared = plan.options.clear_caches and _clear_caches(trial)
+            _start_clock(trial)
+            data = _open_data(trial, trainer.workload)
+            loop = Loop(
+                trainer, facts.state, clock, data.schedule, trial.observers, stop, checkpoints
             )
-        if status == "not_converged" and step == plan.step_limit(data.train_samples):
-            message += (
-                f" That is {LIMIT_IN_WORDS}, so the run was stopped. "
-                f"{self._keeper.how_to_extend} --max-steps {2 * step}"
-            )
-        can_grow = "training_steps" in recipe._changeable and step == schedule.max_steps
-        if status == "not_converged" and can_grow:
-            message += f" {self._keeper.how_to_extend} --set training_steps={step + step // 5}"
-        if status == "interrupted":
-            message += f" {self._keeper.how_to_resume}"
-        return status, message
 
-    def _keep_epoch(self, epoch: float) -> None:
-        assert self._loop is not None
-        is_end_of_epoch = isinstance(epoch, int)
-        if self._plan.recipe.engine.epoch_checkpoints and is_end_of_epoch:
-            self._loop.save(required=True, name=f"epoch_{epoch}.pt")
+        with handling_training_failure(trial, trainer, checkpoints, loop):
+            _write_description(trial, trainer.workload, data)
+            _log_start(trial, trainer.workload, data, loop, caches_cleared)
+            ending = _judge(trial, loop.run(data.source), data.summary)
+            if ending.status == "not_converged":
+                checkpoints.save(facts.state, clock, required=False)
+            result = _finish(trial, trainer, loop, ending)
 
-    def _earlier_kernels(self) -> KernelSelection | None:
-        if not self._is_resumed:
-            return None
-        path = self._folder.system
-        system: dict[str, Any] = self._ranks.from_main(
-            lambda: read_json(path) if path.exists() else {}
+    _save_weights(trial, trainer, storage, result.status)
+    return result
+
+
+# Before the clock starts
+
+
+def _open_observers(trial: Trial) -> None:
+    plan, folder = trial.plan, trial.guard.folder
+    if trial.ranks.is_main:
+        trial.guard.reserve_room()
+        observers = [
+            trial.guard,
+            MLLog(folder.mllog, plan),
+            MetricsLog(folder.metrics),
+            Progress(plan, trial.telemetry.view),
+            StarvationWatch(trial.note),
+        ]
+        trial.observers.extend(observers + optional_observers(plan, folder.path))
+    for note in plan.notes:
+        trial.note(note)
+
+
+def _build_trainer(trial: Trial) -> Trainer:
+    seed, folder = trial.facts.state.seed, trial.guard.folder.path
+    workload = make_workload(trial.plan, trial.ranks, seed, output_folder=folder, note=trial.note)
+    return Trainer(workload, TuningOptions(_earlier_kernels(trial)))
+
+
+def _earlier_kernels(trial: Trial) -> KernelSelection | None:
+    """Return the kernels that a resumed run had chosen, so that it computes as it did."""
+    if trial.plan.options.resume is None:
+        return None
+    path = trial.guard.folder.system
+    system: dict[str, Any] = trial.ranks.from_main(lambda: read_json(path) if path.exists() else {})
+    return stored_selection(system.get("kernels", []))
+
+
+def _warm_up(trial: Trial, trainer: Trainer) -> None:
+    """Count a sample's FLOPs for the MFU, and take the first steps on synthetic data."""
+    if peak := peak_flops_of(trial.ranks.device, trial.plan.precision):
+        # Small batches, since the run's batch may fit only with fused operators.
+        size = min(trial.plan.batch_size, COUNTED_BATCH)
+        workload = trainer.workload
+        batches = (workload.synthetic_batch(size, number) for number in range(_COUNTED_BATCHES))
+        trial.facts.sample_s_at_peak = trainer.flops_per_sample(batches, size) / peak
+    trainer.warm_up()
+
+
+def _prepare_storage(trial: Trial, trainer: Trainer) -> _Storage:
+    """Open the folder of checkpoints, and refuse the run if the disk has no room for them."""
+    checkpoints = Checkpoints(trial.guard.folder.checkpoints, trainer, trial.note)
+    footprint = trainer.footprint()
+    if trial.ranks.is_main:
+        trial.guard.check_room(footprint, checkpoints.retention.reclaimable_bytes())
+    return _Storage(checkpoints, footprint.weights_bytes)
+
+
+def _restore(trial: Trial, checkpoints: Checkpoints) -> None:
+    """Load the checkpoint that `--resume` or `engine.start_from` asks for, if any."""
+    facts = trial.facts
+    if trial.plan.options.resume is not None:
+        facts.state = checkpoints.restore_newest(trial.clock)
+    elif file := trial.plan.recipe.engine.start_from:
+        restored = checkpoints.restore_from(Path(file), trial.clock)
+        facts.state = replace(restored, seed=facts.state.seed)
+    else:
+        return
+    facts.first_step = facts.state.step
+    facts.departures.append(RESUMED)
+
+
+def _describe_system(trial: Trial, trainer: Trainer) -> None:
+    trial.facts.system = describe_system(trial.plan, trial.ranks) | {
+        "kernels": trainer.kernels.describe(),
+        "kernel_check": trainer.kernels.describe_checks(),
+    }
+
+
+def _clear_caches(trial: Trial) -> bool:
+    """Empty the page cache of each node, and return whether that worked on all of them."""
+    this_node = None
+    if trial.ranks.local_rank == 0:
+        this_node = socket.gethostname(), clear_caches(trial.plan.data)
+    nodes = [node for node in trial.ranks.gather(this_node) if node]
+    for host, cleared in nodes:
+        trial.note(f"Caches on {host}: {cleared.description}.")
+    trial.facts.system["cache_clearing"] = [
+        {"host": host, **cleared._asdict()} for host, cleared in nodes
+    ]
+    is_cold = all(cleared.is_cold for _, cleared in nodes)
+    if not is_cold:
+        trial.facts.departures.append("the page cache could not be cleared on every node")
+    return is_cold
+
+
+# On the clock
+
+
+def _start_clock(trial: Trial) -> None:
+    """Start the clock on all ranks at once, and hold the set-up to the rules' time limit."""
+    clock, state = trial.clock, trial.facts.state
+    trial.telemetry.start(lambda: clock.elapsed_s)
+    trial.ranks.barrier()
+    clock.start()
+    state.run_start_ms = state.run_start_ms or clock.start_ms
+    # By rank 0's clock, which is the one that the log shows.
+    minutes = trial.ranks.from_main(lambda: (state.run_start_ms - state.init_start_ms) / 60e3)
+    if minutes >= _MOST_SET_UP_MINUTES:
+        reason = (
+            f"the set-up took {minutes:.0f} minutes, and the rules allow {_MOST_SET_UP_MINUTES}"
         )
-        return stored_selection(system.get("kernels", []))
+        trial.facts.departures.append(reason)
+        trial.note(f"This run is not submittable, as {reason}.")
 
-    def _restore(self, trainer: Trainer, checkpoints: Checkpoints) -> None:
-        if self._is_resumed:
-            self._state = checkpoints.restore_newest(self._clock)
-        elif file := self._plan.recipe.engine.start_from:
-            self._state = checkpoints.restore_from(Path(file), self._clock)
-            self._state.seed = trainer.workload.seed
-        else:
-            return
-        self._first_step = self._state.step
-        self._departures.append(RESUMED)
 
-    def _clear_caches(self) -> bool:
-        is_first = self._ranks.local_rank == 0
-        own = (socket.gethostname(), clear_caches(self._plan.data)) if is_first else None
-        nodes = [node for node in self._ranks.gather(own) if node]
-        for host, cleared in nodes:
-            self._note(f"Caches on {host}: {cleared.description}.")
-        self._system["cache_clearing"] = [{"host": host, **item._asdict()} for host, item in nodes]
-        is_cold = all(cleared.is_cold for _, cleared in nodes)
-        if not is_cold:
-            self._departures.append("the page cache could not be cleared on every node")
-        return is_cold
+def _open_data(trial: Trial, workload: Workload[Any, Any]) -> _OpenData:
+    plan, facts = trial.plan, trial.facts
+    synthetic_samples = plan.recipe.engine.synthetic_samples
+    source = SyntheticData(workload, synthetic_samples) if synthetic_samples else workload
+    with trial.clock.phase("data_wait"), waiting_for_data():
+        summary = source.open_data()
+    schedule = plan.schedule(summary.train_samples)
+    _check_can_continue(plan, facts.state, summary, schedule)
+    facts.state.data = summary
 
-    def _check_set_up_time(self) -> None:
-        """By rank 0's clock, which the log shows."""
-        state = self._state
-        minutes = self._ranks.from_main(lambda: (state.run_start_ms - state.init_start_ms) / 60e3)
-        if minutes >= _MOST_SET_UP_MINUTES:
-            reason = (
-                f"the set-up took {minutes:.0f} minutes, and the rules allow {_MOST_SET_UP_MINUTES}"
-            )
-            self._departures.append(reason)
-            self._note(f"This run is not submittable, as {reason}.")
+    unofficial = list(workload.departures)
+    if summary.unofficial_because:
+        unofficial.append(summary.unofficial_because)
+    facts.departures += [reason for reason in unofficial if reason not in facts.departures]
+    # The reference says nothing about other data or other starting weights.
+    expected_steps = None if unofficial else steps_to_converge(plan, summary.train_samples).steps
+    return _OpenData(source, summary, schedule, expected_steps)
 
-    def _check_can_continue(self, data: DataSummary, max_steps: int) -> None:
-        state = self._state
+
+def _check_can_continue(plan: Plan, state: RunState, data: DataSummary, schedule: Schedule) -> None:
+    """Refuse a checkpoint that was trained on other data, or that lies past the last step."""
+    if state.data is None:
+        has_changed = False
+    elif plan.options.resume is not None:
+        has_changed = state.data.fingerprint != data.fingerprint
+    else:
         # An epoch's checkpoint may gain an evaluation set, but its epochs must keep their length.
-        fixed = "fingerprint" if self._is_resumed else "train_samples"
-        if state.data and getattr(state.data, fixed) != getattr(data, fixed):
-            raise InputError(
-                "The data has changed since the checkpoint was saved. "
-                "Restore it, or start a new run."
-            )
-        if state.step > max_steps:
-            raise InputError(
-                f"The checkpoint is at step {state.step:,}. Raise --max-steps past it."
-            )
-
-    def _describe_run(self, train_samples: int, output_files: tuple[str, ...]) -> None:
-        if self._ranks.is_main:
-            if self._keeper.has_earlier_attempt:
-                self._keeper.reopen(self._state, output_files)
-            write_json(self._folder.config, self._plan.describe(train_samples))
-            write_json(self._folder.system, self._system)
-
-    def _finish(self, status: Status, message: str) -> Result:
-        own = describe_rank(self._plan, self._clock, self._state.step - self._first_step)
-        self._keeper.give_back_room()
-        energy_j = self._telemetry.finish(self._folder.telemetry)
-        if status != "interrupted":
-            self._verify_data()
-        result = self._summarise(status, message, self._ranks.gather(own), energy_j)
-        if self._ranks.is_main:
-            self._log_stop(result)
-            write_json(self._folder.result, result.model_dump())
-        return result
-
-    def _verify_data(self) -> None:
-        data = self._state.data
-        assert data is not None
-        faults = data_faults(self._plan, data, self._ranks, self._stop, self._note)
-        if not faults:
-            return
-        self._departures += faults
-        self._state.data = replace(data, unofficial_because=data.unofficial_because or faults[0])
-        self._note(f"Warning: {'; '.join(faults)}. Run `trainmark data check`.")
-        for observer in self._observers:
-            observer.departures_found(tuple(self._departures))
-
-    def _summarise(
-        self, status: Status, message: str, per_rank: list[dict[str, Any]], energy_j: float | None
-    ) -> Result:
-        return summarise(
-            self._plan,
-            self._state,
-            self._clock,
-            status,
-            self._departures,
-            # The earlier attempts' energy is not carried over, and a part would mislead.
-            None if self._first_step else energy_j,
-            self._trainer.kernels.describe() if self._trainer else [],
-            self._sample_s_at_peak,
-            message=message,
-            model=self._trainer.workload.model_name if self._trainer else self._plan.recipe.model,
-            run_folder=str(self._folder.path),
-            ranks=per_rank,
-            transport=self._system.get("transport"),
-            resumed=self._first_step > 0,
-            command=self._command,
-            data=asdict(self._state.data) if self._state.data else None,
+        has_changed = state.data.train_samples != data.train_samples
+    if has_changed:
+        raise InputError(
+            "The data has changed since the checkpoint was saved. Restore it, or start a new run."
         )
+    if state.step > schedule.max_steps:
+        raise InputError(f"The checkpoint is at step {state.step:,}. Raise --max-steps past it.")
 
-    def _log_stop(self, result: Result) -> None:
-        if self._loop:
-            for observer in self._observers:
-                observer.run_stopped(self._loop.moment(self._state.step), result)
 
-    def _record_failure(self, failure: Failure) -> None:
-        """Bad input before training leaves no trace; a failed resume leaves its folder alone."""
-        self._clock.abandon()
-        may_write = self._ranks.is_main or (self._loop and self._ranks.is_first_survivor())
-        is_untouched = self._keeper.has_earlier_attempt and not self._loop
-        if not may_write or self._keeper.has_lost_folder or is_untouched:
-            return
-        if isinstance(failure, InputError) and self._loop is None:
-            self._keeper.discard()
-            return
-        self._keeper.give_back_room()
-        is_stop = failure.exit_code == StoppedError.exit_code
-        result = self._summarise("interrupted" if is_stop else "failed", str(failure), [], None)
-        if isinstance(failure, RunError):
-            failure.result = result.model_dump()
-        # A full disk must not hide the failure itself.
-        with suppress(OSError):
-            write_json(self._folder.result, result.model_dump())
-        with suppress(OSError):
-            self._log_stop(result)
+def _write_description(trial: Trial, workload: Workload[Any, Any], data: _OpenData) -> None:
+    """Write `config.json` and `system.json`, after keeping the files of any earlier attempt."""
+    guard = trial.guard
+    if trial.ranks.is_main:
+        if guard.has_earlier_attempt:
+            guard.reopen(trial.facts.state, workload.output_file_names)
+        write_json(guard.folder.config, trial.plan.describe(data.summary.train_samples))
+        write_json(guard.folder.system, trial.facts.system)
 
-    def _save_weights(self, status: Status) -> None:
-        is_main, trainer, checkpoints = self._ranks.is_main, self._trainer, self._checkpoints
-        if not (is_main or self._plan._is_sharded) or status == "diverged":
-            return
-        if self._plan.recipe.engine.synthetic_samples:
-            return
-        assert trainer is not None
-        assert checkpoints is not None
-        if is_main:
-            checkpoints.retention.make_room(self._footprint.weights_bytes)
-        try:
-            trainer.workload.save_weights(trainer.model, self._folder.checkpoints)
-        except OSError as error:
-            self._note(f"The result stands, but the weights could not be saved: {error}")
-            return
-        # Nobody asked for the hourly checkpoints, and a finished run cannot be resumed.
-        if is_main and status == "success" and not self._plan.options.checkpoint_every:
-            checkpoints.retention.remove_written()
 
-    def _note(self, message: str) -> None:
-        for observer in self._observers:
-            observer.noted(message)
+def _log_start(
+    trial: Trial, workload: Workload[Any, Any], data: _OpenData, loop: Loop, caches_cleared: bool
+) -> None:
+    facts, state = trial.facts, trial.facts.state
+    config, fingerprint = trial.plan.describe(), data.summary.fingerprint
+    start = RunStart(
+        seed=state.seed,
+        schedule=data.schedule,
+        eval_samples=data.summary.eval_samples,
+        closed_division=not facts.departures,
+        caches_cleared=caches_cleared,
+        init_start_ms=state.init_start_ms,
+        run_start_ms=state.run_start_ms,
+        at=loop.moment(state.step),
+        evaluations=tuple(state.evaluations),
+        expected_steps=data.expected_steps,
+        departures=tuple(facts.departures),
+        traits=own_traits(config, facts.system, fingerprint, workload.model_name),
+    )
+    for observer in trial.observers:
+        observer.run_started(start)
+
+
+# After the clock has stopped
+
+
+def _judge(trial: Trial, ending: Ending, data: DataSummary) -> Ending:
+    """Hold a success to the rules, and add to any other ending how to continue the run."""
+    status, message = ending
+    plan, guard, step = trial.plan, trial.guard, trial.facts.state.step
+    schedule = plan.recipe.schedule(data.train_samples)
+    is_closed_division = not trial.facts.departures
+    if status == "success" and is_closed_division and step not in schedule.evaluation_steps:
+        status = "not_converged"
+        message = (
+            "The target was met only at the last step, which is not one at which the rules "
+            "evaluate. So this run does not count."
+        )
+    if status == "not_converged" and step == plan.step_limit(data.train_samples):
+        message += (
+            f" That is {LIMIT_IN_WORDS}, so the run was stopped. "
+            f"{guard.how_to_extend} --max-steps {2 * step}"
+        )
+    can_grow = "training_steps" in plan.recipe._changeable and step == schedule.max_steps
+    if status == "not_converged" and can_grow:
+        message += f" {guard.how_to_extend} --set training_steps={step + step // 5}"
+    if status == "interrupted":
+        message += f" {guard.how_to_resume}"
+    return Ending(status, message)
+
+
+def _finish(trial: Trial, trainer: Trainer, loop: Loop, ending: Ending) -> Result:
+    """Verify the data, close the MLPerf log and write `result.json`."""
+    facts, folder = trial.facts, trial.guard.folder
+    this_rank = describe_rank(trial.plan, trial.clock, facts.state.step - facts.first_step)
+    trial.guard.give_back_room()
+    energy_j = trial.telemetry.finish(folder.telemetry)
+    if ending.status != "interrupted":
+        _verify_data(trial)
+    result = make_result(trial, trainer, ending, trial.ranks.gather(this_rank), energy_j)
+    if trial.ranks.is_main:
+        log_stop(trial, loop, result)
+        write_json(folder.result, result.model_dump())
+    return result
+
+
+def _verify_data(trial: Trial) -> None:
+    """Move the run to the open division if its data lacks the published checksums."""
+    facts, data = trial.facts, trial.facts.state.data
+    assert data is not None
+    faults = data_faults(trial.plan, data, trial.ranks, trial.stop, trial.note)
+    if not faults:
+        return
+    facts.departures += faults
+    facts.state.data = replace(data, unofficial_because=data.unofficial_because or faults[0])
+    trial.note(f"Warning: {'; '.join(faults)}. Run `trainmark data check`.")
+    for observer in trial.observers:
+        observer.departures_found(tuple(facts.departures))
+
+
+def _save_weights(trial: Trial, trainer: Trainer, storage: _Storage, status: Status) -> None:
+    plan, is_main, retention = trial.plan, trial.ranks.is_main, storage.checkpoints.retention
+    are_worthless = status == "diverged" or plan.recipe.engine.synthetic_samples
+    if are_worthless or not (is_main or plan._is_sharded):
+        return
+    if is_main:
+        retention.make_room(storage.weights_bytes)
+    try:
+        trainer.workload.save_weights(trainer.model, trial.guard.folder.checkpoints)
+    except OSError as error:
+        trial.note(f"The result stands, but the weights could not be saved: {error}")
+        return
+    # Nobody asked for the hourly checkpoints, and a finished run cannot be resumed.
+    if is_main and status == "success" and not plan.options.checkpoint_every:
+        retention.remove_written()

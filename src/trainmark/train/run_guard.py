@@ -38,7 +38,7 @@ _BESIDE_WEIGHTS = (
 )
 
 
-class Keeper(Observer):
+class RunGuard(Observer):
     def __init__(
         self, plan: Plan, ranks: JoinedRanks, place: SetPlace | None, used_folder: Path | None
     ) -> None:

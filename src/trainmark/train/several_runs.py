@@ -15,8 +15,8 @@ from trainmark.plan.plan import Plan
 from trainmark.plan.run_sets import SetPlace, folders_of_set, has_ended
 from trainmark.records.result import Result, read_result
 from trainmark.records.run_folder import RunFolder
-from trainmark.train.run import Trial
-from trainmark.train.run_guard import Keeper
+from trainmark.train.run import run_trial
+from trainmark.train.run_guard import RunGuard
 
 
 class _Turn(NamedTuple):
@@ -39,9 +39,10 @@ def run_trials(plan: Plan, ranks: JoinedRanks, command: list[str]) -> list[Resul
                 results.append(turn.result)
                 continue
             run_plan = plan.replace(options=turn.options)
-            keeper = Keeper(run_plan, ranks, turn.place, turn.folder)
             try:
-                results.append(Trial(run_plan, ranks, stop, command, keeper).run())
+                with RunGuard(run_plan, ranks, turn.place, turn.folder) as guard:
+                    result = run_trial(run_plan, ranks, stop, guard, command)
+                results.append(ranks.from_main(lambda: result))  # noqa: B023 - called at once
             except (InputError, RunError) as failure:
                 if results and "--resume" not in str(failure):
                     folder = shlex.quote(str(results[-1].run_folder))

@@ -1,4 +1,4 @@
-"""Shows progress on standard error: a bar on a terminal, plain lines elsewhere."""
+"""Tells the user on standard error how a run is going, and whether it waits for its data."""
 
 import sys
 from collections.abc import Callable
