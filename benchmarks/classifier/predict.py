@@ -1,6 +1,5 @@
 """Classifies one picture."""
 
-import json
 from pathlib import Path
 
 import numpy as np
@@ -19,20 +18,21 @@ from trainmark.train.workload import make_workload
 
 
 def predict(plan: Plan, picture: Path) -> tuple[str, float]:
-    """The likeliest class and its probability. One picture needs no GPU."""
+    """Return the picture's likeliest class and its probability, calculated on the CPU."""
     workload = make_workload(plan, Ranks(Placement(), torch.device("cpu")), 0, purpose="evaluate")
     assert isinstance(workload, Classifier)
     model, recipe = workload.build_model().eval(), workload.recipe
     transform = Transform(recipe.image_size, recipe.eval_resize, recipe.min_crop_area)
     images = FileSet(picture.parent, [picture.name], [0])
     pixels = read_decoded(images, transform, np.array([0]), None).pixels
+    normalised = (pixels - torch.tensor(MEAN)) / torch.tensor(DEVIATION)
     with torch.no_grad():
-        logits = model(
-            ((pixels - torch.tensor(MEAN)) / torch.tensor(DEVIATION)).permute(0, 3, 1, 2)
-        )[0]
-    names = tuple(json.loads(workload.weights_metadata()["classes"]))
+        (logits,) = model(normalised.permute(0, 3, 1, 2))
+    names = workload.trained_classes
     if len(logits) == len(imagenet_synsets()) and names in ((), imagenet_synsets()):
         names = torchvision.models.ResNet50_Weights.DEFAULT.meta["categories"]
-    probabilities = logits[: len(names) or None].softmax(dim=0)
+    if names:
+        logits = logits[: len(names)]  # the model may have more outputs than classes
+    probabilities = logits.softmax(dim=0)
     label = int(probabilities.argmax())
     return names[label] if names else str(label), float(probabilities[label])

@@ -1,4 +1,4 @@
-"""Training by epochs, with the rate divided at fixed intervals."""
+"""The classifier's hyperparameters, and its stepwise learning-rate schedule."""
 
 from typing import Annotated, ClassVar, Literal
 
@@ -9,13 +9,15 @@ from trainmark.plan.recipe import Epochs, Schedule
 
 
 class ClassifierRecipe(ImageRecipe):
+    """The keys of `[recipe]` in benchmark.toml, and the schedule that they give."""
+
     keys_naming_files: ClassVar[frozenset[str]] = frozenset({"train_folder", "eval_folder"})
 
     #: The optimizer.
     optimizer: Literal["sgd", "lamb"]
-    #: The epochs from one division of the rate to the next.
+    #: The epochs from one division of the learning rate to the next.
     decay_every_epochs: Epochs
-    #: What the rate is divided by.
+    #: What the learning rate is divided by.
     decay_divisor: PositiveFloat
     #: Set it to false to train on centre crops.
     augment: bool = True
@@ -32,5 +34,6 @@ class ClassifierRecipe(ImageRecipe):
         return Schedule(train_samples, 0, decays, ends[-1], ends)
 
     def learning_rate_at(self, step: int, schedule: Schedule) -> float:
+        """Return the learning rate of a step, which is divided every `decay_every_epochs`."""
         epoch = step * self.global_batch_size // schedule.train_samples
         return self.learning_rate * (1 / self.decay_divisor) ** (epoch // self.decay_every_epochs)

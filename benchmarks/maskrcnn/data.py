@@ -27,7 +27,6 @@ from trainmark.benchmarks.maskrcnn.coco import (
     segmentation_of,
 )
 from trainmark.benchmarks.maskrcnn.masks import RunLengths
-from trainmark.data.images.loader import vet
 from trainmark.data.images.sets import FileSet, ImageSet, MemorySet
 from trainmark.errors import InputError, abridge
 
@@ -186,7 +185,7 @@ class Source:
         if unsized := [image for image in self.document.images if not image.width]:
             files = self._files(unsized)
             for index, image in enumerate(unsized):
-                _, (image.height, image.width) = vet(files, index, files.read(index)[0])
+                _, (image.height, image.width) = files.for_dali(index, files.read(index)[0])
 
 
 def read_source(root: Path | None, split: str, crowds_are_instances: bool = False) -> Source:

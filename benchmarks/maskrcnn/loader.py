@@ -17,7 +17,6 @@ from trainmark.benchmarks.maskrcnn.batch import SIZE_MULTIPLE, Batch, Targets
 from trainmark.benchmarks.maskrcnn.data import Array, Instances, Split
 from trainmark.benchmarks.maskrcnn.recipe import MaskRcnnRecipe
 from trainmark.data.dali import run_graph
-from trainmark.data.images.loader import vet
 from trainmark.data.prefetch import prefetch, to_device
 from trainmark.data.sampling import Indices, SampleOrder, permutation
 from trainmark.errors import InputError
@@ -92,7 +91,7 @@ def read_batch(
         )
     files = []
     for index in indices:
-        encoded, shape = vet(split.images, index, split.images.read(index)[0])
+        encoded, shape = split.images.for_dali(index, split.images.read(index)[0])
         _check_size(split, index, shape)
         files.append(encoded)
     data = torch.frombuffer(bytearray().join(files), dtype=torch.uint8)

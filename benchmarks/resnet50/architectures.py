@@ -1,4 +1,4 @@
-"""torchvision's classifiers and the images that they take, known without importing it."""
+"""The names and image sizes of torchvision's classifiers, for plans, which load no torch."""
 
 from trainmark.errors import InputError, suggest
 
@@ -17,7 +17,7 @@ _NAMES = """
     vit_h_14 vit_l_16 vit_l_32 wide_resnet101_2 wide_resnet50_2
 """
 CLASSIFIERS = tuple(_NAMES.split())
-#: By the beginning of the name. Below this side, a network has pooled the image away.
+#: The least side of an image, by the beginning of the name. A smaller one is pooled away.
 LEAST_IMAGE_SIZES = {
     "alexnet": 63,
     "convnext": 32,
@@ -28,7 +28,7 @@ LEAST_IMAGE_SIZES = {
     "squeezenet1_1": 17,
     "vgg": 32,
 }
-#: These are built for one side.
+#: These take images of one size only.
 FIXED_IMAGE_SIZES = {"vit": 224, "maxvit": 224}
 
 

@@ -15,9 +15,10 @@ _HOPPER_MEMORY_BYTES, _HOPPER_BATCH = 70 << 30, 400
 
 
 def pipeline(plan: Plan, device: torch.device, transform: Transform, augments: bool) -> Pipeline:
+    """Return the graph for training, which augments, or that for evaluation."""
     half = plan.precision == "fp16"
-    is_tuned = augments and _suits_hopper_settings(plan, device)
-    decoding = _HOPPER_DECODING if is_tuned else Decoding(on_gpu=device.type == "cuda")
+    uses_hopper_settings = augments and _suits_hopper_settings(plan, device)
+    decoding = _HOPPER_DECODING if uses_hopper_settings else Decoding(on_gpu=device.type == "cuda")
 
     def centred(encoded: Any, corner: Any, size: Any) -> list[Any]:
         return [normalise(centre_crop(transform, decoding, encoded, corner, size), half)]
@@ -26,13 +27,13 @@ def pipeline(plan: Plan, device: torch.device, transform: Transform, augments: b
         image = random_crop(transform, decoding, encoded, corner, size, flip)
         return [normalise(image, half, flip)]
 
-    if is_tuned:
+    if uses_hopper_settings:
         return Pipeline(augmented, _HOPPER_QUEUE_DEPTH)
     return Pipeline(augmented if augments else centred)
 
 
 def _suits_hopper_settings(plan: Plan, device: torch.device) -> bool:
-    """NVIDIA's settings are used only where they are known to fit."""
+    """Return whether NVIDIA's decoder settings are known to fit this run and GPU."""
     is_mlperf = plan.benchmark.manifest.mlperf_name and not plan.options.quick
     if not is_mlperf or device.type != "cuda" or plan.batch_size > _HOPPER_BATCH:
         return False

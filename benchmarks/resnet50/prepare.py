@@ -1,4 +1,4 @@
-"""`data fetch` and `prepare`: unpacks the ILSVRC archives, or converts shards to RecordIO."""
+"""Unpacks the ILSVRC archives, or converts shards to RecordIO (`data fetch` and `prepare`)."""
 
 import os
 import shutil
@@ -8,7 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from trainmark.data.images import fashion, folders
+from trainmark.data.images import fashion
+from trainmark.data.images.folders import locate
 from trainmark.data.images.formats.recordio import write_records
 from trainmark.data.images.imagenet import imagenet_synsets
 from trainmark.data.images.label_sources import classes_of_flat_images
@@ -26,6 +27,7 @@ _MOST_LISTED = 100
 
 
 def prepare_data(plan: Plan, out: Path) -> dict[str, Any]:
+    """Write a data set into `out` from archives or shards, or else the quick images."""
     _reopen(out)
     if plan.data is None:
         counts = [_write_quick(split, _staging(out, split)) for split in ("train", "val")]
@@ -40,12 +42,14 @@ def prepare_data(plan: Plan, out: Path) -> dict[str, Any]:
 
 
 def arrange_data(plan: Plan, files: dict[str, Path], scratch: Path, out: Path) -> dict[str, Any]:
+    """Unpack the archives that `data fetch` has verified."""
     _reopen(out)
     archives = files[_TRAIN_ARCHIVE], files[_VAL_ARCHIVE]
     return _finish(out, _unpack_archives(*archives, files[_DEVKIT].parent, out))
 
 
 def _listing(used: Mapping[str, Sequence[Path]], root: Path) -> list[dict[str, Any]]:
+    """Return the `inputs` of the report, which name the files that were used."""
     return [
         {
             "use": _USES[split],
@@ -58,7 +62,7 @@ def _listing(used: Mapping[str, Sequence[Path]], root: Path) -> list[dict[str, A
 
 
 def _reopen(out: Path) -> None:
-    """An earlier attempt may have been stopped at its very end, or lost some images since."""
+    """Hide finished splits again, since an earlier attempt may have left them incomplete."""
     for split in ("train", "val"):
         if (out / split).exists():
             shutil.rmtree(_staging(out, split), ignore_errors=True)
@@ -72,17 +76,17 @@ def _finish(out: Path, counts: list[int]) -> dict[str, Any]:
 
 
 def _staging(out: Path, split: str) -> Path:
-    """Hidden until whole, so that an interrupted attempt is never taken for a data set."""
+    """Return the hidden folder that holds a split until it is whole."""
     return out / f".{split}.partial"
 
 
 def _find_shards(root: Path) -> dict[str, Shards]:
-    places = {split: folders.locate(root, split) for split in ("train", "val")}
+    places = {split: locate(root, split) for split in ("train", "val")}
     return {split: place for split, place in places.items() if isinstance(place, Shards)}
 
 
 def _convert(splits: dict[str, Shards], out: Path) -> dict[str, Any]:
-    """To a few large files, which suit a parallel file system, with an index that opens at once."""
+    """Convert shards to RecordIO, whose few large files suit a parallel file system."""
     needed = sum(path.stat().st_size for shards in splits.values() for path in shards.paths)
     if needed > free_bytes(out):
         raise InputError(
@@ -115,7 +119,10 @@ def _write_quick(split: str, target: Path) -> int:
 
 
 def _unpack_archives(train: Path, val: Path, labels: Path, out: Path) -> list[int]:
-    """`labels` is the folder that holds the devkit, or another list of validation labels."""
+    """Unpack both splits into class folders, and return their counts of images.
+
+    `labels` is the folder that holds the devkit, or another list of validation labels.
+    """
     for path in (train, val):
         if not path.is_file():
             raise InputError(
@@ -145,7 +152,7 @@ def _unpack_archives(train: Path, val: Path, labels: Path, out: Path) -> list[in
 
 
 def _members(archive: IO[bytes]) -> Iterator[tuple[str, IO[bytes]]]:
-    """Plain files by base name alone, so that no entry can lead out of the target."""
+    """Yield the regular files by base name alone, so that no entry can lead out of the target."""
     with tarfile.open(fileobj=archive, mode="r:") as members:
         for member in members:
             name = PurePosixPath(member.name).name

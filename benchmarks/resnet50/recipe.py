@@ -1,4 +1,7 @@
-"""ResNet-50's hyperparameters, schedule and rules."""
+"""ResNet-50's hyperparameters, its learning-rate schedule, and MLPerf's rules for them.
+
+benchmark.toml has the values.
+"""
 
 import math
 from collections.abc import Mapping
@@ -18,10 +21,14 @@ from trainmark.plan.recipe import (
     settings_near,
 )
 
+_DECAY_POWER = 2
+#: The rules let the momentum differ from 0.9 from this global batch on.
 _MOMENTUM_TUNABLE_FROM = 32768
 
 
 class LarsPoint(ReferencePoint):
+    """The hyperparameters with which LARS is known to converge at one global batch."""
+
     weight_decay: float
     warmup_epochs: int
     epochs: int
@@ -30,7 +37,7 @@ class LarsPoint(ReferencePoint):
 
 
 class ImageRecipe(Recipe):
-    """What any image classifier needs."""
+    """The keys that any image classifier has."""
 
     #: The number of classes that the network tells apart.
     num_classes: PositiveInt
@@ -60,6 +67,8 @@ class ImageRecipe(Recipe):
 
 
 class ResNetRecipe(ImageRecipe):
+    """The keys of `[recipe]` in benchmark.toml, and the schedule that they give."""
+
     tunable: ClassVar[frozenset[str]] = frozenset(
         {*LarsPoint.model_fields, "optimizer", "l2_penalty", "label_smoothing"}
     )
@@ -70,9 +79,9 @@ class ResNetRecipe(ImageRecipe):
     #: the squared weights and biases outside the batch norms. A new run with SGD does. If false,
     #: the decay is half that, and spares the biases.
     l2_penalty: bool | None = None
-    #: The rate at the end of the schedule.
+    #: The learning rate at the end of the schedule.
     end_learning_rate: NonNegativeFloat
-    #: The epochs over which the rate rises from zero.
+    #: The epochs over which the learning rate rises from zero.
     warmup_epochs: NonNegativeFloat
     #: The epoch after which the first evaluation comes.
     first_eval_epoch: Epochs
@@ -96,6 +105,7 @@ class ResNetRecipe(ImageRecipe):
         return recipe
 
     def schedule(self, train_samples: int) -> Schedule:
+        """Turn the recipe's epochs into the steps of warm-up, decay and evaluations."""
         # The budget runs on to the next scheduled evaluation, since the rules allow no other.
         beyond = max(self.epochs, self.first_eval_epoch) + self.eval_every_epochs
         epochs = range(self.first_eval_epoch, beyond, self.eval_every_epochs)
@@ -105,18 +115,21 @@ class ResNetRecipe(ImageRecipe):
         return Schedule(train_samples, warmup, decay, evaluations[-1], evaluations)
 
     def learning_rate_at(self, step: int, schedule: Schedule) -> float:
+        """Return the learning rate of a step: a linear warm-up, then a polynomial decay."""
         assert isinstance(schedule.decay_steps, int)
         update = step + 1
         if update <= schedule.warmup_steps:
             return self.learning_rate * update / schedule.warmup_steps
         left = max(0.0, 1 - (update - schedule.warmup_steps) / schedule.decay_steps)
-        return (self.learning_rate - self.end_learning_rate) * left**2 + self.end_learning_rate
+        span = self.learning_rate - self.end_learning_rate
+        return span * left**_DECAY_POWER + self.end_learning_rate
 
     def rescaled(self, global_batch_size: int) -> Self:
+        """Return the recipe for another global batch: linear for SGD, by known points for LARS."""
         if self.optimizer == "sgd":
-            rate = self.learning_rate * global_batch_size / self.global_batch_size
+            scaled = self.learning_rate * global_batch_size / self.global_batch_size
             return self.replace(
-                global_batch_size=global_batch_size, learning_rate=max(0.001, round(rate, 3))
+                global_batch_size=global_batch_size, learning_rate=max(0.001, round(scaled, 3))
             )
         if self.reference_points:
             settings = settings_near(self.reference_points, global_batch_size)
@@ -135,22 +148,25 @@ class ResNetRecipe(ImageRecipe):
         shared = {
             "base_learning_rate": self.learning_rate,
             "end_learning_rate": self.end_learning_rate,
-            "learning_rate_decay_poly_power": 2,
+            "learning_rate_decay_poly_power": _DECAY_POWER,
             "learning_rate_decay_steps": schedule.decay_steps,
             "momentum": self.momentum,
             "weight_decay": self.weight_decay,
         }
         if self.optimizer == "lars":
-            own = {"lars_epsilon": 0.0, "lars_opt_learning_rate_warmup_epochs": self.warmup_epochs}
+            specific = {
+                "lars_epsilon": 0.0,
+                "lars_opt_learning_rate_warmup_epochs": self.warmup_epochs,
+            }
         else:
-            own = {"opt_learning_rate_warmup_epochs": self.warmup_epochs}
+            specific = {"opt_learning_rate_warmup_epochs": self.warmup_epochs}
         named = {f"{self.optimizer}_opt_{key}": value for key, value in shared.items()}
-        return {"opt_name": self.optimizer, **named, **own, "model_bn_span": batch_size}
+        return {"opt_name": self.optimizer, **named, **specific, "model_bn_span": batch_size}
 
     def rule_violations(self, batch_size: int) -> list[str]:
-        doublings = math.log2(self.weight_decay / 1e-4) if self.weight_decay else 0.5
+        is_allowed_decay = self.weight_decay > 0 and _is_whole(math.log2(self.weight_decay / 1e-4))
         broken = {
-            "weight_decay must be 0.0001 times a power of two": not _is_whole(doublings),
+            "weight_decay must be 0.0001 times a power of two": not is_allowed_decay,
             "label_smoothing must be 0 or 0.1": self.label_smoothing not in (0, 0.1),
             "first_eval_epoch must be 1 to 4": self.first_eval_epoch > 4,
             "momentum must be 0.9 below a global batch of 32,768": (

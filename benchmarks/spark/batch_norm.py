@@ -1,4 +1,4 @@
-"""Moves between whole feature maps and their visible patches."""
+"""Batch norm whose statistics span all ranks."""
 
 from typing import Any
 
@@ -8,20 +8,20 @@ from torch import nn
 
 
 class SharedBatchNorm(nn.BatchNorm2d):
-    """Statistics over all ranks. It is no `SyncBatchNorm`, because DDP refuses those on a CPU."""
+    """Batch norm over all ranks. It is no `SyncBatchNorm`, because DDP refuses those on a CPU."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not (self.training and dist.is_initialized() and dist.get_world_size() > 1):
             return super().forward(input)
         if input.is_cuda and not torch.compiler.is_compiling():
-            output: torch.Tensor = _SharedNormOnGpu.apply(input, self.weight, self.bias, self)
+            output: torch.Tensor = _SharedBatchNormOnGpu.apply(input, self.weight, self.bias, self)
             return output
         assert self.running_mean is not None and self.running_var is not None  # noqa: PT018
         assert self.momentum is not None
         values = input.float()
-        own_variance, own_mean = torch.var_mean(values, dim=(0, 2, 3), correction=0)
+        local_variance, local_mean = torch.var_mean(values, dim=(0, 2, 3), correction=0)
         # Every rank has as many values, so means of means are exact. Squares need the precision.
-        moments = torch.stack([own_mean.double(), own_variance + own_mean.double() ** 2])
+        moments = torch.stack([local_mean.double(), local_variance + local_mean.double() ** 2])
         mean, mean_square = _MeanOverRanks.apply(moments)
         mean, variance = mean.float(), (mean_square - mean**2).float()
         count = values[:, 0].numel() * dist.get_world_size()
@@ -33,47 +33,58 @@ class SharedBatchNorm(nn.BatchNorm2d):
         return torch.addcmul(shift[:, None, None], values, scale[:, None, None]).to(input.dtype)
 
 
-class _SharedNormOnGpu(torch.autograd.Function):
-    """`SyncBatchNorm`'s kernels. That module waits for the GPU to leave out empty ranks."""
+class _SharedBatchNormOnGpu(torch.autograd.Function):
+    """Runs `SyncBatchNorm`'s kernels, without that module's host sync to find empty ranks."""
 
     @staticmethod
     def forward(
-        context: Any, maps: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, norm: Any
+        ctx: Any, maps: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, norm: Any
     ) -> torch.Tensor:
         if not maps.is_contiguous(memory_format=torch.channels_last):
             maps = maps.contiguous()
-        own, ranks = torch.stack(torch.batch_norm_stats(maps, norm.eps)), dist.get_world_size()
-        gathered = own.new_empty(ranks, *own.shape)
-        dist.all_gather_into_tensor(gathered.flatten(0, 1), own)
-        means, inverses = gathered.transpose(0, 1).contiguous()
-        counts = own.new_full((ranks,), maps.numel() // maps.shape[1])
-        tracking = norm.running_mean, norm.running_var, norm.momentum, norm.eps
-        mean, inverse = torch.batch_norm_gather_stats_with_counts(
-            maps, means, inverses, *tracking, counts
+        world_size = dist.get_world_size()
+        local = torch.stack(torch.batch_norm_stats(maps, norm.eps))
+        gathered = local.new_empty(world_size, *local.shape)
+        dist.all_gather_into_tensor(gathered.flatten(0, 1), local)
+        means, inverse_stds = gathered.transpose(0, 1).contiguous()
+        counts = local.new_full((world_size,), maps.numel() // maps.shape[1])
+        mean, inverse_std = torch.batch_norm_gather_stats_with_counts(
+            maps,
+            means,
+            inverse_stds,
+            norm.running_mean,
+            norm.running_var,
+            norm.momentum,
+            norm.eps,
+            counts,
         )
-        context.save_for_backward(maps, mean, inverse, weight, counts.int())
-        return torch.batch_norm_elemt(maps, weight, bias, mean, inverse, norm.eps)
+        ctx.save_for_backward(maps, mean, inverse_std, weight, counts.int())
+        return torch.batch_norm_elemt(maps, weight, bias, mean, inverse_std, norm.eps)
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        maps, mean, inverse, weight, counts = context.saved_tensors
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        maps, mean, inverse_std, weight, counts = ctx.saved_tensors
         if not gradient.is_contiguous(memory_format=torch.channels_last):
             gradient = gradient.contiguous()
-        shared = gradient, maps, mean, inverse, weight
-        *own_sums, to_weight, to_bias = torch.batch_norm_backward_reduce(*shared, True, True, True)
-        sums = torch.stack(own_sums)
+        inputs = gradient, maps, mean, inverse_std, weight
+        sum_dy, sum_dy_xmu, to_weight, to_bias = torch.batch_norm_backward_reduce(
+            *inputs, input_g=True, weight_g=True, bias_g=True
+        )
+        sums = torch.stack([sum_dy, sum_dy_xmu])
         dist.all_reduce(sums)
-        to_maps = torch.batch_norm_backward_elemt(*shared, sums[0], sums[1], counts)
+        to_maps = torch.batch_norm_backward_elemt(*inputs, sums[0], sums[1], counts)
         return to_maps, to_weight, to_bias, None
 
 
 class _MeanOverRanks(torch.autograd.Function):
+    """Averages a tensor over the ranks, and its gradient too."""
+
     @staticmethod
-    def forward(context: Any, values: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, values: torch.Tensor) -> torch.Tensor:
         return _mean_over_ranks(values)
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
         return _mean_over_ranks(gradient)
 
 

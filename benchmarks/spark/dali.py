@@ -10,6 +10,7 @@ from trainmark.plan.plan import Plan
 
 
 def pipeline(plan: Plan, device: torch.device, transform: Transform, augments: bool) -> Pipeline:
+    """Return the graph for training, which augments, or that for evaluation."""
     decoding = Decoding(on_gpu=device.type == "cuda")
 
     def graph(encoded: Any, corner: Any, size: Any, flip: Any = 0) -> list[Any]:

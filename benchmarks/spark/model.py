@@ -1,4 +1,4 @@
-"""SparK's masked encoder, its hierarchical decoder and its loss."""
+"""SparK's mask, its masked encoder, its hierarchical decoder and its loss."""
 
 import itertools
 from typing import Any
@@ -15,22 +15,27 @@ _DEVIATION = 0.02
 
 
 class Mask:
-    """Every image keeps the same number of patches, so all shapes are static."""
+    """Says which patches of each image are visible, and moves between those and whole maps.
+
+    Every image keeps the same number of patches, so all shapes are static.
+    """
 
     def __init__(
-        self, keys: torch.Tensor, visible: int, layout: torch.memory_format = torch.channels_last
+        self,
+        keys: torch.Tensor,
+        visible: int,
+        memory_format: torch.memory_format = torch.channels_last,
     ) -> None:
-        """`keys` has a random number for each patch of each image; the lowest stay visible."""
-        self._layout = layout
+        """Show the `visible` patches of each image whose random `keys` are lowest."""
+        self._memory_format = memory_format
         self.images, patches = keys.shape
         self.grid = round(patches**0.5)
-        order = (
-            keys.argsort(dim=1) + patches * torch.arange(self.images, device=keys.device)[:, None]
-        )
+        first_patches = patches * torch.arange(self.images, device=keys.device)[:, None]
+        order = keys.argsort(dim=1) + first_patches
         self.visible, self.hidden = order[:, :visible].flatten(), order[:, visible:].flatten()
 
     def gather(self, maps: torch.Tensor, which: torch.Tensor | None = None) -> torch.Tensor:
-        """The visible patches, or `which`, as a batch of small maps."""
+        """Return the visible patches, or `which`, as a batch of small maps."""
         side, channels = maps.shape[2] // self.grid, maps.shape[1]
         cut = maps.permute(0, 2, 3, 1).reshape(-1, self.grid, side, self.grid, side, channels)
         patches = cut.transpose(2, 3).reshape(-1, side, side, channels)
@@ -43,27 +48,28 @@ class Mask:
         fill: torch.Tensor | None = None,
         which: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Whole maps, with zeros or the vector `fill` wherever there is no patch."""
+        """Return whole maps, with zeros or the vector `fill` wherever there is no patch."""
         _, channels, side, _ = patches.shape
         shape = (self.images * self.grid**2, side, side, channels)
-        base = (
-            patches.new_zeros(shape)
-            if fill is None
-            else fill.to(patches.dtype).expand(shape).clone()
-        )
+        if fill is None:
+            base = patches.new_zeros(shape)
+        else:
+            base = fill.to(patches.dtype).expand(shape).clone()
         base.index_copy_(0, self.visible if which is None else which, patches.permute(0, 2, 3, 1))
         joined = base.view(-1, self.grid, self.grid, side, side, channels).transpose(2, 3)
         return self._as_maps(joined.reshape(-1, self.grid * side, self.grid * side, channels))
 
     def _as_maps(self, pixels: torch.Tensor) -> torch.Tensor:
-        return pixels.permute(0, 3, 1, 2).contiguous(memory_format=self._layout)
+        return pixels.permute(0, 3, 1, 2).contiguous(memory_format=self._memory_format)
 
 
 class MaskedAutoencoder(nn.Module):
+    """A ResNet-50 that sees only the visible patches, and a decoder that predicts the image."""
+
     def __init__(self, recipe: SparkRecipe) -> None:
         super().__init__()
         self._drop_path = recipe.drop_path
-        # As timm initialises it, with each block's last norm at zero.
+        # As timm initialises it, with each block's last batch norm at zero.
         self.encoder: Any = torchvision.models.resnet50(
             norm_layer=SharedBatchNorm, zero_init_residual=True
         )
@@ -77,9 +83,7 @@ class MaskedAutoencoder(nn.Module):
             for channels in _STAGE_CHANNELS
         )
         self.projections = nn.ModuleList(
-            nn.Conv2d(channels, width, 3 if level else 1, padding="same")
-            if level or channels != width
-            else nn.Identity()
+            _projection(level, channels, width)
             for level, (channels, width) in enumerate(zip(_STAGE_CHANNELS, widths, strict=False))
         )
         self.decoder = nn.ModuleList(_decoder_block(*pair) for pair in itertools.pairwise(widths))
@@ -93,9 +97,9 @@ class MaskedAutoencoder(nn.Module):
                 nn.init.zeros_(module.bias)
 
     def encode(self, images: torch.Tensor, mask: Mask) -> list[torch.Tensor]:
-        """Each stage's visible patches, finest first.
+        """Return each stage's visible patches, finest first.
 
-        Features stay gathered, so norms and 1 x 1 convolutions never touch hidden positions.
+        Features stay gathered, so batch norms and 1 x 1 convolutions skip hidden positions.
         Only a kernel that reaches into neighbouring patches sees a whole map, with zeros there.
         """
         net, outputs = self.encoder, []
@@ -106,26 +110,23 @@ class MaskedAutoencoder(nn.Module):
         features = net.bn1(across_patches(net.conv1, mask.gather(images))).relu_()
         features = across_patches(net.maxpool, features)
         stages = (net.layer1, net.layer2, net.layer3, net.layer4)
-        rates = iter(
-            self._drop_path * block / (sum(map(len, stages)) - 1)
-            for block in range(sum(map(len, stages)))
-        )
+        blocks = sum(map(len, stages))
+        drop_rates = (self._drop_path * number / (blocks - 1) for number in range(blocks))
         for stage in stages:
             for block in stage:
                 branch = block.bn1(block.conv1(features)).relu_()
                 branch = block.bn2(across_patches(block.conv2, branch)).relu_()
-                branch = self._dropped(block.bn3(block.conv3(branch)), mask, next(rates))
-                features = (
-                    branch + (block.downsample(features) if block.downsample else features)
-                ).relu_()
+                branch = self._dropped(block.bn3(block.conv3(branch)), mask, next(drop_rates))
+                shortcut = block.downsample(features) if block.downsample else features
+                features = (branch + shortcut).relu_()
             outputs.append(features)
         return outputs
 
-    def _dropped(self, branch: torch.Tensor, mask: Mask, rate: float) -> torch.Tensor:
-        """Stochastic depth, decided for each image."""
-        if not (self.training and rate):
+    def _dropped(self, branch: torch.Tensor, mask: Mask, drop_rate: float) -> torch.Tensor:
+        """Apply stochastic depth, which drops the branch for a whole image at a time."""
+        if not (self.training and drop_rate):
             return branch
-        kept = branch.new_empty(mask.images, 1).bernoulli_(1 - rate).div_(1 - rate)
+        kept = branch.new_empty(mask.images, 1).bernoulli_(1 - drop_rate).div_(1 - drop_rate)
         return branch * kept.expand(-1, len(branch) // mask.images).reshape(-1, 1, 1, 1)
 
     def forward(self, images: torch.Tensor, mask: Mask) -> torch.Tensor:
@@ -137,6 +138,13 @@ class MaskedAutoencoder(nn.Module):
             decoded = block(decoded)
         rgb: torch.Tensor = self.to_rgb(decoded)
         return rgb
+
+
+def _projection(level: int, channels: int, width: int) -> nn.Module:
+    """Return the layer that brings a stage's features to the decoder's width."""
+    if level > 0:
+        return nn.Conv2d(channels, width, 3, padding="same")
+    return nn.Identity() if channels == width else nn.Conv2d(channels, width, 1, padding="same")
 
 
 def _decoder_block(inputs: int, outputs: int) -> nn.Module:
@@ -153,7 +161,7 @@ def _decoder_block(inputs: int, outputs: int) -> nn.Module:
 def hidden_targets(
     images: torch.Tensor, mask: Mask
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Each hidden patch standardised over its own values, with its mean and deviation."""
+    """Return each hidden patch standardised, with its mean and standard deviation."""
     patches = mask.gather(images, mask.hidden).float()
     variance, mean = torch.var_mean(patches, dim=(1, 2, 3), keepdim=True)
     deviation = (variance + 1e-6).sqrt()
@@ -161,6 +169,7 @@ def hidden_targets(
 
 
 def reconstruction_loss(predicted: torch.Tensor, images: torch.Tensor, mask: Mask) -> torch.Tensor:
+    """Return the mean squared error over the hidden patches."""
     return nn.functional.mse_loss(
         mask.gather(predicted, mask.hidden).float(), hidden_targets(images, mask)[0]
     )

@@ -1,4 +1,4 @@
-"""What SparK adds to a run folder: its own log format, and the report's pictures."""
+"""Writes what SparK adds to a run folder: a log in its format, and the report's appendix."""
 
 import json
 import shlex
@@ -23,7 +23,7 @@ _SHOWN = 6
 
 
 class PretrainLog:
-    """`pretrain_log.txt`: a header, a blank line, an empty record, then a record for each epoch."""
+    """Writes `pretrain_log.txt`: a header, a blank line, an empty record, then one an epoch."""
 
     def __init__(self, folder: Path, epochs: int) -> None:
         self._path, self._epochs = folder / "pretrain_log.txt", epochs
@@ -34,14 +34,16 @@ class PretrainLog:
         self._records = {int(record["cur_ep"].partition("/")[0]): record for record in earlier}
 
     def start_at(self, epoch: float) -> None:
+        """Note where training starts, and forget any later epochs of an earlier attempt."""
         if self._first_epoch is None:
             self._first_epoch, self._started = epoch, time.monotonic()
-            self._records = {own: record for own, record in self._records.items() if own <= epoch}
+            self._records = {
+                number: record for number, record in self._records.items() if number <= epoch
+            }
 
     def add(self, epoch: int, loss: float) -> None:
-        per_epoch_s = (time.monotonic() - self._started) / max(
-            1e-9, epoch - (self._first_epoch or 0)
-        )
+        epochs_timed = max(1e-9, epoch - (self._first_epoch or 0))
+        per_epoch_s = (time.monotonic() - self._started) / epochs_timed
         left = timedelta(seconds=min(round(per_epoch_s * (self._epochs - epoch)), 10**11))
         self._records[epoch] = {
             "cur_ep": f"{epoch}/{self._epochs}",
@@ -52,12 +54,12 @@ class PretrainLog:
         self._write([])
 
     def close(self) -> None:
-        self._write(
-            [
-                {**record, "rema": "-", "fini": f"{datetime.now():%m-%d %H:%M}"}
-                for record in [*self._records.values()][-1:]
-            ]
-        )
+        """Repeat the last record with the time of the end, as SparK does."""
+        closing = []
+        if self._records:
+            last = next(reversed(self._records.values()))
+            closing.append({**last, "rema": "-", "fini": f"{datetime.now():%m-%d %H:%M}"})
+        self._write(closing)
 
     @property
     def losses(self) -> dict[int, float]:
@@ -78,13 +80,16 @@ class PretrainLog:
 
 
 def draw_examples(images: torch.Tensor, predicted: torch.Tensor, mask: Mask) -> Image.Image:
-    """Three rows. Predictions are standardised, so each gets its patch's true mean and contrast."""
+    """Draw a row each of original, masked and reconstructed images.
+
+    Predictions are standardised, so each gets its patch's true mean and contrast.
+    """
     _, mean, deviation = hidden_targets(images, mask)
-    masked = mask.scatter(mask.gather(images.float()))
+    visible = mask.scatter(mask.gather(images.float()))
     filled = mask.scatter(
         mask.gather(predicted, mask.hidden).float() * deviation + mean, which=mask.hidden
     )
-    rows = torch.stack([images.float(), masked, masked + filled])[:, :_SHOWN].cpu()
+    rows = torch.stack([images.float(), visible, visible + filled])[:, :_SHOWN].cpu()
     pixels = rows.permute(0, 3, 1, 4, 2) * torch.tensor(DEVIATION) + torch.tensor(MEAN)
     return Image.fromarray(
         pixels.flatten(2, 3).flatten(0, 1).clamp(0, 255).byte().contiguous().numpy()
@@ -94,7 +99,7 @@ def draw_examples(images: torch.Tensor, predicted: torch.Tensor, mask: Mask) -> 
 def write_appendix(
     folder: Path, picture: Image.Image | None, losses: dict[int, float] | None
 ) -> None:
-    """`losses` is given only if the run has the published one's recipe and data."""
+    """Write the report's appendix. Give `losses` only for the published run's recipe and data."""
     contents: dict[str, Any] = {"format_version": 1, "pictures": {}, "tables": []}
     if picture:
         picture.save(folder / _PICTURE)

@@ -1,4 +1,4 @@
-"""SparK's hyperparameters and schedules."""
+"""SparK's hyperparameters, and its schedules of the learning rate and the weight decay."""
 
 import math
 from typing import Annotated, Literal, Self
@@ -9,10 +9,13 @@ from trainmark.plan.recipe import Epochs, Fraction, Recipe, Schedule
 
 #: The encoder's total stride.
 PATCH = 32
+#: The learning rate at the first and the last step, as a share of its peak.
 _FIRST_SHARE, _LAST_SHARE = 0.005, 0.001
 
 
 class SparkRecipe(Recipe):
+    """The keys of `[recipe]` in benchmark.toml, and the schedules that they give."""
+
     #: The encoder to train.
     model: Literal["resnet50"]
     #: The side of the square that the network sees, in pixels.
@@ -31,7 +34,7 @@ class SparkRecipe(Recipe):
     final_weight_decay: NonNegativeFloat
     #: The length of the schedule.
     epochs: Epochs
-    #: The epochs over which the rate rises.
+    #: The epochs over which the learning rate rises.
     warmup_epochs: NonNegativeFloat
     #: At most this many images are scored after each epoch.
     held_out: PositiveInt
@@ -56,6 +59,7 @@ class SparkRecipe(Recipe):
         return Schedule(train_samples, warmup, ends[-1] - warmup, ends[-1], ends)
 
     def learning_rate_at(self, step: int, schedule: Schedule) -> float:
+        """Return the learning rate of a step: a linear warm-up, then a cosine decay."""
         assert isinstance(schedule.decay_steps, int)
         if step < schedule.warmup_steps:
             share = _FIRST_SHARE + (1 - _FIRST_SHARE) * step / schedule.warmup_steps
@@ -64,13 +68,14 @@ class SparkRecipe(Recipe):
         return self.learning_rate * share
 
     def weight_decay_at(self, step: int, schedule: Schedule) -> float:
+        """Return the weight decay of a step, which follows a cosine over the whole run."""
         assert isinstance(schedule.decay_steps, int)
         steps = schedule.warmup_steps + schedule.decay_steps
         return _cosine(self.weight_decay, self.final_weight_decay, step, steps)
 
     def rescaled(self, global_batch_size: int) -> Self:
-        rate = self.learning_rate * global_batch_size / self.global_batch_size
-        return self.replace(global_batch_size=global_batch_size, learning_rate=rate)
+        scaled = self.learning_rate * global_batch_size / self.global_batch_size
+        return self.replace(global_batch_size=global_batch_size, learning_rate=scaled)
 
 
 def _cosine(first: float, last: float, step: int, steps: int) -> float:

@@ -1,4 +1,8 @@
-"""What SparK gives the loop."""
+"""How SparK is trained: the model, its optimizer, masking, loss and evaluation.
+
+The hyperparameters are in benchmark.toml, and the learning-rate schedule is `learning_rate_at` in
+recipe.py.
+"""
 
 from contextlib import closing
 from pathlib import Path
@@ -9,9 +13,10 @@ from PIL import Image
 from torch import nn
 from torch.optim import Optimizer
 
-from trainmark.benchmarks.spark import dali, outputs
+from trainmark.benchmarks.spark import dali
 from trainmark.benchmarks.spark.data import open_images, shard_gaps
 from trainmark.benchmarks.spark.model import Mask, MaskedAutoencoder, reconstruction_loss
+from trainmark.benchmarks.spark.outputs import PretrainLog, draw_examples, write_appendix
 from trainmark.benchmarks.spark.recipe import SparkRecipe
 from trainmark.data.extent import Extent
 from trainmark.data.images.loader import Batch, Batches, ImageLoader, synthetic_images
@@ -27,11 +32,13 @@ _BETAS = (0.9, 0.95)
 
 
 class Spark(Workload[SparkRecipe, Batch]):
+    """Pretrains ResNet-50 to predict the patches of an image that are hidden from it."""
+
     auto_tuning = Tunable(operators=True, memory_format=True, compile=True, has_collectives=True)
     output_file_names = ("appendix.json", "reconstructions.png", "pretrain_log.txt")
-    _log: outputs.PretrainLog | None = None
+    _log: PretrainLog | None = None
     _picture: Image.Image | None = None
-    #: At the end of the current step.
+    #: The epochs that are done at the end of the current step.
     _epoch: float = 0
 
     def build_model(self) -> nn.Module:
@@ -62,13 +69,14 @@ class Spark(Workload[SparkRecipe, Batch]):
     def open_data(self) -> DataSummary:
         recipe = self.recipe
         self._train, self._val = self.ranks.from_main(lambda: open_images(self.plan.data, recipe))
-        for gap in shard_gaps(self.plan.data) if self.ranks.is_main else ():
-            self.note(f"Warning: {gap}")
+        if self.ranks.is_main:
+            for gap in shard_gaps(self.plan.data):
+                self.note(f"Warning: {gap}")
         self._transform = Transform(
             recipe.image_size, recipe.image_size, recipe.min_crop_area, bicubic=True
         )
         if self.output_folder and self.purpose == "train":
-            self._log = outputs.PretrainLog(self.output_folder, recipe.epochs)
+            self._log = PretrainLog(self.output_folder, recipe.epochs)
         fingerprint = self.ranks.from_main(
             lambda: f"{self._train.fingerprint()}-{self._val.fingerprint()}"
         )
@@ -88,7 +96,7 @@ class Spark(Workload[SparkRecipe, Batch]):
         return loss
 
     def evaluate(self, model: nn.Module) -> Evaluation:
-        """Each held-out image always gets the same mask."""
+        """Return the held-out loss. Each image always gets the same mask."""
         recipe, ranks = self.recipe, self.ranks
         share = evaluation_batches(
             len(self._val), self.plan.eval_batch_size, ranks.rank, ranks.world_size
@@ -106,11 +114,10 @@ class Spark(Workload[SparkRecipe, Batch]):
                 predicted = model(images, mask)
                 totals[0] += len(images)
                 totals[1] += len(images) * reconstruction_loss(predicted, images, mask)
-                totals[2] += len(images) * reconstruction_loss(
-                    torch.zeros_like(predicted), images, mask
-                )
+                zeros = torch.zeros_like(predicted)
+                totals[2] += len(images) * reconstruction_loss(zeros, images, mask)
                 if ranks.is_main and indices is share[0]:
-                    self._picture = outputs.draw_examples(images, predicted, mask)
+                    self._picture = draw_examples(images, predicted, mask)
         samples, loss, zero_loss = ranks.sum(totals)
         self._end_epoch()
         return Evaluation(
@@ -118,14 +125,16 @@ class Spark(Workload[SparkRecipe, Batch]):
         )
 
     def _end_epoch(self) -> None:
+        """Log the epoch's mean training loss, and renew the report's appendix."""
         summed, batches = self.ranks.sum(self._epoch_loss)
         self._epoch_loss.zero_()
-        if self._log and batches and self._epoch == int(self._epoch) > 0:
+        ends_an_epoch = self._epoch > 0 and self._epoch == int(self._epoch)
+        if self._log and batches and ends_an_epoch:
             self._log.add(int(self._epoch), summed / batches)
         if self.output_folder:
             official = self.plan.benchmark.recipe(quick=False)
             is_published = self.recipe == official and len(self._train) == official.train_samples
-            outputs.write_appendix(
+            write_appendix(
                 self.output_folder,
                 self._picture,
                 self._log.losses if self._log and is_published else None,

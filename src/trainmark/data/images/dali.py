@@ -1,4 +1,4 @@
-"""DALI operators from which a benchmark builds its graph, on the GPU if there is one."""
+"""The DALI operators from which a benchmark builds its graph, on the GPU if there is one."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,7 +7,7 @@ from trainmark.data.images.transform import DEVIATION, MEAN, Transform
 
 
 class Decoding(NamedTuple):
-    """By default DALI's own settings."""
+    """The settings of DALI's image decoder. The defaults are DALI's."""
 
     on_gpu: bool
     hardware_share: float = 0.65
@@ -16,20 +16,22 @@ class Decoding(NamedTuple):
 
 
 class Pipeline(NamedTuple):
-    #: Takes what `feed` gives, and returns the images.
+    """A benchmark's DALI graph, and how many batches it prepares ahead."""
+
+    #: Takes the nodes that `inputs` counts, and returns the images.
     graph: Callable[..., list[Any]]
     queue_depth: int = 2
 
 
 def inputs(training: bool) -> int:
-    """Evaluation has no flips."""
+    """Return how many inputs a graph has: files, crop corners, sizes and, in training, flips."""
     return 4 if training else 3
 
 
 def random_crop(
     transform: Transform, decoding: Decoding, encoded: Any, corner: Any, size: Any, flip: Any
 ) -> Any:
-    """Decodes only the crop. On a GPU, the flip is left to `normalise`."""
+    """Decode only the crop, and resize it. On a GPU, the flip is left to `normalise`."""
     from nvidia.dali import fn, types
 
     options, side = _decoder_options(decoding), transform.size
@@ -42,6 +44,7 @@ def random_crop(
 def centre_crop(
     transform: Transform, decoding: Decoding, encoded: Any, corner: Any, size: Any
 ) -> Any:
+    """Decode the image, resize it to `size`, and cut out the square at `corner`."""
     from nvidia.dali import fn, types
 
     image = fn.decoders.image(encoded, **_decoder_options(decoding))
@@ -51,7 +54,7 @@ def centre_crop(
 
 
 def normalise(image: Any, half: bool, flip: Any = 0) -> Any:
-    """On a CPU the bytes pass unchanged, because the loader normalises them faster."""
+    """Normalise and flip on a GPU. On a CPU do nothing, since the loader is faster there."""
     from nvidia.dali import fn, types
 
     if image.device == "cpu":

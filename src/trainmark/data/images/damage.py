@@ -1,4 +1,4 @@
-"""Tries every image of a set, and names all that are bad."""
+"""Decodes every image of a set for `data check`, and names all that are bad."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +16,7 @@ _PROBES = 32
 
 
 def check_dataset(data: Dataset, workers: int | None) -> dict[str, Any]:
-    """The report of `data check` on a labelled set."""
+    """Return the report of `data check` on a labelled set."""
     splits = filter(None, (data.train, data.val))
     damaged = [problem for images in splits for problem in find_damaged(images, workers)]
     return {
@@ -29,6 +29,8 @@ def check_dataset(data: Dataset, workers: int | None) -> dict[str, Any]:
 
 
 def find_damaged(images: ImageSet, workers: int | None) -> list[str]:
+    """Return a message for each image that cannot be read or decoded."""
+
     def decode(index: int) -> None:
         images.decode(index, images.read(index)[0])
 
@@ -36,14 +38,15 @@ def find_damaged(images: ImageSet, workers: int | None) -> list[str]:
 
 
 def find_problems(attempt: Callable[[int], None], count: int, workers: int | None) -> list[str]:
-    """The message of each attempt that fails; only one if the set fails throughout."""
+    """Return the message of each attempt that fails, or one if the set fails throughout."""
     probes = range(0, count, max(1, count // _PROBES))
     if count >= _PROBES and len(failures := _failures(attempt, probes)) == len(probes):
         return [f"All {len(probes)} images tried across the set fail. The first: {failures[0]}"]
     chunks = [range(first, min(first + _CHUNK, count)) for first in range(0, count, _CHUNK)]
     # PIL releases the interpreter lock while it decodes.
     with ThreadPoolExecutor(workers or usable_cores()) as pool:
-        return [own for found in pool.map(partial(_failures, attempt), chunks) for own in found]
+        by_chunk = pool.map(partial(_failures, attempt), chunks)
+        return [failure for chunk_failures in by_chunk for failure in chunk_failures]
 
 
 def _failures(attempt: Callable[[int], None], indices: range) -> list[str]:

@@ -16,14 +16,14 @@ CLASSES = (
 
 
 def load_arrays(split: str) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
-    """28 x 28 grey images and their labels, for `train` or `val`."""
+    """Return 28 x 28 grey images and their labels, for `train` or `val`."""
     source = resources.files("trainmark.data.images") / "quick" / "fashion_mnist.npz"
     with source.open("rb") as file, np.load(file) as arrays:
         return arrays[f"{split}_images"], arrays[f"{split}_labels"]
 
 
 def load_images(split: str) -> MemorySet:
-    """As JPEGs in class order: just what `data prepare --quick` writes and a run then reads."""
+    """Return a split as JPEGs in class order, just as `data prepare --quick` writes it."""
     images, labels = load_arrays(split)
     order = np.argsort(labels, kind="stable")
     return MemorySet([to_jpeg(image) for image in images[order]], labels[order].tolist())

@@ -22,6 +22,8 @@ Row = list[str]
 
 
 class Labels(NamedTuple):
+    """The classes that a label file gives."""
+
     #: One for each image.
     classes: list[str]
     #: Every class in the file, which may list more images.
@@ -29,6 +31,7 @@ class Labels(NamedTuple):
 
 
 def read_labels(names: list[str], path: Path, expected: Collection[str]) -> Labels:
+    """Read the class of each named image. The `expected` classes help to find the column."""
     rows = _rows(path)
     stems = [_stem(name) for name in names]
     table = [_split_at_space(row[0]) if len(row) == 1 else row for row in rows]
@@ -68,7 +71,7 @@ def _cells(line: str) -> Row:
 
 
 def _split_at_space(line: str) -> Row:
-    """The name ends after its extension, or else at the first space."""
+    """Split a line into name and class, after the name's extension or else at the first space."""
     spaced = _NAME_WITH_EXTENSION.fullmatch(line) or re.fullmatch(r"(\S+)\s+(.+)", line)
     return list(spaced.groups()) if spaced else [line]
 
@@ -83,7 +86,10 @@ def _cell(row: Row, column: int) -> str:
 
 
 def _name_column(table: list[Row], names: set[str], stems: set[str]) -> int | None:
-    """That which names the most images. Numbers in another column may pass for 0.jpg, 1.jpg."""
+    """Return the column that names the most images.
+
+    Numbers in another column may pass for 0.jpg and 1.jpg.
+    """
     rows = [row for row in table if len(row) > 1]
 
     def merit(column: int) -> tuple[int, int, bool]:
@@ -104,8 +110,8 @@ def _classes_by_stem(
         return name if name in stems else _stem(name)
 
     first = next(number for number, row in enumerate(table) if stem_of(row) in stems)
-    own_rows = [row for row in table if stem_of(row) in stems]
-    column = _class_column(table[:first], own_rows, name_column, expected, path)
+    image_rows = [row for row in table if stem_of(row) in stems]
+    column = _class_column(table[:first], image_rows, name_column, expected, path)
     class_of: dict[str, str] = {}
     for row in table:
         stem, label = stem_of(row), _class_in(_cell(row, column))
@@ -119,7 +125,7 @@ def _classes_by_stem(
 def _class_column(
     above: list[Row], rows: list[Row], name_column: int, expected: Collection[str], path: Path
 ) -> int:
-    """Told by its contents, or by its header in the rows `above`."""
+    """Return the column of classes, told by its contents or by its header in the rows `above`."""
     columns = (column for column in range(max(map(len, rows))) if column != name_column)
     values = {column: {_class_in(_cell(row, column)) for row in rows} for column in columns}
     filled = [column for column in values if any(values[column])]
@@ -140,13 +146,16 @@ def _class_column(
 
 
 def _class_in(cell: str) -> str:
-    """An ImageNet id may be followed by boxes, as in Kaggle's file, or by a description."""
+    """Return a cell's class, without the boxes or description that may follow an ImageNet id."""
     synset = _SYNSET.match(cell)
     return synset[0] if synset else cell
 
 
 def by_position(names: list[str], classes: list[str], source: Path) -> list[str]:
-    """Official names carry their line number, so a missing image cannot shift the rest."""
+    """Return each image's class from a list without names.
+
+    Official names carry their line number, so a missing image cannot shift the rest.
+    """
     numbers = [int(match[1]) for name in names if (match := _NUMBERED.match(name))]
     is_official = len(numbers) == len(names)
     if is_official:
@@ -164,7 +173,7 @@ def by_position(names: list[str], classes: list[str], source: Path) -> list[str]
 
 
 def _check_order_is_certain(names: list[str], classes: Sequence[str], source: Path) -> None:
-    """A program puts img10 before img2, and a file manager after it."""
+    """Refuse if the order of the names matters: programs and people sort img10 differently."""
     as_people_sort = dict(zip(sorted(names, key=_natural_key), classes, strict=True))
     for name, label in zip(names, classes, strict=True):
         if as_people_sort[name] != label:

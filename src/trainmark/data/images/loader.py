@@ -1,6 +1,8 @@
-"""Batches of images on the device. Both loaders give the same samples, crops and flips."""
+"""Loads batches of images onto the device, through DALI or through PIL (`--loader torch`).
 
-import io
+Both give the same samples, crops and flips.
+"""
+
 import itertools
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
@@ -15,17 +17,22 @@ from PIL import Image
 from trainmark.data.consumer import Consumer
 from trainmark.data.dali import run_graph
 from trainmark.data.images import dali
-from trainmark.data.images.sets import DECODE_ERRORS, ImageSet
+from trainmark.data.images.sets import ImageSet
 from trainmark.data.images.transform import DEVIATION, DRAWS_PER_IMAGE, MEAN, Transform
 from trainmark.data.prefetch import prefetch, to_device
 from trainmark.data.sampling import Indices, evaluation_batches
 from trainmark.plan.plan import Plan
 
-_JPEG_END = b"\xff\xd9"
+#: The most loader processes beside a GPU: those that read files for DALI, and those that decode.
+_READERS, _DECODERS = 6, 16
+_DALI_THREADS = 8
+#: The random numbers for each image's crop and flip, or None for the centre crop.
 Draws = NDArray[np.float64] | None
 
 
 class EncodedBatch(NamedTuple):
+    """A batch of image files for DALI, with the crop and flip of each."""
+
     indices: Indices
     #: The files, end to end; `starts` has one more entry than there are files.
     data: torch.Tensor
@@ -39,7 +46,9 @@ class EncodedBatch(NamedTuple):
 
 
 class DecodedBatch(NamedTuple):
-    #: Bytes, as batch x height x width x RGB.
+    """A batch of cropped images on the host."""
+
+    #: Bytes in the shape batch x height x width x RGB.
     pixels: torch.Tensor
     labels: Indices
 
@@ -47,10 +56,12 @@ class DecodedBatch(NamedTuple):
 def read_encoded(
     images: ImageSet, transform: Transform, indices: Indices, draws: Draws
 ) -> EncodedBatch:
-    """`draws` holds a training batch's random numbers; evaluation has none."""
+    """Read one batch for DALI, in a loader process."""
     samples = [images.read(index) for index in indices]
-    vetted = [vet(images, index, data) for index, (data, _) in zip(indices, samples, strict=True)]
-    files, shapes = [data for data, _ in vetted], np.array([shape for _, shape in vetted])
+    files, shapes = [], np.empty((len(indices), 2), np.int64)
+    for row, (index, (encoded, _)) in enumerate(zip(indices, samples, strict=True)):
+        file, shapes[row] = images.for_dali(index, encoded)
+        files.append(file)
     if draws is None:
         crops, flips = transform.centre_crops(shapes), np.zeros(len(indices), np.int32)
     else:
@@ -61,25 +72,10 @@ def read_encoded(
     return EncodedBatch(indices, data, starts, crops, flips, labels)
 
 
-def vet(images: ImageSet, index: int, encoded: bytes) -> tuple[bytes, tuple[int, int]]:
-    """Only whole, ordinary JPEGs pass as they are.
-
-    A decoder that reads just the crop may miss a cut-off file, and GPU decoders differ on CMYK.
-    """
-    try:
-        header = Image.open(io.BytesIO(encoded), formats=["JPEG"])
-        if header.mode in ("RGB", "L") and encoded.endswith(_JPEG_END):
-            return encoded, (header.height, header.width)
-    except DECODE_ERRORS:
-        pass
-    image, plain = images.decode(index, encoded), io.BytesIO()
-    image.save(plain, "BMP")
-    return plain.getvalue(), (image.height, image.width)
-
-
 def read_decoded(
     images: ImageSet, transform: Transform, indices: Indices, draws: Draws
 ) -> DecodedBatch:
+    """Read, decode, crop and flip one batch with PIL, in a loader process."""
     size = transform.size
     resample = Image.Resampling.BICUBIC if transform.bicubic else Image.Resampling.BILINEAR
     pixels, labels = np.empty((len(indices), size, size, 3), np.uint8), np.empty_like(indices)
@@ -92,32 +88,34 @@ def read_decoded(
             image = image.resize((width, height), resample)
             image = image.crop((left, top, left + size, top + size))
         else:
-            own = draws[row : row + 1]
-            top, left, height, width = transform.random_crops(shape, own)[0].tolist()
+            image_draws = draws[row : row + 1]
+            top, left, height, width = transform.random_crops(shape, image_draws)[0].tolist()
             image = image.crop((left, top, left + width, top + height))
             image = image.resize((size, size), resample)
-            if transform.random_flips(own)[0]:
+            if transform.random_flips(image_draws)[0]:
                 image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         pixels[row] = np.asarray(image)
     return DecodedBatch(torch.from_numpy(pixels), labels)
 
 
-_READERS, _DECODERS, _DALI_THREADS = 6, 16, 8
-
-
 class Batch(NamedTuple):
-    #: Normalised, in channels-last memory.
+    """Images and their labels on the device."""
+
+    #: They are normalised, and in channels-last memory.
     images: torch.Tensor
     labels: torch.Tensor
 
 
 Batches = Generator[Batch, None, None]
+#: Gives the images of the batch with this number, and their random numbers.
 Choose = Callable[[int], tuple[Indices, Draws]]
 #: A benchmark's DALI pipeline. The last argument says whether it augments.
 MakePipeline = Callable[[Plan, torch.device, Transform, bool], dali.Pipeline]
 
 
 class ImageLoader:
+    """Gives one rank its batches of a set, with the loader that the plan names."""
+
     def __init__(
         self,
         workload: Consumer,
@@ -134,6 +132,7 @@ class ImageLoader:
         )
 
     def training(self, first: int, augment: bool = True) -> Batches:
+        """Yield training batches without end, from number `first` on."""
         order = self._workload.sample_order(len(self._images))
 
         def choose(number: int) -> tuple[Indices, Draws]:
@@ -143,10 +142,12 @@ class ImageLoader:
         return self._load(choose, itertools.count(first), training=augment)
 
     def evaluation(self) -> Batches:
+        """Yield this rank's share of the set once, as centre crops."""
         ranks, size = self._workload.ranks, self._plan.eval_batch_size
         share = evaluation_batches(len(self._images), size, ranks.rank, ranks.world_size)
         if share:
-            yield from self._load(lambda number: (share[number], None), range(len(share)), False)
+            numbers = range(len(share))
+            yield from self._load(lambda number: (share[number], None), numbers, training=False)
 
     def _load(self, choose: Choose, numbers: Iterable[int], training: bool) -> Batches:
         if self._plan.loader == "dali":
@@ -195,6 +196,7 @@ class ImageLoader:
                 yield self._batch(to_device(batch.pixels, device), batch.labels)
 
     def _batch(self, pixels: torch.Tensor, labels: Indices) -> Batch:
+        """Make a batch of the pixels, and normalise them unless DALI has done so."""
         if pixels.dtype == torch.uint8:
             # Whole rows at a time: broadcasting over just three channels does not vectorise.
             parts: list[Any] = [pixels.flatten(2), self._mean, self._deviation]
@@ -207,7 +209,7 @@ class ImageLoader:
 
 
 def synthetic_images(workload: Consumer, count: int, size: int, classes: int, seed: int) -> Batch:
-    """In the type and layout that the plan's loader delivers."""
+    """Return random images in the type and memory format that the plan's loader delivers."""
     plan, device = workload.plan, workload.device
     random = torch.Generator(device).manual_seed(seed)
     images = torch.randn((count, size, size, 3), generator=random, device=device)
@@ -217,5 +219,7 @@ def synthetic_images(workload: Consumer, count: int, size: int, classes: int, se
 
 
 def _feed(training: bool, batch: EncodedBatch) -> list[Any]:
+    """Return the values of a DALI graph's inputs."""
     corners, sizes = (np.ascontiguousarray(half) for half in np.hsplit(batch.crops, 2))
-    return [batch.files(), corners, sizes, batch.flips][: dali.inputs(training)]
+    inputs = [batch.files(), corners, sizes]
+    return [*inputs, batch.flips] if training else inputs

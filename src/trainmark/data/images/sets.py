@@ -8,6 +8,7 @@ import io
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,40 +19,48 @@ from trainmark.data.extent import Extent
 from trainmark.errors import InputError
 
 _FINGERPRINT_PROBES = 16
+_SUFFIXES = (".jpeg", ".jpg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
+_JPEG_END = b"\xff\xd9"
 # What PIL raises for bytes that are not a whole image.
 DECODE_ERRORS = (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError)
 
 
 class ImageSet(ABC):
+    """Encoded images and their labels, each of which can be read by its number."""
+
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
     def read(self, index: int) -> tuple[bytes, int]:
-        """The encoded image and its label."""
+        """Return the encoded image and its label."""
 
     @abstractmethod
-    def name(self, index: int) -> str: ...
+    def name(self, index: int) -> str:
+        """Return what messages call the image."""
 
     @abstractmethod
-    def _index_bytes(self) -> bytes: ...
+    def index_bytes(self) -> bytes:
+        """Return the index as bytes, for the fingerprint."""
 
     def extent(self, index: int) -> Extent | None:
-        """Where the image lies on storage."""
+        """Return where the image lies on storage, or None if it is in memory."""
         return None
 
     def extents(self, count: int) -> list[Extent]:
+        """Return where up to `count` random images lie on storage."""
         chosen = np.random.default_rng().permutation(len(self))[:count]
         return list(filter(None, map(self.extent, chosen)))
 
     def fingerprint(self) -> str:
-        """Covers the whole index, and the contents of a few evenly spaced images."""
-        digest = hashlib.sha256(self._index_bytes())
+        """Return a digest of the whole index, and of a few evenly spaced images."""
+        digest = hashlib.sha256(self.index_bytes())
         for index in np.linspace(0, len(self) - 1, _FINGERPRINT_PROBES, dtype=int):
             digest.update(self.read(index)[0])
         return digest.hexdigest()[:16]
 
     def decode(self, index: int, encoded: bytes) -> Image.Image:
+        """Decode the image to RGB, or raise an `InputError` that names it."""
         try:
             image = Image.open(io.BytesIO(encoded))
             image.load()
@@ -65,8 +74,24 @@ class ImageSet(ABC):
                 "`trainmark data check` names all such files."
             ) from None
 
+    def for_dali(self, index: int, encoded: bytes) -> tuple[bytes, tuple[int, int]]:
+        """Return the image as a file that DALI decodes as PIL does, and its height and width.
+
+        Only whole, ordinary JPEGs pass as they are. A decoder that reads just the crop may miss a
+        cut-off file, and GPU decoders differ on CMYK.
+        """
+        with suppress(*DECODE_ERRORS):
+            header = Image.open(io.BytesIO(encoded), formats=["JPEG"])
+            if header.mode in ("RGB", "L") and encoded.endswith(_JPEG_END):
+                return encoded, (header.height, header.width)
+        image, bitmap = self.decode(index, encoded), io.BytesIO()
+        image.save(bitmap, "BMP")
+        return bitmap.getvalue(), (image.height, image.width)
+
 
 class FileSet(ImageSet):
+    """Images in one file each, with `names` relative to `root`."""
+
     def __init__(self, root: Path, names: Sequence[str], labels: Sequence[int]) -> None:
         self._root = bytes(root) + b"/"
         encoded = [os.fsencode(name) for name in names]
@@ -95,11 +120,13 @@ class FileSet(ImageSet):
     def _path(self, index: int) -> bytes:
         return self._root + self._names[self._starts[index] : self._starts[index + 1]]
 
-    def _index_bytes(self) -> bytes:
+    def index_bytes(self) -> bytes:
         return self._names + self.labels.tobytes()
 
 
 class MemorySet(ImageSet):
+    """The packaged images of a quick run."""
+
     def __init__(self, encoded: list[bytes], labels: list[int]) -> None:
         self._encoded, self.labels = encoded, labels
 
@@ -112,11 +139,13 @@ class MemorySet(ImageSet):
     def name(self, index: int) -> str:
         return f"Packaged image {index}"
 
-    def _index_bytes(self) -> bytes:
+    def index_bytes(self) -> bytes:
         return bytes(self.labels)
 
 
 class Subset(ImageSet):
+    """Some images of another set, in its order."""
+
     def __init__(self, whole: ImageSet, indices: NDArray[np.int64]) -> None:
         self._whole, self._indices = whole, np.sort(indices)
 
@@ -132,13 +161,17 @@ class Subset(ImageSet):
     def extent(self, index: int) -> Extent | None:
         return self._whole.extent(self._indices[index])
 
-    def _index_bytes(self) -> bytes:
-        return self._whole._index_bytes() + self._indices.tobytes()
+    def index_bytes(self) -> bytes:
+        return self._whole.index_bytes() + self._indices.tobytes()
 
 
 def split_off(images: ImageSet, count: int) -> tuple[ImageSet, ImageSet]:
-    """The rest, and `count` images held out. The choice is the same in every run."""
+    """Return the rest of the set, and `count` images held out. Every run chooses alike."""
     if not 0 < count < len(images):
         raise InputError(f"{count} of {len(images)} images cannot be held out. Give more images.")
     shuffled = np.random.default_rng(0).permutation(len(images))
     return Subset(images, shuffled[count:]), Subset(images, shuffled[:count])
+
+
+def has_image_suffix(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)

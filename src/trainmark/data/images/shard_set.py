@@ -1,4 +1,4 @@
-"""Finds a split's shards by their names, and opens them as one set of images."""
+"""Finds a split's shards (files of many images) by name, and opens them as one set."""
 
 import itertools
 import re
@@ -22,13 +22,13 @@ from trainmark.data.images.formats.huggingface import HuggingFaceTables
 from trainmark.data.images.formats.recordio import RecordIo
 from trainmark.data.images.formats.tfrecord import TfRecord
 from trainmark.data.images.formats.webdataset import CompressedWebDataset, WebDataset
-from trainmark.data.images.imagenet import has_image_suffix, imagenet_labels
-from trainmark.data.images.sets import ImageSet
+from trainmark.data.images.imagenet import imagenet_labels
+from trainmark.data.images.sets import ImageSet, has_image_suffix
 from trainmark.errors import InputError, abridge
 from trainmark.files import refuse_lfs_pointer, visible_entries
 
 SPLIT_NAMES = {"train": ("train",), "val": ("val", "validation", "valid")}
-#: Where a folder holds several, the first is used.
+#: Where a folder holds several formats, the first is used.
 _FORMATS = (TfRecord(), RecordIo(), WebDataset(), HuggingFaceTables(), CompressedWebDataset())
 _NUMBERED = re.compile(r"-\d+-of-(\d+)")
 _ENDS_IN_NUMBER = re.compile(r"(.*?)(\d+)(\.[a-z][a-z0-9.]*)")
@@ -36,6 +36,8 @@ _ENDS_IN_NUMBER = re.compile(r"(.*?)(\d+)(\.[a-z][a-z0-9.]*)")
 
 @dataclass(frozen=True)
 class Shards:
+    """The files of one split, which all have one format."""
+
     format: Format
     paths: list[Path]
 
@@ -67,7 +69,7 @@ class Shards:
         )
 
     def samples(self) -> Iterator[tuple[bytes, int]]:
-        """Each image with its label, in any format."""
+        """Yield each image with its label, in the order of the files."""
         for shard in self.paths:
             refuse_lfs_pointer(shard)
             for sample in self.format.samples(shard):
@@ -75,18 +77,22 @@ class Shards:
 
 
 def shards_in(folder: Path, split: str) -> Shards | None:
+    """Return the shards of a split that lie directly in this folder, if any do."""
     entries = visible_entries(folder)
     names = [entry.name for entry in entries if not entry.is_dir()]
-    is_own_folder = folder.name.lower() in SPLIT_NAMES[split]
+    is_split_folder = folder.name.lower() in SPLIT_NAMES[split]
     # Archives are often left beside what was unpacked from them.
-    is_unpacked = is_own_folder and (len(names) < len(entries) or any(map(has_image_suffix, names)))
-    for form in _FORMATS[:1] if is_unpacked else _FORMATS:
-        pattern = form.shard_name.replace("{split}", f"({'|'.join(SPLIT_NAMES[split])})")
-        if is_own_folder:
-            pattern += f"|{form.shard_name_in_split}"
+    is_unpacked = is_split_folder and (
+        len(names) < len(entries) or any(map(has_image_suffix, names))
+    )
+    formats = [TfRecord()] if is_unpacked else _FORMATS
+    for file_format in formats:
+        pattern = file_format.shard_name.replace("{split}", f"({'|'.join(SPLIT_NAMES[split])})")
+        if is_split_folder:
+            pattern += f"|{file_format.shard_name_in_split}"
         if found := list(filter(re.compile(pattern).fullmatch, names)):
             _check_complete(found, folder, split)
-            return Shards(form, [folder / name for name in found])
+            return Shards(file_format, [folder / name for name in found])
     return None
 
 
@@ -100,8 +106,10 @@ def _check_complete(names: list[str], folder: Path, split: str) -> None:
 
 
 class ShardSet(ImageSet):
+    """Images in shards, each of which is read by its offset."""
+
     def __init__(self, shards: Shards, classes: int | None, names: Sequence[str] = ()) -> None:
-        """Without `classes`, labels are not needed.
+        """Index the shards, for a model with `classes` outputs, or None if it needs no labels.
 
         `names` are the classes in label order. A record that names one of them by its ImageNet id
         gets that label, whatever number it carries.
@@ -117,7 +125,8 @@ class ShardSet(ImageSet):
             )
         self._format, self._shards, self._classes = shards.format, shards.paths, classes
         indexes = self._format.index_all(self._shards)
-        if empty := [path for path, own in zip(self._shards, indexes, strict=True) if not len(own)]:
+        pairs = zip(self._shards, indexes, strict=True)
+        if empty := [path for path, records in pairs if not len(records)]:
             raise InputError(f"Empty shards, without an image: {abridge(empty)}. Copy them again.")
         self._firsts = np.cumsum([0, *map(len, indexes)])
         self._records = np.concatenate(indexes)
@@ -135,7 +144,7 @@ class ShardSet(ImageSet):
         return sample.image, _checked_label(sample, self._classes, self._format, shard)
 
     def stored_labels(self, most_reads: int) -> Index:
-        """Each record's number and ImageNet label, with values below 0 for those that it lacks.
+        """Return each record's number and ImageNet label. Those that it lacks are below 0.
 
         Where the index does not hold them, they are those of evenly spaced records.
         """
@@ -159,21 +168,21 @@ class ShardSet(ImageSet):
     def _shard(self, index: int) -> int:
         return int(np.searchsorted(self._firsts, index, side="right")) - 1
 
-    def _index_bytes(self) -> bytes:
+    def index_bytes(self) -> bytes:
         # Stored runs have fingerprints of these columns, and must still resume.
         return self._records[:, :3].tobytes()
 
 
-def _checked_label(sample: Sample, classes: int | None, form: Format, shard: Path) -> int:
+def _checked_label(sample: Sample, classes: int | None, file_format: Format, shard: Path) -> int:
     if sample.label is None or sample.label < 0:
         raise UnusableShardsError(
-            f"{shard}, a {form.name} file, has an image without a class number. Use a labelled "
-            "split, whose labels are whole numbers or ImageNet ids."
+            f"{shard}, a {file_format.name} file, has an image without a class number. Use a "
+            "labelled split, whose labels are whole numbers or ImageNet ids."
         )
     if classes is not None and sample.label >= classes:
         raise UnusableShardsError(
-            f"{shard}, a {form.name} file, has an image of class {sample.label + 1:,} counted "
-            f"from 1, but the model has {classes:,} outputs. Use --set num_classes with their "
-            "count, or number the classes as the README's table says."
+            f"{shard}, a {file_format.name} file, has an image of class {sample.label + 1:,} "
+            f"counted from 1, but the model has {classes:,} outputs. Use --set num_classes with "
+            "their count, or number the classes as the README's table says."
         )
     return sample.label

@@ -1,4 +1,4 @@
-"""The preprocessing that both loaders apply."""
+"""The crops, flips and normalisation that both loaders apply."""
 
 from dataclasses import dataclass
 
@@ -15,6 +15,8 @@ DRAWS_PER_IMAGE = 2 * _ATTEMPTS + 3
 
 @dataclass(frozen=True)
 class Transform:
+    """Chooses crops and flips from random numbers that it is given, so both loaders agree."""
+
     size: int
     #: Evaluation resizes the short side to this, then cuts out the centre.
     eval_resize: int
@@ -24,7 +26,10 @@ class Transform:
     def random_crops(
         self, shapes: NDArray[np.int64], draws: NDArray[np.float64]
     ) -> NDArray[np.int32]:
-        """Top, left, height and width: the first attempt that fits, or else the whole image."""
+        """Return the top, left, height and width of a crop for each height and width.
+
+        It is the first attempt that fits, or else the whole image.
+        """
         shares = self.min_crop_area + (1 - self.min_crop_area) * draws[:, :_ATTEMPTS]
         areas = shapes.prod(axis=1, keepdims=True) * shares
         aspects = _ASPECTS[0] * (_ASPECTS[1] / _ASPECTS[0]) ** draws[:, _ATTEMPTS : 2 * _ATTEMPTS]
@@ -39,7 +44,10 @@ class Transform:
         return (draws[:, -1] < 0.5).astype(np.int32)
 
     def centre_crops(self, shapes: NDArray[np.int64]) -> NDArray[np.int32]:
-        """Top and left of the crop, and height and width of the resized image, as torchvision."""
+        """Return each crop's top and left, and the resized image's height and width.
+
+        They are those of torchvision's `Resize` and `CenterCrop`.
+        """
         sizes = shapes * self.eval_resize // shapes.min(axis=1, keepdims=True)
         corners = np.round((sizes - self.size) / 2)
         return np.concatenate([corners, sizes], axis=1).astype(np.int32)

@@ -1,1 +1,1 @@
-"""The forms in which many images share a file. Each has one module."""
+"""The formats in which many images share a file. Each has one module."""

@@ -1,4 +1,4 @@
-"""What a format of shards must be able to do."""
+"""The interface that each format of shards implements."""
 
 import os
 from abc import ABC, abstractmethod
@@ -18,18 +18,22 @@ RECORD_LIMIT_BYTES = 512 << 20
 
 
 class UnusableShardsError(InputError):
-    """A fault that the other records share, so that it is told once."""
+    """A fault that the other records share, so that it is reported once."""
 
 
 class Sample(NamedTuple):
+    """An encoded image, and the labels that its record gives."""
+
     image: bytes
-    #: From 0, or None where the record has none.
+    #: The class, counted from 0, or None where the record has none.
     label: int | None
     #: ImageNet's label for the class, where the record also names that by its id.
     imagenet_label: int | None = None
 
 
 class Format(ABC):
+    """A format of shards, which can at least be read from start to end."""
+
     name: str
     #: The regular expression for a shard's name. `{split}` stands for the names of the split.
     shard_name: str
@@ -38,20 +42,22 @@ class Format(ABC):
 
     @abstractmethod
     def samples(self, shard: Path) -> Iterator[Sample]:
-        """In the order of the file."""
+        """Yield the samples in the order of the file."""
 
 
 class IndexedFormat(Format):
-    """One in which any image can be read without reading others."""
+    """A format in which any image can be read without reading others."""
 
     @abstractmethod
-    def index(self, shard: Path) -> Index: ...
+    def index(self, shard: Path) -> Index:
+        """Return a row for each image of the shard."""
 
     @abstractmethod
-    def read(self, shard: Path, row: Sequence[int]) -> Sample: ...
+    def read(self, shard: Path, row: Sequence[int]) -> Sample:
+        """Read the sample that a row of the index describes."""
 
     def labels_in(self, rows: Index) -> Index | None:
-        """Each row's label and ImageNet label, if the index holds them. Absent ones are below 0."""
+        """Return each row's label and ImageNet label (below 0 if absent), if the rows have them."""
         return None
 
     def index_all(self, shards: Sequence[Path]) -> list[Index]:
@@ -63,6 +69,7 @@ class IndexedFormat(Format):
 
 
 def read_stretch(path: Path, offset: int, length: int) -> bytes:
+    """Read `length` bytes at `offset`, or as many as the file has."""
     if length > RECORD_LIMIT_BYTES:
         raise InputError(
             f"{path} has a record of {length:,} bytes at byte {offset:,}, over the limit of "

@@ -44,7 +44,7 @@ def _column(batch: Any, names: tuple[str, ...], shard: Path) -> str:
 
 
 def _as_imagenet_numbers(schema: Any, column: str) -> dict[int, int]:
-    """A subset of ImageNet counts its own classes, but keeps ImageNet's labels here."""
+    """Return ImageNet's label for each class number, if the table names ImageNet ids."""
     try:
         names = json.loads(schema.metadata[b"huggingface"])["info"]["features"][column]["names"]
         return {number: imagenet_labels()[name] for number, name in enumerate(names)}

@@ -79,7 +79,7 @@ def _scanned_starts(shard: Path, size: int) -> Index:
 
 
 def _joined(stored: bytes) -> bytes | None:
-    """The one record that `stored` holds. The writer cuts it wherever the magic number occurs."""
+    """Join the parts of one record, which the writer cut wherever the magic number occurs."""
     parts, position = [], 0
     while stored.startswith(_MAGIC, position) and position + _PART.size <= len(stored):
         part, length = divmod(_PART.unpack_from(stored, position)[1], 1 << _LENGTH_BITS)
@@ -96,13 +96,14 @@ def _padded(length: int) -> int:
 
 
 def write_records(samples: Iterable[tuple[bytes, int]], shard: Path, listing: Path) -> int:
-    """Returns how many."""
+    """Write the samples to `shard` and their offsets to `listing`, and return their count."""
     count = 0
     with shard.open("wb") as file, listing.open("w") as starts:
         for image, label in samples:
             starts.write(f"{count}\t{file.tell()}\n")
             pieces = _cut_at_magic(_IMAGE_HEADER.pack(0, label, count, 0) + image)
-            parts = [_FIRST, *[_MIDDLE] * (len(pieces) - 2), _LAST] if pieces[1:] else [_WHOLE]
+            middles = [_MIDDLE] * (len(pieces) - 2)
+            parts = [_WHOLE] if len(pieces) == 1 else [_FIRST, *middles, _LAST]
             for part, piece in zip(parts, pieces, strict=True):
                 file.write(_PART.pack(_MAGIC, part << _LENGTH_BITS | len(piece)))
                 file.write(piece.ljust(_padded(len(piece)), b"\0"))

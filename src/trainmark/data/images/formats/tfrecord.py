@@ -40,6 +40,6 @@ class TfRecord(IndexedFormat):
 
 
 def _named(features: Features) -> int | None:
-    """ImageNet's label for the id that TensorFlow's script stores beside the number."""
+    """Return ImageNet's label for the id that TensorFlow's script stores beside the number."""
     synset = (features.get("image/class/synset") or [None])[0]
     return imagenet_labels().get(synset.decode("latin1")) if isinstance(synset, bytes) else None

@@ -19,7 +19,8 @@ from trainmark.data.images.formats.base import (
     Sample,
     read_stretch,
 )
-from trainmark.data.images.imagenet import has_image_suffix, imagenet_labels, synset_in
+from trainmark.data.images.imagenet import imagenet_labels, synset_in
+from trainmark.data.images.sets import has_image_suffix
 from trainmark.errors import InputError
 from trainmark.files import is_hidden
 from trainmark.plan.detection import usable_cores
@@ -47,7 +48,7 @@ class WebDataset(IndexedFormat):
         return np.array(rows, dtype=np.int64).reshape(-1, 4)
 
     def index_all(self, shards: Sequence[Path]) -> list[Index]:
-        """In processes, because tarfile parses each header in Python."""
+        """Index the shards in processes, because tarfile parses each header in Python."""
         from trainmark.data.prefetch import prefetch
 
         workers = min(usable_cores(), len(shards) // _SHARDS_PER_WORKER)
@@ -84,7 +85,12 @@ def _opened(shard: Path, mode: str) -> Iterator[tarfile.TarFile]:
 
 
 def _pairs(archive: tarfile.TarFile, shard: Path) -> Iterator[tuple[tarfile.TarInfo, int | None]]:
-    files = (own for own in archive if own.isfile() and not is_hidden(own.name.rpartition("/")[2]))
+    """Yield each image of the archive with its label."""
+    files = (
+        member
+        for member in archive
+        if member.isfile() and not is_hidden(member.name.rpartition("/")[2])
+    )
     for key, members in itertools.groupby(files, _key):
         images, labels = [], {}
         for member in members:
@@ -101,7 +107,7 @@ def _pairs(archive: tarfile.TarFile, shard: Path) -> Iterator[tuple[tarfile.TarI
 
 
 def _named(image: tarfile.TarInfo) -> int | None:
-    """ImageNet's label for the id in the image's name."""
+    """Return ImageNet's label for the id in the image's name."""
     return imagenet_labels().get(synset_in(image.name) or "")
 
 
