@@ -1,4 +1,4 @@
-"""What the loaders hand to the model."""
+"""The tensors that the loaders hand to the model, and that the model returns."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ class Targets(NamedTuple):
 
     counts: list[int]
     boxes: torch.Tensor
-    #: From 1; 0 is the background.
+    #: The classes count from 1, and 0 is the background.
     labels: torch.Tensor
     #: Each instance's mask on a small square of its own, and the box that the square covers.
     canvases: torch.Tensor
@@ -24,7 +24,7 @@ class Targets(NamedTuple):
 
 
 class Truths(NamedTuple):
-    """The same instances as images x places, so that a batch needs no loop over its images."""
+    """The same instances padded to images x slots, so that no code loops over the images."""
 
     counts: list[int]
     #: Each one's number in `Targets`, or -1 for padding.
@@ -33,30 +33,35 @@ class Truths(NamedTuple):
 
 
 def by_image(targets: Targets) -> Truths:
+    """Arrange a batch's instances by image, padded to the largest count."""
     counts = np.array(targets.counts)[:, None]
-    places = np.arange(max(1, counts.max()))
-    numbers = np.where(places < counts, counts.cumsum(axis=0) - counts + places, -1)
+    slots = np.arange(max(1, counts.max()))
+    numbers = np.where(slots < counts, counts.cumsum(axis=0) - counts + slots, -1)
     instances = to_device(numbers, targets.boxes.device)
     return Truths(targets.counts, instances, with_spare(targets.boxes)[instances])
 
 
 def with_spare(per_instance: torch.Tensor) -> torch.Tensor:
-    """With zeros as the last instance, which is what the number -1 then picks."""
+    """Append an instance of zeros, which the number -1 then picks."""
     return torch.cat([per_instance, per_instance.new_zeros(1, *per_instance.shape[1:])])
 
 
 class Batch(NamedTuple):
-    #: Normalised and padded, in channels-last memory.
+    """Images on the device, with their targets if they are for training."""
+
+    #: They are normalised and padded, in channels-last memory.
     images: torch.Tensor
-    #: Height and width before padding.
+    #: Each height and width before padding.
     sizes: list[tuple[int, int]]
     indices: list[int]
     targets: Targets | None
-    #: For made-up data: boxes near each instance, such as a trained network would propose.
+    #: For synthetic data: boxes near each instance, such as a trained network would propose.
     near_boxes: torch.Tensor | None = None
 
 
 class Detections(NamedTuple):
+    """The objects that the model finds in one image."""
+
     boxes: torch.Tensor
     labels: torch.Tensor
     scores: torch.Tensor

@@ -9,7 +9,7 @@ from torchvision import ops
 from trainmark.data.prefetch import to_device
 
 Weights = tuple[float, float]
-#: For centres and for sizes.
+#: The weights of the deltas, for centres and for sizes.
 RPN_WEIGHTS, HEAD_WEIGHTS = (1.0, 1.0), (10.0, 5.0)
 STRIDES = (4, 8, 16, 32, 64)
 RATIOS = (0.5, 1.0, 2.0)
@@ -18,16 +18,17 @@ _LARGEST_LOG_SCALE = math.log(1000 / 16)
 
 
 def outer(boxes: torch.Tensor) -> torch.Tensor:
-    """The same pixels in torchvision's convention, where the width is x2 - x1."""
+    """Return the same boxes in torchvision's convention, where the width is x2 - x1."""
     return torch.cat([boxes[..., :2], boxes[..., 2:] + 1], dim=-1)
 
 
 def iou(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-    """Of each box of `first` with each of `second`, for any leading dimensions."""
+    """Return the IoU of each box of `first` with each of `second`, over any leading dimensions."""
     first, second = outer(first)[..., :, None, :], outer(second)[..., None, :, :]
     starts = torch.maximum(first[..., :2], second[..., :2])
     shared = _area((torch.minimum(first[..., 2:], second[..., 2:]) - starts).clamp(min=0))
-    first_area, second_area = (_area(own[..., 2:] - own[..., :2]) for own in (first, second))
+    first_area = _area(first[..., 2:] - first[..., :2])
+    second_area = _area(second[..., 2:] - second[..., :2])
     return shared / (first_area + second_area - shared)
 
 
@@ -38,7 +39,7 @@ def _area(sides: torch.Tensor) -> torch.Tensor:
 def suppress(
     boxes: torch.Tensor, scores: torch.Tensor, groups: torch.Tensor, threshold: float
 ) -> torch.Tensor:
-    """Non-maximum suppression within each group: the indices that remain, best first."""
+    """Return the indices that non-maximum suppression keeps within each group, best first."""
     kept: torch.Tensor = ops.batched_nms(outer(boxes), scores, groups, threshold)
     return kept
 
@@ -49,20 +50,24 @@ def _centres_and_sizes(boxes: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]
 
 
 def encode(targets: torch.Tensor, anchors: torch.Tensor, weights: Weights) -> torch.Tensor:
-    (centres, sizes), (own_centres, own_sizes) = map(_centres_and_sizes, (targets, anchors))
-    shifts, scales = (centres - own_centres) / own_sizes, (sizes / own_sizes).log()
+    """Return the deltas that move each anchor onto its target."""
+    centres, sizes = _centres_and_sizes(targets)
+    anchor_centres, anchor_sizes = _centres_and_sizes(anchors)
+    shifts, scales = (centres - anchor_centres) / anchor_sizes, (sizes / anchor_sizes).log()
     return torch.cat([weights[0] * shifts, weights[1] * scales], dim=-1)
 
 
 def decode(deltas: torch.Tensor, anchors: torch.Tensor, weights: Weights) -> torch.Tensor:
-    own_centres, own_sizes = _centres_and_sizes(anchors)
-    centres = own_centres + deltas[..., :2].float() / weights[0] * own_sizes
-    sizes = own_sizes * (deltas[..., 2:].float() / weights[1]).clamp(max=_LARGEST_LOG_SCALE).exp()
+    """Return the boxes that the deltas make of the anchors."""
+    anchor_centres, anchor_sizes = _centres_and_sizes(anchors)
+    centres = anchor_centres + deltas[..., :2].float() / weights[0] * anchor_sizes
+    log_scales = (deltas[..., 2:].float() / weights[1]).clamp(max=_LARGEST_LOG_SCALE)
+    sizes = anchor_sizes * log_scales.exp()
     return torch.cat([centres - sizes / 2, centres + sizes / 2 - 1], dim=-1)
 
 
 def last_pixels(sizes: list[tuple[int, int]], device: torch.device) -> torch.Tensor:
-    """For each image of these heights and widths, the largest value of each of a box's numbers."""
+    """Return the limits to which `clip` holds a box, for images of these heights and widths."""
     corners = [[width - 1, height - 1] * 2 for height, width in sizes]
     return to_device(torch.tensor(corners, dtype=torch.float32), device)
 
@@ -73,7 +78,7 @@ def clip(boxes: torch.Tensor, limits: torch.Tensor) -> torch.Tensor:
 
 
 def level_anchors(stride: int, height: int, width: int, device: torch.device) -> torch.Tensor:
-    """In the order row, column, ratio."""
+    """Return the anchors of one pyramid level, ordered by row, column and aspect ratio."""
     rows, columns = (
         torch.arange(0, count * stride, stride, device=device) for count in (height, width)
     )
@@ -96,9 +101,9 @@ def _first_anchors(stride: int, device: torch.device) -> torch.Tensor:
 def draw_samples(
     is_positive: torch.Tensor, is_negative: torch.Tensor, count: int, positive_share: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each row, random positives up to their share, then negatives up to `count`.
+    """Draw for each row random positives up to their share, then negatives up to `count`.
 
-    Returns indices and whether each is in use. The shapes are fixed, so the host does not wait.
+    Returns indices and whether each is in use. The shapes are fixed, so there is no host sync.
     """
     keys = 1 + torch.rand(is_positive.shape, device=is_positive.device)
     limit = is_positive.shape[-1]

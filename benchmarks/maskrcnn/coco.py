@@ -1,6 +1,6 @@
-"""Parses and validates a COCO annotation file."""
+"""Finds, parses and validates COCO annotation files, as COCO and labelling tools write them."""
 
-import io
+import codecs
 import os
 import re
 from collections import Counter
@@ -13,71 +13,15 @@ from hotcoco import mask as coco_mask
 
 from trainmark.benchmarks.maskrcnn.masks import RunLengths, checked, compressed
 from trainmark.errors import InputError, abridge
-from trainmark.files import MEBIBYTE, decoded, read_bytes, visible_entries
+from trainmark.files import MEBIBYTE, read_bytes, visible_entries
 from trainmark.wording import counted
-
-_NAMES_IN_SPLIT = ("_annotations.coco.json", "annotations.json", "labels.json", "result.json")
-
-
-def annotation_file(root: Path, split: str) -> Path:
-    if root.is_file():
-        raise InputError(f"{root} is one file. Name the folder that holds both splits.")
-    folders = [folder for folder in (root / "annotations", root) if folder.is_dir()]
-    choices = [_matching(folder, rf"instances_{split}.*\.json") for folder in folders]
-    choices += [_matching(folder, rf"{split}[a-z]*\d*\.json") for folder in folders]
-    inside = (own / name for own in _matching(root, rf"{split}.*") for name in _NAMES_IN_SPLIT)
-    choices.append(list(filter(Path.is_file, inside)))
-    for found in choices:
-        found = [path for path in found if path.stem == f"instances_{split}2017"] or found
-        if len(found) == 1:
-            return found[0]
-    if several := next(filter(None, choices), None):
-        raise InputError(f"{root} has several {split} files: {abridge(several)}. Keep one.")
-    others = [path.name for folder in folders for path in _matching(folder, r".*\.json")]
-    fix = "Name the folder that holds annotations/, train2017/ and val2017/"
-    if others:
-        fix = f"It has {abridge(others)}; export a training and a validation subset"
-    elif _matching(root, r"data\.ya?ml"):
-        fix = "It is in YOLO's format; export it as COCO"
-    raise InputError(f"{root} has no annotations/instances_{split}2017.json or its like. {fix}.")
-
-
-def _matching(folder: Path, pattern: str) -> list[Path]:
-    entries = visible_entries(folder)
-    return [Path(own) for own in entries if re.fullmatch(pattern, own.name, re.IGNORECASE)]
-
-
-def image_files(annotations: Path, names: list[str]) -> tuple[Path, list[str]]:
-    """The images' folder, and their names in it."""
-    split, near = annotations.stem.removeprefix("instances_"), annotations.parent
-    places = [near.parent / split, near.parent / "images" / split, near / split, near / "images"]
-    folder = next(filter(Path.is_dir, [*places, near / "data"]), near)
-    paths = [name.replace("\\", "/") for name in names]
-    readings = [(folder, names), (folder, paths), (near, paths)]
-    if "/" in paths[0]:
-        readings.append((near.parent, paths))
-        # Some tools write where the images lay on the annotator's own machine.
-        bases = [PureWindowsPath(name).name for name in names]
-        if len(set(bases)) == len(bases):
-            readings.append((folder, bases))
-    found = next((own for own in readings if (own[0] / own[1][0]).is_file()), None)
-    if found is None and folder == near:
-        raise InputError(f"{places[0]} does not exist. Put the images of {annotations} there.")
-    folder, names = found or (folder, paths)
-    present = set(os.listdir(folder))  # noqa: PTH208
-    if missing := [name for name in names if name not in present and not (folder / name).is_file()]:
-        raise InputError(
-            f"{annotations} lists {counted(len(missing), 'image')} that {folder} lacks: "
-            f"{abridge(missing)}. Copy them there."
-        )
-    return folder, names
-
 
 LIMIT_BYTES = 4096 * MEBIBYTE
 Id = int | str
 Polygons = list[list[float]]
 _StatedSide = Annotated[int, msgspec.Meta(le=2**16)] | None
 _NO_MASK = re.compile(rb"[\[\]\s]*|null")
+_NAMES_IN_SPLIT = ("_annotations.coco.json", "annotations.json", "labels.json", "result.json")
 
 
 class Image(msgspec.Struct, gc=False):
@@ -114,13 +58,15 @@ class Annotation(msgspec.Struct, gc=False):
 
 
 class Document(msgspec.Struct):
+    """A COCO instances file whose ids and boxes have been checked."""
+
     images: list[Image]
     annotations: list[Annotation]
     categories: list[Category]
 
     @property
     def has_masks(self) -> bool:
-        return any(own.has_mask and not own.iscrowd for own in self.annotations)
+        return any(item.has_mask and not item.iscrowd for item in self.annotations)
 
 
 class _StatedImage(msgspec.Struct, gc=False):
@@ -144,23 +90,25 @@ def read_document(path: Path) -> Document:
 
 
 def decode_json(raw: bytes, kind: Any, source: object) -> Any:
-    # Exporters leave stray bytes in fields that nothing reads, such as a licence's name.
-    text = bytearray()
-    for piece in decoded(io.BytesIO(raw), source, errors="replace"):
-        text += piece.encode()
+    """Parse UTF-8 JSON into `kind`. Fields that it lacks are skipped, whatever bytes they hold."""
     try:
-        return msgspec.json.decode(text, type=kind, strict=False)
-    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        return msgspec.json.decode(raw.removeprefix(codecs.BOM_UTF8), type=kind, strict=False)
+    except msgspec.ValidationError as error:
         raise InputError(f"{source} is not valid COCO JSON: {error}. Correct that place.") from None
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise InputError(
+            f"{source} is not JSON in UTF-8: {error}. Correct that place, or save it as UTF-8."
+        ) from None
 
 
 def plain_id(key: Id) -> Id:
-    """12 and "12" are one id. "012" is another."""
+    """Return an id as a number if it spells one: 12 and "12" are one id, but "012" is not."""
     is_number = isinstance(key, str) and re.fullmatch(r"0|[1-9][0-9]{0,18}", key)
     return int(key) if is_number else key
 
 
 def id_order(key: Id) -> tuple[bool, Id]:
+    """Return a key that sorts ids, with numbers before text."""
     return isinstance(key, str), key
 
 
@@ -168,17 +116,17 @@ def parse_document(raw: bytes, source: object) -> Document:
     stated: _StatedDocument = decode_json(raw, _StatedDocument, source)
     if not stated.images:
         raise InputError(f"{source} lists no images. Name a COCO instances file.")
-    categories = [Category(plain_id(own.id), own.name) for own in stated.categories]
+    categories = [Category(plain_id(category.id), category.name) for category in stated.categories]
     document = Document(list(map(_image, stated.images)), stated.annotations, categories)
-    image_ids = _unique([own.id for own in document.images], "image", source)
-    category_ids = _unique([own.id for own in categories], "category", source)
-    for own in document.annotations:
-        if own.image_id not in image_ids:
-            own.image_id = _declared(own.image_id, image_ids, "image", own, source)
-        if own.category_id not in category_ids:
-            own.category_id = _declared(own.category_id, category_ids, "category", own, source)
-        if len(own.bbox) != 4:
-            own.bbox = _box_around_mask(own, source)
+    image_ids = _unique([image.id for image in document.images], "image", source)
+    category_ids = _unique([category.id for category in categories], "category", source)
+    for item in document.annotations:
+        if item.image_id not in image_ids:
+            item.image_id = _declared(item.image_id, image_ids, "image", item, source)
+        if item.category_id not in category_ids:
+            item.category_id = _declared(item.category_id, category_ids, "category", item, source)
+        if len(item.bbox) != 4:
+            item.bbox = _box_around_mask(item, source)
     return document
 
 
@@ -219,7 +167,7 @@ def _box_around_mask(annotation: Annotation, source: object) -> tuple[float, ...
 def segmentation_of(
     annotation: Annotation, image: Image | None, source: object
 ) -> tuple[Polygons | RunLengths, int]:
-    """The usable polygons or the run lengths, and how many polygons had under three points."""
+    """Return the usable polygons or the run lengths, and the count of too short polygons."""
     try:
         found = _SEGMENTATION.decode(annotation.segmentation) or []
     except msgspec.DecodeError as error:
@@ -231,3 +179,59 @@ def segmentation_of(
         return checked(found, size, f"{source}: annotation {annotation.id}"), 0
     usable = [polygon[: len(polygon) // 2 * 2] for polygon in found if len(polygon) >= 6]
     return usable, len(found) - len(usable)
+
+
+def annotation_file(root: Path, split: str) -> Path:
+    """Return a split's annotation file, from the first of the usual places that has just one."""
+    if root.is_file():
+        raise InputError(f"{root} is one file. Name the folder that holds both splits.")
+    folders = [folder for folder in (root / "annotations", root) if folder.is_dir()]
+    choices = [_matching(folder, rf"instances_{split}.*\.json") for folder in folders]
+    choices += [_matching(folder, rf"{split}[a-z]*\d*\.json") for folder in folders]
+    split_folders = _matching(root, rf"{split}.*")
+    inside = (folder / name for folder in split_folders for name in _NAMES_IN_SPLIT)
+    choices.append(list(filter(Path.is_file, inside)))
+    for found in choices:
+        found = [path for path in found if path.stem == f"instances_{split}2017"] or found
+        if len(found) == 1:
+            return found[0]
+    if several := next(filter(None, choices), None):
+        raise InputError(f"{root} has several {split} files: {abridge(several)}. Keep one.")
+    others = [path.name for folder in folders for path in _matching(folder, r".*\.json")]
+    fix = "Name the folder that holds annotations/, train2017/ and val2017/"
+    if others:
+        fix = f"It has {abridge(others)}; export a training and a validation subset"
+    elif _matching(root, r"data\.ya?ml"):
+        fix = "It is in YOLO's format; export it as COCO"
+    raise InputError(f"{root} has no annotations/instances_{split}2017.json or its like. {fix}.")
+
+
+def _matching(folder: Path, pattern: str) -> list[Path]:
+    entries = visible_entries(folder)
+    return [Path(entry) for entry in entries if re.fullmatch(pattern, entry.name, re.IGNORECASE)]
+
+
+def image_files(annotations: Path, names: list[str]) -> tuple[Path, list[str]]:
+    """Return the folder of the images that an annotation file lists, and their names in it."""
+    split, near = annotations.stem.removeprefix("instances_"), annotations.parent
+    places = [near.parent / split, near.parent / "images" / split, near / split, near / "images"]
+    folder = next(filter(Path.is_dir, [*places, near / "data"]), near)
+    paths = [name.replace("\\", "/") for name in names]
+    readings = [(folder, names), (folder, paths), (near, paths)]
+    if "/" in paths[0]:
+        readings.append((near.parent, paths))
+        # Some tools write where the images lay on the annotator's own machine.
+        bases = [PureWindowsPath(name).name for name in names]
+        if len(set(bases)) == len(bases):
+            readings.append((folder, bases))
+    fitting = [(base, files) for base, files in readings if (base / files[0]).is_file()]
+    if not fitting and folder == near:
+        raise InputError(f"{places[0]} does not exist. Put the images of {annotations} there.")
+    folder, names = fitting[0] if fitting else (folder, paths)
+    present = set(os.listdir(folder))  # noqa: PTH208
+    if missing := [name for name in names if name not in present and not (folder / name).is_file()]:
+        raise InputError(
+            f"{annotations} lists {counted(len(missing), 'image')} that {folder} lacks: "
+            f"{abridge(missing)}. Copy them there."
+        )
+    return folder, names

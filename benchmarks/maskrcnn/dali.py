@@ -21,6 +21,7 @@ TORCHVISION = Colours(False, MEAN, DEVIATION)
 
 
 def graph(colours: Colours, on_gpu: bool, encoded: Any, size: Any, flip: Any) -> list[Any]:
+    """Return the DALI nodes that make a padded batch of the three inputs."""
     from nvidia.dali import fn, types
 
     image = fn.decoders.image(

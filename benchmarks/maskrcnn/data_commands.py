@@ -1,4 +1,4 @@
-"""`data check`: reads every image and mask, and warns of what may not fit."""
+"""What `data fetch`, `data check` and `data prepare` do for Mask R-CNN."""
 
 import io
 import zipfile
@@ -23,6 +23,7 @@ from trainmark.benchmarks.maskrcnn.data import (
 from trainmark.benchmarks.maskrcnn.loader import read_batch
 from trainmark.benchmarks.maskrcnn.recipe import MaskRcnnRecipe
 from trainmark.benchmarks.maskrcnn.scoring import Scorer
+from trainmark.benchmarks.maskrcnn.weights import read_caffe_backbone
 from trainmark.data.images.damage import find_problems
 from trainmark.data.images.sets import DECODE_ERRORS
 from trainmark.errors import InputError, abridge
@@ -33,12 +34,15 @@ from trainmark.wording import counted
 
 _BACKBONE = "R-50.pkl"
 _WANTED = ("train2017/", "val2017/", "annotations/instances_")
+#: The values of the EXIF orientation that turn or mirror an image.
+_TURNED_OR_MIRRORED = range(2, 9)
+#: In COCO 2017, about 1% of the annotations are crowds.
+_UNUSUAL_CROWD_SHARE = 0.1
 
 
 def arrange_data(plan: Plan, files: dict[str, Path], scratch: Path, out: Path) -> dict[str, Any]:
-    from trainmark.benchmarks.maskrcnn.weights import read_caffe_backbone
-
-    # It has no published checksum, so it is verified by reading it.
+    """Unpack COCO's archives, and verify the backbone."""
+    # The backbone has no published checksum, so it is verified by reading it.
     read_caffe_backbone(files[_BACKBONE])
     unpacked = sum(_unzip(path, out) for path in files.values() if path.suffix == ".zip")
     return {"unpacked_files": unpacked}
@@ -54,12 +58,8 @@ def _unzip(path: Path, out: Path) -> int:
     return len(names)
 
 
-_TURNED_OR_MIRRORED = range(2, 9)
-#: COCO 2017 has about 1%.
-_UNUSUAL_CROWD_SHARE = 0.1
-
-
 def check_data(plan: Plan) -> dict[str, Any]:
+    """Read every image and mask, and warn of what may not fit."""
     recipe = cast(MaskRcnnRecipe, plan.recipe)
     data, truth = open_dataset(plan.data, recipe.num_classes, True, (), recipe.crowds_are_instances)
     assert data.train is not None
@@ -81,6 +81,7 @@ def check_data(plan: Plan) -> dict[str, Any]:
 
 
 def _try_image(split: Split, rotated: set[str], index: int) -> None:
+    """Read an image and its masks, and add its name to `rotated` if EXIF turns it."""
     with suppress(*DECODE_ERRORS):  # reading the batch names the damage
         header = Image.open(io.BytesIO(split.images.read(index)[0]))
         if header.getexif().get(ExifTags.Base.Orientation) in _TURNED_OR_MIRRORED:
@@ -106,6 +107,7 @@ def _warnings(data: Dataset, truth: Source, rotated: list[str]) -> list[str]:
 
 
 def prepare_data(plan: Plan, out: Path) -> dict[str, Any]:
+    """Write the quick data into `out` in COCO's layout."""
     if plan.data:
         raise InputError("COCO needs no preparing: unzip it, and pass the folder to `run --data`.")
     (out / "annotations").mkdir(exist_ok=True)

@@ -1,5 +1,7 @@
 """The box and mask heads, which work on proposed regions."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +15,7 @@ from trainmark.benchmarks.maskrcnn.batch import Detections, Targets, Truths, wit
 from trainmark.benchmarks.maskrcnn.operators import (
     as_matrix,
     convolve,
-    for_plain_pooling,
+    for_eager_pooling,
     pool_all,
     request,
 )
@@ -28,7 +30,9 @@ _LOWEST_SCORE, _SUPPRESS_IOU, _DETECTIONS = 0.05, 0.5, 100
 
 
 class Regions(NamedTuple):
-    #: As (image, box).
+    """The regions of a batch on which the heads train."""
+
+    #: Each row is the number of the image, and then the box.
     boxes: torch.Tensor
     #: The instance that each matches, or -1.
     owners: torch.Tensor
@@ -36,13 +40,12 @@ class Regions(NamedTuple):
 
 
 class RegionHeads(nn.Module):
+    """Classifies regions, refines their boxes and predicts their masks."""
+
     def __init__(self, recipe: MaskRcnnRecipe) -> None:
         super().__init__()
-        channels, width, classes = (
-            recipe.pyramid_channels,
-            recipe.box_head_width,
-            recipe.num_classes + 1,
-        )
+        channels, width = recipe.pyramid_channels, recipe.box_head_width
+        classes = recipe.num_classes + 1  # with the background
         self._regions_per_image = recipe.regions_per_image
         self.box_head: Any = TwoMLPHead(channels * _BOX_GRID**2, width)
         self.box_predictor: Any = FastRCNNPredictor(width, classes)
@@ -59,7 +62,7 @@ class RegionHeads(nn.Module):
     def sample(
         self, candidates: torch.Tensor, is_proposed: torch.Tensor, truths: Truths
     ) -> Regions:
-        """The same number for every image, so that the host need not learn how many there are."""
+        """Draw the regions to train on. Each image gets as many, so no host sync is needed."""
         is_real = truths.instances >= 0
         candidates = torch.cat([candidates, truths.boxes], dim=1)
         is_proposed = torch.cat([is_proposed, is_real], dim=1)
@@ -81,6 +84,7 @@ class RegionHeads(nn.Module):
     def losses(
         self, levels: list[torch.Tensor], regions: Regions, targets: Targets
     ) -> dict[str, torch.Tensor]:
+        """Return the losses of the classes, the boxes and the masks."""
         labels = with_spare(targets.labels)[regions.owners]
         objects = _objects_first(regions.owners >= 0)
         instances, found, classes = regions.owners[objects], regions.boxes[objects], labels[objects]
@@ -94,10 +98,10 @@ class RegionHeads(nn.Module):
         wanted = boxes.encode(
             with_spare(targets.boxes)[instances], found[:, 1:], boxes.HEAD_WEIGHTS
         )
-        own_deltas = deltas.flatten(0, 1).index_select(0, objects * deltas.shape[1] + classes)
+        class_deltas = deltas.flatten(0, 1).index_select(0, objects * deltas.shape[1] + classes)
         # Padding may be no proper box, and a weight of zero would not remove its NaN.
         wanted = wanted.masked_fill((instances < 0)[:, None], 0)
-        box_errors = functional.smooth_l1_loss(own_deltas, wanted, reduction="none", beta=1)
+        box_errors = functional.smooth_l1_loss(class_deltas, wanted, reduction="none", beta=1)
 
         spared = targets._replace(
             canvases=with_spare(targets.canvases), frames=with_spare(targets.frames)
@@ -117,41 +121,31 @@ class RegionHeads(nn.Module):
     def detect(
         self, levels: list[torch.Tensor], proposals: list[torch.Tensor], sizes: Sizes
     ) -> list[Detections]:
-        levels, limits = for_plain_pooling(levels), boxes.last_pixels(sizes, levels[0].device)
+        """Return each image's detections, with a mask for each."""
+        levels = for_eager_pooling(levels)
+        limits = boxes.last_pixels(sizes, levels[0].device)
         logits, deltas = self._classify(pool(levels, _numbered(proposals), _BOX_GRID))
-        counts, found = [*map(len, proposals)], []
-        for proposed, scores, own_deltas, limit in zip(
-            proposals,
-            logits.softmax(dim=1).split(counts),
-            deltas.split(counts),
-            limits,
-            strict=True,
-        ):
-            rows, labels = (scores[:, 1:] > _LOWEST_SCORE).nonzero(as_tuple=True)
-            labels = labels + 1
-            decoded = boxes.decode(own_deltas[rows, labels], proposed[rows], boxes.HEAD_WEIGHTS)
-            decoded, scores = boxes.clip(decoded, limit), scores[rows, labels]
-            kept = boxes.suppress(decoded, scores, labels, _SUPPRESS_IOU)[:_DETECTIONS]
-            found.append((decoded[kept], labels[kept], scores[kept]))
-        regions, classes = (
-            _numbered([own[0] for own in found]),
-            torch.cat([own[1] for own in found]),
-        )
+        counts = [len(proposed) for proposed in proposals]
+        scores = logits.softmax(dim=1).split(counts)
+        per_image = zip(proposals, scores, deltas.split(counts), limits, strict=True)
+        best = [_best_boxes(*image) for image in per_image]
+        kept_boxes, kept_labels, kept_scores = zip(*best, strict=True)
+
+        regions, classes = _numbered(kept_boxes), torch.cat(kept_labels)
         spare = padded_count(len(regions), regions.device) - len(regions)
-        regions, classes = (
-            functional.pad(regions, (0, 0, 0, spare)),
-            functional.pad(classes, (0, spare)),
-        )
+        regions = functional.pad(regions, (0, 0, 0, spare))
+        classes = functional.pad(classes, (0, spare))
         probabilities = self._mask_logits(pool(levels, regions, _MASK_GRID), classes).sigmoid()
-        *masks, _ = probabilities.split([*(len(own[0]) for own in found), spare])
-        return [Detections(*own, own_masks) for own, own_masks in zip(found, masks, strict=True)]
+        kept_counts = [len(found) for found in kept_boxes]
+        masks = probabilities[: sum(kept_counts)].split(kept_counts)
+        return list(map(Detections, kept_boxes, kept_labels, kept_scores, masks))
 
     def _classify(self, pooled: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         logits, deltas = self.box_predictor(self.box_head(pooled))
         return logits.float(), deltas.float().unflatten(1, (-1, 4))
 
     def _mask_logits(self, pooled: torch.Tensor, classes: torch.Tensor) -> torch.Tensor:
-        """Only the mask of each region's own class is ever used, so only that is computed."""
+        """Return the mask of each region's class. The others are never used, so not computed."""
         hidden = pooled.contiguous(memory_format=torch.channels_last)
         for conv, _ in self.mask_head:
             hidden = convolve(hidden, conv.weight, conv.bias, relu=True)
@@ -166,36 +160,51 @@ class RegionHeads(nn.Module):
         return biases + logits.reshape(-1, MASK_SIZE, MASK_SIZE)
 
 
+def _best_boxes(
+    proposals: torch.Tensor, scores: torch.Tensor, deltas: torch.Tensor, limits: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Return the boxes, labels and scores of one image that outlast non-maximum suppression."""
+    rows, labels = (scores[:, 1:] > _LOWEST_SCORE).nonzero(as_tuple=True)
+    labels = labels + 1
+    decoded = boxes.decode(deltas[rows, labels], proposals[rows], boxes.HEAD_WEIGHTS)
+    decoded, scores = boxes.clip(decoded, limits), scores[rows, labels]
+    kept = boxes.suppress(decoded, scores, labels, _SUPPRESS_IOU)[:_DETECTIONS]
+    return decoded[kept], labels[kept], scores[kept]
+
+
 def _objects_first(is_object: torch.Tensor) -> torch.Tensor:
-    """The objects' places, and on a GPU a few more. Here the host waits for their count."""
+    """Return the objects' indices, and on a GPU a few more. Their count takes a host sync."""
     order = is_object.byte().argsort(descending=True, stable=True)
     return order[: padded_count(int(is_object.sum()), is_object.device)]
 
 
 def padded_count(regions: int, device: torch.device) -> int:
-    """cuDNN plans anew for each batch size, so the mask head gets only a few."""
+    """Round up the mask head's batch on a GPU, since cuDNN plans anew for each size."""
     multiple = MASK_BATCH_MULTIPLE if device.type == "cuda" else 1
-    return max(1, -(-regions // multiple)) * multiple
+    return max(1, math.ceil(regions / multiple)) * multiple
 
 
-def _numbered(per_image: list[torch.Tensor]) -> torch.Tensor:
+def _numbered(per_image: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Join the images' boxes into one table, with each image's number as first column."""
     return torch.cat(
-        [functional.pad(own, (1, 0), value=image) for image, own in enumerate(per_image)]
+        [functional.pad(found, (1, 0), value=image) for image, found in enumerate(per_image)]
     )
 
 
 def pool(levels: list[torch.Tensor], regions: torch.Tensor, grid: int) -> torch.Tensor:
+    """Pool each region into a square of `grid` cells a side, by ROIAlign."""
     return pool_all(levels, [request(regions, grid)])[0]
 
 
 def mask_targets(targets: Targets, instances: torch.Tensor, regions: torch.Tensor) -> torch.Tensor:
-    """Whether the centre of each cell of each region lies in its instance's mask."""
+    """Return whether the centre of each cell of each region lies in its instance's mask."""
     frames, side = targets.frames[instances], targets.canvases.shape[-1]
     centres = (torch.arange(MASK_SIZE, device=regions.device) + 0.5) / MASK_SIZE
     spans = (regions[:, 2:] - regions[:, :2]).clamp(min=1)
     points = (regions[:, :2] - frames[:, :2])[..., None] + spans[..., None] * centres
     pixels = (points * side / (frames[:, 2:] - frames[:, :2]).clamp(min=1e-3)[..., None]).floor()
-    is_inside, pixels = (pixels >= 0) & (pixels < side), pixels.clamp(0, side - 1).long()
+    is_inside = (pixels >= 0) & (pixels < side)
+    pixels = pixels.clamp(0, side - 1).long()
     values = targets.canvases[
         instances[:, None, None], pixels[:, 1, :, None], pixels[:, 0, None, :]
     ]

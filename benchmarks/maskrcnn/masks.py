@@ -1,4 +1,4 @@
-"""Masks on their way in (to small canvases) and out (to run lengths)."""
+"""Masks on their way in (to small canvases) and out (to COCO's run-length encoding)."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -16,14 +16,21 @@ Side = Annotated[int, msgspec.Meta(gt=0, le=2**16)]
 # Each character holds five bits of a number, and a bit that says whether more follow.
 _FIRST_CHARACTER, _BITS, _MORE, _SIGN = ord("0"), 5, 0x20, 0x10
 _LONGEST_NUMBER = 7
+# A positive region is at least half as wide as its instance, so each of its cells gets two pixels.
+CANVAS_SIDE = 128
+#: The mask, and the box that it covers; that box is empty if there is no mask.
+Canvas = tuple[NDArray[np.uint8], NDArray[Any]]
 
 
 class RunLengths(msgspec.Struct, gc=False):
+    """A mask in COCO's run-length encoding (RLE), with its counts as numbers or compressed."""
+
     size: tuple[Side, Side]
     counts: str | list[Annotated[int, msgspec.Meta(ge=0, lt=2**32)]]
 
 
 def compressed(mask: RunLengths) -> dict[str, Any]:
+    """Return the mask as COCO writes it in results, with its counts compressed to text."""
     encoded = {"size": list(mask.size), "counts": mask.counts}
     if not isinstance(mask.counts, str):
         encoded["counts"] = coco_mask.frPyObjects(encoded, *mask.size)["counts"].decode()
@@ -31,7 +38,10 @@ def compressed(mask: RunLengths) -> dict[str, Any]:
 
 
 def checked(mask: RunLengths, size: tuple[int, int], where: str) -> RunLengths:
-    """`size` is the image's height and width."""
+    """Return the mask if it covers an image of this height and width, or else refuse it.
+
+    A damaged one would score 0 without a word.
+    """
     counts = mask.counts
     # Python's str() of the bytes that pycocotools returns. No true mask holds a quote.
     if isinstance(counts, str) and counts.startswith("b'") and counts.endswith("'"):
@@ -51,6 +61,7 @@ def checked(mask: RunLengths, size: tuple[int, int], where: str) -> RunLengths:
 
 
 def _expanded(text: str) -> NDArray[np.int64] | None:
+    """Decode compressed counts, or return None if they are damaged."""
     codes = np.frombuffer(text.encode(errors="replace"), np.uint8).astype(np.int64)
     codes -= _FIRST_CHARACTER
     if not len(codes) or codes.min() < 0 or codes.max() >= 2 * _MORE or codes[-1] & _MORE:
@@ -68,18 +79,12 @@ def _expanded(text: str) -> NDArray[np.int64] | None:
     return None if runs.min() < 0 else runs
 
 
-# A positive region is at least half as wide as its instance, so each of its cells gets two pixels.
-CANVAS_SIDE = 128
-#: The mask, and the box that it covers; that box is empty if there is no mask.
-Canvas = tuple[NDArray[np.uint8], NDArray[Any]]
-
-
 def empty_canvas() -> Canvas:
     return np.zeros((CANVAS_SIDE, CANVAS_SIDE), np.uint8), np.zeros(4)
 
 
 def draw_polygons(polygons: Sequence[NDArray[Any]]) -> Canvas:
-    """Each polygon is points x (x, y)."""
+    """Draw polygons, each an array of points x (x, y), on a canvas that just holds them."""
     if not polygons:
         return empty_canvas()
     points = np.concatenate(polygons)
@@ -91,6 +96,7 @@ def draw_polygons(polygons: Sequence[NDArray[Any]]) -> Canvas:
 
 
 def draw_run_lengths(mask: RunLengths) -> Canvas:
+    """Sample a run-length mask on a canvas that just holds it."""
     pixels = coco_mask.decode(compressed(mask))
     rows, columns = np.flatnonzero(pixels.any(axis=1)), np.flatnonzero(pixels.any(axis=0))
     if not len(rows):
@@ -112,13 +118,12 @@ def paste(
     padded = functional.pad(probabilities, (1, 1, 1, 1))
     corners = np.array(box).reshape(2, 2)
     reach = (corners[1] - corners[0]) / 2 * len(padded) / len(probabilities)
-    (left, top), (right, bottom) = (
-        (corners.mean(axis=0) + np.stack([-reach, reach])).astype(int).tolist()
-    )
+    centre = corners.mean(axis=0)
+    left, top = (centre - reach).astype(int).tolist()
+    right, bottom = (centre + reach).astype(int).tolist()
     size = max(1, bottom - top + 1), max(1, right - left + 1)
-    stretched = (
-        functional.interpolate(padded[None, None], size, mode="bilinear")[0, 0].numpy() > 0.5
-    )
+    resized = functional.interpolate(padded[None, None], size, mode="bilinear")[0, 0]
+    stretched = resized.numpy() > 0.5
     visible = stretched[max(0, -top) : max(0, height - top), max(0, -left) : max(0, width - left)]
     return encode_part(visible, max(0, top), max(0, left), height, width)
 
@@ -126,6 +131,7 @@ def paste(
 def encode_part(
     part: NDArray[np.bool_], top: int, left: int, height: int, width: int
 ) -> dict[str, Any]:
+    """Encode the mask of a whole image that is empty but for `part`, at `top` and `left`."""
     columns, rows = np.nonzero(np.diff(part.T, axis=1, prepend=False, append=False))
     edges, repeats = np.unique((left + columns) * height + top + rows, return_counts=True)
     # A run that ends at the foot of one column and resumes at the head of the next is one run.

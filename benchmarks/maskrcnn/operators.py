@@ -1,4 +1,4 @@
-"""The parts of Mask R-CNN that have a tuned form, in their plain one."""
+"""The operators of Mask R-CNN, with their eager implementations. tuned/ has the fused ones."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from trainmark.kernels import requirements
 from trainmark.kernels.operator import Operator
 from trainmark.kernels.self_check import shake
 
+#: The fused implementations lie in the folder tuned/, beside this file.
 _FUSED = "trainmark.benchmarks.maskrcnn.tuned"
 # A region of this size is pooled from the third of four levels.
 _CANONICAL_SIZE, _POOLED_LEVELS = 224, 4
@@ -33,8 +34,8 @@ def _convolve(
     return output.relu_() if relu else output
 
 
-def _with_random_norm(
-    form: Callable[..., torch.Tensor],
+def _with_random_batch_norm(
+    implementation: Callable[..., torch.Tensor],
     maps: torch.Tensor,
     weight: torch.Tensor,
     bias: torch.Tensor,
@@ -42,10 +43,10 @@ def _with_random_norm(
     scale: torch.Tensor | None,
     *rest: Any,
 ) -> torch.Tensor:
-    """A frozen norm without trained weights shifts by 0 and scales all channels alike."""
+    """Run with a random shift and scale, since untrained ones would hide faults from the check."""
     if scale is not None:
         shake(bias, scale)
-    return form(maps, weight, bias, residual, scale, *rest)
+    return implementation(maps, weight, bias, residual, scale, *rest)
 
 
 def _shape_of(
@@ -57,10 +58,14 @@ def _shape_of(
     stride: int,
     relu: bool,
 ) -> str:
-    """Leaves out the size of the maps, which changes from batch to batch."""
+    """Name the shape of a call, without the size of the maps, which changes with each batch."""
     outputs, inputs, side, _ = weight.shape
     shape = f"{side}x{side} from {inputs} to {outputs}"
-    return shape + f" at stride {stride}" * (stride > 1) + " with residual" * (residual is not None)
+    if stride > 1:
+        shape += f" at stride {stride}"
+    if residual is not None:
+        shape += " with residual"
+    return shape
 
 
 _CONVOLVE = Operator(
@@ -68,7 +73,7 @@ _CONVOLVE = Operator(
     _convolve,
     f"{_FUSED}.convolution:convolve",
     requirements.triton_in_16_bits,
-    _with_random_norm,
+    _with_random_batch_norm,
     shape_of=_shape_of,
 )
 
@@ -83,12 +88,15 @@ def convolve(
     stride: int = 1,
     relu: bool = False,
 ) -> torch.Tensor:
-    """Padded to keep its size. `scale` multiplies the weights, and the ReLU comes last."""
+    """Convolve with padding that keeps the size, then add `residual`, then apply the ReLU.
+
+    `scale` multiplies the weights.
+    """
     return _CONVOLVE(maps, weight, bias, residual, scale, stride, relu)
 
 
 def as_matrix(weight: torch.Tensor) -> torch.Tensor:
-    """A convolution's weights, with a row for each output.
+    """Return a convolution's weights as a matrix, with a row for each output.
 
     A 1 x 1 kernel could simply be flattened, but its gradient would then not have the strides of
     the channels-last weight, which DistributedDataParallel expects.
@@ -97,18 +105,21 @@ def as_matrix(weight: torch.Tensor) -> torch.Tensor:
 
 
 def _survivors(found: torch.Tensor, threshold: float) -> torch.Tensor:
-    """Which of images x levels x boxes, best first, outlast suppression within their level."""
+    """Return which of images x levels x boxes outlast their level's non-maximum suppression.
+
+    Each level's boxes must be sorted, best first.
+    """
     corners = boxes.outer(found)
     if found.is_cuda:
-        # Each call waits for the GPU, so an image's levels are moved apart and share one.
+        # Each call is a host sync, so an image's levels are moved apart and share one.
         numbers = torch.arange(found.shape[1], device=found.device)[:, None, None]
         groups = (corners + numbers * (corners.amax() + 1)).flatten(1, 2)
     else:
         groups = corners.flatten(0, 1)
     ranks = torch.arange(groups.shape[1], 0, -1, dtype=torch.float32, device=found.device)
     kept = found.new_zeros(groups.shape[:2], dtype=torch.bool)
-    for own, group in zip(kept, groups, strict=True):
-        own.index_fill_(0, ops.nms(group, ranks, threshold), True)
+    for is_kept, group in zip(kept, groups, strict=True):
+        is_kept.index_fill_(0, ops.nms(group, ranks, threshold), True)
     return kept.view(found.shape[:3])
 
 
@@ -121,7 +132,7 @@ survivors = Operator(
 def _compare_anchors(
     anchors: torch.Tensor, truths: torch.Tensor, counts: list[int]
 ) -> tuple[torch.Tensor, ...]:
-    """For each image and anchor: its best overlap, with which box, and if it is some box's best."""
+    """Return for each image and anchor its best IoU, with which box, and if it is a box's best."""
     per_image = []
     for padded, count in zip(truths, counts, strict=True):
         overlaps = boxes.iou(padded[: max(1, count)], anchors)
@@ -143,7 +154,7 @@ compare_anchors = Operator(
 
 
 class Request(NamedTuple):
-    """Regions as (image, box), the level that suits each one's size, and the cells on a side."""
+    """What ROIAlign is asked for: regions as (image, box), their levels, and cells on a side."""
 
     regions: torch.Tensor
     levels: torch.Tensor
@@ -151,14 +162,15 @@ class Request(NamedTuple):
 
 
 def request(regions: torch.Tensor, grid: int) -> Request:
+    """Return the request that pools each region from the level that suits its size."""
     widths, heights = (regions[:, 3:] - regions[:, 1:3] + 1).unbind(1)
     sides = (widths * heights).clamp(min=1).sqrt()
     levels = (2 + torch.log2(sides / _CANONICAL_SIZE + 1e-6)).floor().clamp(0, _POOLED_LEVELS - 1)
     return Request(regions.contiguous(), levels, grid)
 
 
-def for_plain_pooling(pyramid: list[torch.Tensor]) -> list[torch.Tensor]:
-    """torchvision wants this type and layout, and would otherwise convert on each call."""
+def for_eager_pooling(pyramid: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Convert the maps to what torchvision's ROIAlign would otherwise convert on each call."""
     return [
         maps.to(torch.float32, memory_format=torch.contiguous_format).contiguous()
         for maps in pyramid
@@ -166,16 +178,17 @@ def for_plain_pooling(pyramid: list[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _pool_all(pyramid: list[torch.Tensor], requests: list[Request]) -> list[torch.Tensor]:
-    """Unaligned ROIAlign."""
-    pyramid, outputs = for_plain_pooling(pyramid), []
+    """Pool the regions of each request by unaligned ROIAlign."""
+    pyramid = for_eager_pooling(pyramid)
+    outputs = []
     numbers = torch.arange(len(pyramid), device=pyramid[0].device)[:, None]
-    counts = torch.stack([(own.levels == numbers).sum(dim=1) for own in requests]).tolist()
-    for (regions, levels, grid), own_counts in zip(requests, counts, strict=True):
+    counts = torch.stack([(each.levels == numbers).sum(dim=1) for each in requests]).tolist()
+    for (regions, levels, grid), level_counts in zip(requests, counts, strict=True):
         order = levels.argsort(stable=True)
-        shares = zip(pyramid, boxes.STRIDES, regions[order].split(own_counts), strict=False)
+        shares = zip(pyramid, boxes.STRIDES, regions[order].split(level_counts), strict=False)
         pooled = [
-            ops.roi_align(maps, own, grid, 1 / stride, sampling_ratio=2, aligned=False)
-            for maps, stride, own in shares
+            ops.roi_align(maps, share, grid, 1 / stride, sampling_ratio=2, aligned=False)
+            for maps, stride, share in shares
         ]
         outputs.append(torch.cat(pooled).index_select(0, order.argsort()))
     return outputs

@@ -20,6 +20,8 @@ _BETA = 1 / 9
 
 
 class ProposalNetwork(nn.Module):
+    """Scores anchors, and proposes the best of them as regions that may hold an object."""
+
     def __init__(self, recipe: MaskRcnnRecipe) -> None:
         super().__init__()
         self.head: Any = RPNHead(recipe.pyramid_channels, _PER_CELL)
@@ -36,11 +38,12 @@ class ProposalNetwork(nn.Module):
     def candidates(
         self, levels: list[torch.Tensor], anchors: list[torch.Tensor], limits: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Images x boxes and their scores, which are minus infinity for those not proposed."""
+        """Return images x boxes, and scores that are minus infinity for those not proposed."""
         top_n = self._recipe.rpn_top_n if self.training else self._recipe.test_top_n
         top_n = min(top_n, len(anchors[0]))
         per_level = [
-            self._best(level, own, top_n) for level, own in zip(levels, anchors, strict=True)
+            self._best(level, level_anchors, top_n)
+            for level, level_anchors in zip(levels, anchors, strict=True)
         ]
         scores, deltas, chosen = (torch.stack(part, dim=1) for part in zip(*per_level, strict=True))
         found = boxes.clip(boxes.decode(deltas, chosen, boxes.RPN_WEIGHTS), limits[:, None, None])
@@ -48,12 +51,12 @@ class ProposalNetwork(nn.Module):
         if self.training:
             # The images of a batch compete for one quota.
             quota = min(scores.numel(), self._recipe.candidates_for(len(scores)))
-            best, places = scores.flatten().topk(quota, sorted=False)
-            scores = torch.full_like(scores, -torch.inf).put_(places, best)
+            best, indices = scores.flatten().topk(quota, sorted=False)
+            scores = torch.full_like(scores, -torch.inf).put_(indices, best)
         return found.flatten(1, 2), scores
 
     def _best(self, level: torch.Tensor, anchors: torch.Tensor, top_n: int) -> list[torch.Tensor]:
-        """Scores, deltas and anchors, best first. A small level is padded to `top_n`."""
+        """Return a level's best scores, deltas and anchors, in order and padded to `top_n`."""
         conv, scorer, regressor = self.head.conv[0][0], self.head.cls_logits, self.head.bbox_pred
         hidden = convolve(level, conv.weight, conv.bias, relu=True)
         # One pass over `hidden` serves both, and a spare output makes it 16 wide for tensor cores.
@@ -61,24 +64,24 @@ class ProposalNetwork(nn.Module):
         bias = torch.cat([scorer.bias, regressor.bias, scorer.bias[:1]])
         outputs = convolve(hidden, weight, bias).permute(0, 2, 3, 1).flatten(1, 2)
         logits = outputs[..., :_PER_CELL].float().flatten(1).nan_to_num()
-        scores, places = logits.topk(min(top_n, len(anchors)))
-        if missing := top_n - places.shape[1]:
+        scores, indices = logits.topk(min(top_n, len(anchors)))
+        if missing := top_n - indices.shape[1]:
             scores = functional.pad(scores, (0, missing), value=-torch.inf)
-            places = functional.pad(places, (0, missing))
+            indices = functional.pad(indices, (0, missing))
         deltas = outputs[..., _PER_CELL:-1].reshape(len(level), -1, 4)
-        return [scores, deltas.gather(1, places[..., None].expand(-1, -1, 4)), anchors[places]]
+        return [scores, deltas.gather(1, indices[..., None].expand(-1, -1, 4)), anchors[indices]]
 
     def propose(
         self, levels: list[torch.Tensor], anchors: list[torch.Tensor], sizes: Sizes
     ) -> list[torch.Tensor]:
-        """Each image's proposals, best first."""
+        """Return each image's proposals, best first."""
         found, scores = self.candidates(levels, anchors, boxes.last_pixels(sizes, levels[0].device))
         order = scores.argsort(dim=1, descending=True, stable=True)
         if not self.training:
             order = order[:, : self._recipe.test_top_n]
         counts = (scores > -torch.inf).sum(dim=1).tolist()
         ordered = found.gather(1, order[..., None].expand(-1, -1, 4))
-        return [own[:count] for own, count in zip(ordered, counts, strict=True)]
+        return [proposed[:count] for proposed, count in zip(ordered, counts, strict=True)]
 
     def losses(
         self,
@@ -87,12 +90,13 @@ class ProposalNetwork(nn.Module):
         limits: torch.Tensor,
         truths: Truths,
     ) -> dict[str, torch.Tensor]:
+        """Return the losses of objectness and of the boxes, over a sample of the anchors."""
         is_positive, is_negative, nearest = match_anchors(anchors, truths, limits)
-        places, in_use = boxes.draw_samples(is_positive, is_negative, _SAMPLES_PER_IMAGE, 0.5)
-        logits, deltas = self.predict_at(levels, places)
-        is_object = is_positive.gather(1, places) & in_use
-        matched = truths.boxes.gather(1, nearest.gather(1, places)[..., None].expand(-1, -1, 4))
-        wanted = boxes.encode(matched, anchors[places], boxes.RPN_WEIGHTS)
+        indices, in_use = boxes.draw_samples(is_positive, is_negative, _SAMPLES_PER_IMAGE, 0.5)
+        logits, deltas = self.predict_at(levels, indices)
+        is_object = is_positive.gather(1, indices) & in_use
+        matched = truths.boxes.gather(1, nearest.gather(1, indices)[..., None].expand(-1, -1, 4))
+        wanted = boxes.encode(matched, anchors[indices], boxes.RPN_WEIGHTS)
         box_errors = functional.smooth_l1_loss(deltas, wanted, reduction="none", beta=_BETA)
         errors = functional.binary_cross_entropy_with_logits(
             logits, is_object.float(), reduction="none"
@@ -104,16 +108,16 @@ class ProposalNetwork(nn.Module):
         }
 
     def predict_at(
-        self, levels: list[torch.Tensor], places: torch.Tensor
+        self, levels: list[torch.Tensor], indices: torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The head's output for a few anchors of each image.
+        """Return the head's output for a few anchors of each image.
 
         The loss reads 256 of some 250,000 anchors. Computing just those again gives the same
         gradients as a backward pass over the whole pyramid, for almost nothing.
         """
         cells = torch.cat([level.permute(0, 2, 3, 1).flatten(1, 2) for level in levels], dim=1)
-        neighbours = torch.cat([*_neighbourhoods(levels)])[places // _PER_CELL]
-        images = torch.arange(len(places), device=places.device)[:, None, None]
+        neighbours = torch.cat(_neighbourhoods(levels))[indices // _PER_CELL]
+        images = torch.arange(len(indices), device=indices.device)[:, None, None]
         rows = (images * cells.shape[1] + neighbours.clamp(min=0)).flatten()
         patches = cells.flatten(0, 1).index_select(0, rows).view(*neighbours.shape, -1)
         patches = patches * (neighbours >= 0)[..., None]
@@ -121,7 +125,7 @@ class ProposalNetwork(nn.Module):
         hidden = functional.linear(patches.flatten(2), as_matrix(conv.weight), conv.bias).relu()
         logits = functional.linear(hidden, as_matrix(scorer.weight), scorer.bias)
         deltas = functional.linear(hidden, as_matrix(regressor.weight), regressor.bias)
-        ratios = (places % _PER_CELL)[..., None]
+        ratios = (indices % _PER_CELL)[..., None]
         deltas = deltas.unflatten(2, (_PER_CELL, 4)).gather(
             2, ratios[..., None].expand(-1, -1, 1, 4)
         )
@@ -129,14 +133,12 @@ class ProposalNetwork(nn.Module):
 
 
 def _neighbourhoods(levels: list[torch.Tensor]) -> list[torch.Tensor]:
-    """For each cell, the numbers of the 3 x 3 cells around it; -1 beyond the edge."""
+    """Return for each cell the numbers of the 3 x 3 cells around it, with -1 beyond the edge."""
     tables, first = [], 0
     for level in levels:
         height, width = level.shape[2:]
-        numbers = torch.arange(first, first + height * width, device=level.device).view(
-            height, width
-        )
-        padded = functional.pad(numbers, (1, 1, 1, 1), value=-1)
+        numbers = torch.arange(first, first + height * width, device=level.device)
+        padded = functional.pad(numbers.view(height, width), (1, 1, 1, 1), value=-1)
         tables.append(padded.unfold(0, 3, 1).unfold(1, 3, 1).reshape(-1, 9))
         first += height * width
     return tables
@@ -145,7 +147,7 @@ def _neighbourhoods(levels: list[torch.Tensor]) -> list[torch.Tensor]:
 def match_anchors(
     anchors: torch.Tensor, truths: Truths, limits: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """For each image, which anchors are positive, which negative, and each one's nearest box."""
+    """Return for each image the positive and the negative anchors, and each one's nearest box."""
     left, top, right, bottom = anchors.unbind(1)
     starts_inside = (left >= 0) & (top >= 0)
     is_inside = starts_inside & (right < limits[:, :1] + 1) & (bottom < limits[:, 1:2] + 1)

@@ -17,7 +17,7 @@ _FOREGROUND_FROM = 16
 
 
 def compose(split: str) -> tuple[dict[str, Any], list[bytes]]:
-    """A COCO document, and the JPEG of each of its images. The splits share no item."""
+    """Return a COCO document, and the JPEG of each of its images. The splits share no item."""
     items, labels = fashion.load_arrays(split)
     usable = np.flatnonzero(np.isin(labels, _CATEGORIES))
     random = np.random.default_rng(list(COUNTS).index(split))
@@ -33,7 +33,8 @@ def compose(split: str) -> tuple[dict[str, Any], list[bytes]]:
             grey = np.asarray(
                 Image.fromarray(items[item]).resize((side, side), Image.Resampling.BILINEAR)
             )
-            mask, place = grey >= _FOREGROUND_FROM, np.s_[top : top + side, left : left + side]
+            mask = grey >= _FOREGROUND_FROM
+            place = np.s_[top : top + side, left : left + side]
             if (is_taken[place] & mask).any():
                 continue
             is_taken[place] |= mask
@@ -64,9 +65,10 @@ def compose(split: str) -> tuple[dict[str, Any], list[bytes]]:
     info = {
         "description": "Scenes composed from Fashion-MNIST (MIT, Zalando SE); masks by threshold"
     }
-    return {
+    document = {
         "info": info,
         "images": images,
         "annotations": annotations,
         "categories": categories,
-    }, encoded
+    }
+    return document, encoded

@@ -1,4 +1,4 @@
-"""Mask R-CNN's hyperparameters, schedule and rules."""
+"""Mask R-CNN's hyperparameters, its learning-rate schedule, and MLPerf's rules for them."""
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -13,7 +13,8 @@ from trainmark.plan.recipe import (
     nearest_point,
 )
 
-_UNIT_RATE, _UNIT_BATCH = 0.02, 16
+#: The rules give the learning rate and the decay steps as multiples of those at a batch of 16.
+_UNIT_LR, _UNIT_BATCH = 0.02, 16
 _UNIT_DECAY_STEPS = (60_000, 80_000)
 _DECAY_FACTOR = 0.1
 _CANDIDATES_PER_IMAGE = 1000
@@ -21,12 +22,16 @@ _BEARABLE_MULTIPLE = 2.5
 
 
 class SgdPoint(ReferencePoint):
+    """The hyperparameters with which the reference converged at one global batch."""
+
     warmup_steps: int
     decay_steps: tuple[int, int]
     training_steps: int
 
 
 class MaskRcnnRecipe(Recipe):
+    """The keys of `[recipe]` in benchmark.toml, and the schedule that they give."""
+
     tunable: ClassVar[frozenset[str]] = frozenset(
         {*SgdPoint.model_fields, "warmup_factor", "candidates"}
     )
@@ -68,12 +73,12 @@ class MaskRcnnRecipe(Recipe):
     momentum: Annotated[float, Field(ge=0, lt=1)]
     #: The optimizer's weight decay.
     weight_decay: NonNegativeFloat
-    #: The steps over which the rate rises.
+    #: The steps over which the learning rate rises.
     warmup_steps: NonNegativeInt
-    #: This is subtracted from the rate for each step of warm-up left. If unset, the rate rises from
-    #: zero.
+    #: This is subtracted from the learning rate for each step of warm-up left. If unset, the
+    #: learning rate rises from zero.
     warmup_factor: PositiveFloat | None = None
-    #: The two steps at which the rate is divided by ten.
+    #: The two steps at which the learning rate is divided by ten.
     decay_steps: tuple[NonNegativeInt, NonNegativeInt]
     #: The step at which the run ends if it has not reached the target.
     training_steps: Annotated[int, Field(gt=0, le=10**7)]
@@ -88,6 +93,7 @@ class MaskRcnnRecipe(Recipe):
 
     @property
     def _ramp(self) -> float:
+        """How much the learning rate rises in each step of the warm-up."""
         return self.warmup_factor or self.learning_rate / max(1, self.warmup_steps)
 
     def schedule(self, train_samples: int) -> Schedule:
@@ -98,19 +104,22 @@ class MaskRcnnRecipe(Recipe):
         )
 
     def learning_rate_at(self, step: int, schedule: Schedule) -> float:
-        return self.group_rate(step, 1)
+        return self.group_learning_rate(step, 1)
 
-    def group_rate(self, step: int, multiple: float) -> float:
-        """For a group whose base is `multiple` times the recipe's. Warm-up is not multiplied."""
+    def group_learning_rate(self, step: int, multiple: float) -> float:
+        """Return the learning rate of a step: a linear warm-up, then two divisions by ten.
+
+        The group's base is `multiple` times the recipe's. The warm-up's shortfall is not.
+        """
         shortfall = max(0, self.warmup_steps - step) * self._ramp
         decays = sum(step >= boundary for boundary in self.decay_steps)
         return max(0.0, self.learning_rate * multiple - shortfall) * _DECAY_FACTOR**decays
 
     def rescaled(self, global_batch_size: int) -> Self:
-        own = SgdPoint(**{key: getattr(self, key) for key in SgdPoint.model_fields})
-        point = nearest_point(self.reference_points or [own], global_batch_size)
+        current = SgdPoint(**{key: getattr(self, key) for key in SgdPoint.model_fields})
+        point = nearest_point(self.reference_points or [current], global_batch_size)
         stretch = point.global_batch_size / global_batch_size
-        # Past the largest rate with which the reference converged, linear scaling is not trusted.
+        # Linear scaling is not trusted past the reference's largest learning rate.
         highest = max((known.learning_rate for known in self.reference_points), default=0.04)
         decay_steps = tuple(int(step * stretch) for step in point.decay_steps)
         if self.reference_points:
@@ -120,9 +129,10 @@ class MaskRcnnRecipe(Recipe):
         # Below all points, the whole schedule is as long in samples as that of the least.
         if global_batch_size < (self.get_least_converged_batch() or 0):
             warmup_steps = int(warmup_steps * stretch)
+        scaled = _allowed_learning_rate(self.rate_per_image * global_batch_size)
         return self.replace(
             global_batch_size=global_batch_size,
-            learning_rate=min(highest, _allowed_rate(self.rate_per_image * global_batch_size)),
+            learning_rate=min(highest, scaled),
             warmup_steps=warmup_steps,
             decay_steps=decay_steps,
             training_steps=max(1, int(point.training_steps * stretch)),
@@ -148,12 +158,12 @@ class MaskRcnnRecipe(Recipe):
         }
 
     def rule_violations(self, batch_size: int) -> list[str]:
-        batch, rate = self.global_batch_size, self.learning_rate
+        batch, lr = self.global_batch_size, self.learning_rate
         allowed_steps = _allowed_decay_steps(self.decay_steps[0], batch)
         broken = {
             "learning_rate must be 0.02 * K, or 0.02 / K below a global batch of 16": (
-                abs(_allowed_rate(rate) / rate - 1) > 1e-7
-                or (rate < _UNIT_RATE and batch >= _UNIT_BATCH)
+                abs(_allowed_learning_rate(lr) / lr - 1) > 1e-7
+                or (lr < _UNIT_LR and batch >= _UNIT_BATCH)
             ),
             "decay_steps must be (60000, 80000) * (1 + K / 10) * 16 / global batch": any(
                 abs(step - allowed) > 1
@@ -167,28 +177,30 @@ class MaskRcnnRecipe(Recipe):
         return rules + beyond_reference(self.reference_points, batch)
 
     def warnings(self) -> list[str]:
-        usual, found = _allowed_rate(self.rate_per_image * self.global_batch_size), []
+        usual = _allowed_learning_rate(self.rate_per_image * self.global_batch_size)
+        found = []
         if self.learning_rate > _BEARABLE_MULTIPLE * usual:
             found.append(
                 f"Warning: learning rate {self.learning_rate:g} is far above the {usual:g} that a "
                 f"global batch of {self.global_batch_size} bears. The loss will probably diverge; "
-                "leave the rate unset to have it scaled."
+                "leave the learning rate unset to have it scaled."
             )
         if self._ramp * self.warmup_steps > 2 * self.learning_rate:
             found.append(
                 "Warning: warmup_factor is subtracted for each step left, not multiplied, so "
-                "the rate stays at zero for most of the warm-up. Leave it unset."
+                "the learning rate stays at zero for most of the warm-up. Leave it unset."
             )
         return found
 
 
 def _allowed_decay_steps(first: int, batch: int) -> list[float]:
-    """The two that the rules allow, of which the first is nearest to `first`."""
+    """Return the two decay steps that the rules allow, with the first nearest to `first`."""
     tenths = round(10 * first * batch / _UNIT_BATCH / _UNIT_DECAY_STEPS[0])
     return [step * tenths * _UNIT_BATCH / (10 * batch) for step in _UNIT_DECAY_STEPS]
 
 
-def _allowed_rate(rate: float) -> float:
-    if rate >= _UNIT_RATE:
-        return round(_UNIT_RATE * round(rate / _UNIT_RATE), 10)
-    return _UNIT_RATE / round(_UNIT_RATE / rate)
+def _allowed_learning_rate(lr: float) -> float:
+    """Return the nearest learning rate that the rules allow."""
+    if lr >= _UNIT_LR:
+        return round(_UNIT_LR * round(lr / _UNIT_LR), 10)
+    return _UNIT_LR / round(_UNIT_LR / lr)

@@ -1,4 +1,4 @@
-"""COCO average precision, by hotcoco."""
+"""Scores detections by COCO's average precision, with hotcoco."""
 
 import sys
 from collections.abc import Iterable
@@ -9,14 +9,17 @@ import hotcoco
 import msgspec
 import torch
 
-from trainmark.benchmarks.maskrcnn import coco, masks
+from trainmark.benchmarks.maskrcnn import masks
 from trainmark.benchmarks.maskrcnn.batch import Detections
 from trainmark.benchmarks.maskrcnn.coco import (
+    LIMIT_BYTES,
     Annotation,
     Document,
     Id,
     Image,
+    decode_json,
     id_order,
+    plain_id,
     segmentation_of,
 )
 from trainmark.benchmarks.maskrcnn.data import Source, missing_masks, read_source
@@ -30,7 +33,7 @@ Results = list[dict[str, Any]]
 
 
 class Scorer:
-    """Every image counts, with its crowds and with the boxes that training leaves out."""
+    """Scores results against every image, with crowds and the boxes that training leaves out."""
 
     def __init__(self, document: Document, source: str) -> None:
         if all(annotation.iscrowd for annotation in document.annotations):
@@ -43,8 +46,8 @@ class Scorer:
         self._category_numbers = _numbered(category.id for category in document.categories)
         images = {image.id: image for image in document.images}
         annotations = [
-            self._renumbered({"id": number, **_truth(own, images[own.image_id], source)})
-            for number, own in enumerate(document.annotations, start=1)
+            self._renumbered({"id": number, **_truth(item, images[item.image_id], source)})
+            for number, item in enumerate(document.annotations, start=1)
         ]
         self._truth = hotcoco.COCO(
             {
@@ -73,8 +76,8 @@ class Scorer:
         }
 
     def average_precision(self, results: Results, kind: str) -> float:
-        """`kind` is `bbox` or `segm`."""
-        known = (own for own in results if own["category_id"] in self._category_numbers)
+        """Return the AP over IoUs of 0.5 to 0.95. `kind` is `bbox` or `segm`."""
+        known = (result for result in results if result["category_id"] in self._category_numbers)
         if not (results := list(map(self._renumbered, known))):
             return 0.0
         evaluation = hotcoco.COCOeval(self._truth, self._truth.load_res(results), kind)
@@ -109,7 +112,7 @@ def to_results(
     original: tuple[int, int],
     category_ids: tuple[Id, ...],
 ) -> tuple[Results, Results]:
-    """One image's detections as COCO box results and mask results."""
+    """Return one image's detections as COCO box results and mask results."""
     ratios = [original[1] / resized[1], original[0] / resized[0]] * 2
     corners = (found.boxes * torch.tensor(ratios)).tolist()
     box_results, mask_results = [], []
@@ -126,14 +129,15 @@ def to_results(
 
 
 class _Prediction(msgspec.Struct):
-    image_id: coco.Id
-    category_id: coco.Id
+    image_id: Id
+    category_id: Id
     score: float
     bbox: tuple[float, float, float, float] | None = None
     segmentation: RunLengths | None = None
 
 
 def score_predictions(plan: Plan) -> dict[str, Any]:
+    """Score a file of results without a model (`evaluate --predictions`)."""
     path, recipe = plan.options.predictions, cast(MaskRcnnRecipe, plan.recipe)
     assert path is not None
     truth = read_source(plan.data, "val", recipe.crowds_are_instances)
@@ -149,7 +153,8 @@ def score_predictions(plan: Plan) -> dict[str, Any]:
         if item.segmentation:
             mask = checked(item.segmentation, sizes[item.image_id], f"{path}: result {number}")
             mask_results.append({**shared, "segmentation": compressed(mask)})
-    scorer, metrics = Scorer(truth.document, truth.name), {}
+    scorer = Scorer(truth.document, truth.name)
+    metrics = {}
     if box_results or not predictions:
         metrics["box_ap"] = scorer.average_precision(box_results, "bbox")
     if scorer.has_masks and (mask_results or not predictions):
@@ -162,12 +167,12 @@ def score_predictions(plan: Plan) -> dict[str, Any]:
 
 
 def _read_predictions(path: Path, truth: Source) -> list[_Prediction]:
-    raw = read_bytes(path, coco.LIMIT_BYTES)
-    predictions: list[_Prediction] = coco.decode_json(raw, list[_Prediction], path)
+    raw = read_bytes(path, LIMIT_BYTES)
+    predictions: list[_Prediction] = decode_json(raw, list[_Prediction], path)
     images = {image.id for image in truth.document.images}
     categories = {category.id for category in truth.document.categories}
     for number, item in enumerate(predictions):
-        item.image_id, item.category_id = map(coco.plain_id, (item.image_id, item.category_id))
+        item.image_id, item.category_id = map(plain_id, (item.image_id, item.category_id))
         if item.image_id not in images or item.category_id not in categories:
             raise InputError(
                 f"{path}: result {number} has image {item.image_id} and category "
@@ -183,12 +188,15 @@ def _read_predictions(path: Path, truth: Source) -> list[_Prediction]:
 
 
 def _infer_missing_sizes(truth: Source, predictions: list[_Prediction]) -> None:
-    """From any run-length mask of the image. Without one, no score depends on its size."""
+    """Give unsized images the size of any of their run-length masks.
+
+    Without such a mask, no score depends on the size.
+    """
     unsized = {image.id: image for image in truth.document.images if not image.width}
     sizes = {item.image_id: item.segmentation.size for item in predictions if item.segmentation}
     for annotation in truth.document.annotations:
         if annotation.image_id in unsized:
-            mask, _ = coco.segmentation_of(annotation, None, truth.name)
+            mask, _ = segmentation_of(annotation, None, truth.name)
             if isinstance(mask, RunLengths):
                 sizes[annotation.image_id] = mask.size
     for key, image in unsized.items():

@@ -1,4 +1,8 @@
-"""What Mask R-CNN gives the loop."""
+"""How Mask R-CNN is trained: the starting weights, the optimizer, the losses and evaluation.
+
+The hyperparameters are in benchmark.toml, and the learning-rate schedule is `group_learning_rate`
+in recipe.py.
+"""
 
 import json
 import math
@@ -13,7 +17,13 @@ from torch.optim import Optimizer
 
 from trainmark.benchmarks.maskrcnn import dali
 from trainmark.benchmarks.maskrcnn.batch import Batch, Detections
-from trainmark.benchmarks.maskrcnn.data import Dataset, boxes_only, missing_masks, open_dataset
+from trainmark.benchmarks.maskrcnn.data import (
+    Dataset,
+    Split,
+    boxes_only,
+    missing_masks,
+    open_dataset,
+)
 from trainmark.benchmarks.maskrcnn.loader import Batches, SceneLoader
 from trainmark.benchmarks.maskrcnn.model import Detector
 from trainmark.benchmarks.maskrcnn.recipe import MaskRcnnRecipe
@@ -31,11 +41,15 @@ from trainmark.train.optimizers import Sgd
 from trainmark.train.workload import DataSummary, Evaluation, Tunable, Workload
 
 _REFERENCE_BACKBONE = "R-50.pkl"
-_BIAS_RATE_MULTIPLE = 2
+#: As in the reference, biases learn twice as fast, and get no weight decay.
+_BIAS_LR_MULTIPLE = 2
+#: The most processes that turn predicted masks into run lengths, beside a GPU.
 _PASTERS = 12
 
 
 class MaskRcnn(Workload[MaskRcnnRecipe, Batch]):
+    """Mask R-CNN R50-FPN on COCO, trained as the MLPerf reference trains it."""
+
     auto_tuning = Tunable(operators=True, compile=True)
     output_file_names = ("bbox.json", "segm.json")
     _results: dict[str, Results] | None = None
@@ -51,9 +65,8 @@ class MaskRcnn(Workload[MaskRcnnRecipe, Batch]):
         model = Detector(self.recipe, is_caffe)
         if pretrained:
             self._load(model, pretrained, source)
-        if not (
-            self.plan.options.quick or (pretrained and is_caffe and pretrained.is_backbone_only)
-        ):
+        is_reference_backbone = pretrained and is_caffe and pretrained.is_backbone_only
+        if not (is_reference_backbone or self.plan.options.quick):
             self.departures.append(
                 f"the run does not start from the reference's {_REFERENCE_BACKBONE}"
             )
@@ -92,9 +105,9 @@ class MaskRcnn(Workload[MaskRcnnRecipe, Batch]):
 
     def adjust_optimizer(self, optimizer: Optimizer, step: int, schedule: Schedule) -> float:
         weights, biases = optimizer.param_groups
-        weights["lr"] = rate = self.recipe.group_rate(step, 1)
-        biases["lr"] = self.recipe.group_rate(step, _BIAS_RATE_MULTIPLE)
-        return rate
+        weights["lr"] = learning_rate = self.recipe.learning_rate_at(step, schedule)
+        biases["lr"] = self.recipe.group_learning_rate(step, _BIAS_LR_MULTIPLE)
+        return learning_rate
 
     def compile(self, model: nn.Module) -> None:
         assert isinstance(model, Detector)
@@ -105,15 +118,15 @@ class MaskRcnn(Workload[MaskRcnnRecipe, Batch]):
         return synthetic_batch(self.recipe, self._colours, batch_size, seed, self.device)
 
     def extra_warm_up_batches(self) -> Iterator[Batch]:
-        """cuDNN plans each convolution anew for each shape."""
+        """Yield a batch of each usual shape, since cuDNN plans each convolution anew for it."""
         if self.device.type == "cuda":
             size = self.plan.batch_size
             yield from batches_of_every_shape(self.recipe, self._colours, size, self.device)
 
     def open_data(self) -> DataSummary:
-        self._data, summary = self.ranks.from_main(self._index)
-        self._known_ids = self._data.category_ids
-        if left_out := self._data.left_out:
+        self.data, summary = self.ranks.from_main(self._index)
+        self._known_ids = self.data.category_ids
+        if left_out := self.data.left_out:
             listed = ", ".join(
                 f"{count:,} {kind.replace('_', ' ')}" for kind, count in left_out.items()
             )
@@ -134,32 +147,48 @@ class MaskRcnn(Workload[MaskRcnnRecipe, Batch]):
         if warning := missing_masks(truth):
             self.note(warning)
         self._scorer = Scorer(truth.document, truth.name)
-        sizes = len(data.train or ()), len(data.val)
-        return data, DataSummary(*sizes, data.fingerprint(), data.unofficial_because, data.left_out)
+        summary = DataSummary(
+            len(data.train or ()),
+            len(data.val),
+            data.fingerprint(),
+            data.unofficial_because,
+            data.left_out,
+        )
+        return data, summary
+
+    def loader(self, split: Split) -> SceneLoader:
+        """Return a loader that resizes the images, and in training flips half of them."""
+        return SceneLoader(self, split, self._colours)
 
     def train_batches(self, first: int) -> Batches:
-        assert self._data.train is not None
-        return SceneLoader(self, self._data.train, self._colours).training(first)
+        assert self.data.train is not None
+        return self.loader(self.data.train).training(first)
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
+        """Return the sum of the proposal network's two losses and the heads' three."""
         return torch.stack(list(model(batch).values())).sum()
 
     def warm_up_evaluation(self, model: nn.Module) -> None:
         model(self.synthetic_batch(self.plan.eval_batch_size, 0)._replace(targets=None))
 
     def evaluate(self, model: nn.Module) -> Evaluation:
-        val, found = self._data.val, {}
+        """Detect objects in each rank's share of the images, and score them all on rank 0."""
+        val, found = self.data.val, {}
         report = occasional_lines("Evaluating", self.note)
-        with closing(SceneLoader(self, val, self._colours).evaluation()) as batches:
+        with closing(self.loader(val).evaluation()) as batches:
             for batch in batches:
-                for index, size, own in zip(batch.indices, batch.sizes, model(batch), strict=True):
-                    found[index] = Detections(*(part.cpu() for part in own)), size
+                per_image = zip(batch.indices, batch.sizes, model(batch), strict=True)
+                for index, size, detections in per_image:
+                    found[index] = Detections(*(part.cpu() for part in detections)), size
                 report(len(found), math.ceil(len(val) / self.ranks.world_size))
 
         def encode(index: int) -> tuple[int, Results, Results]:
-            (detections, resized), original = found[index], tuple(val.sizes[index].tolist())
-            image = val.ids[index], resized, original
-            return index, *to_results(detections, *image, self._data.category_ids)
+            detections, resized = found[index]
+            original = tuple(val.sizes[index].tolist())
+            boxes, masks = to_results(
+                detections, val.ids[index], resized, original, self.data.category_ids
+            )
+            return index, boxes, masks
 
         # Pasting masks is mostly Python, so only processes can share it out.
         workers = self.loader_workers(_PASTERS)
@@ -196,4 +225,4 @@ class MaskRcnn(Workload[MaskRcnnRecipe, Batch]):
         return {"category_ids": json.dumps(self._known_ids)}
 
     def stored_samples(self, count: int) -> list[Extent]:
-        return self._data.train.images.extents(count) if self._data.train else []
+        return self.data.train.images.extents(count) if self.data.train else []

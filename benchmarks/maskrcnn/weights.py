@@ -30,6 +30,8 @@ _UNUSED_BLOBS = re.compile(r"^(fc1000|pred)_|_momentum$|(conv1|branch\d[abc]?)_b
 
 @dataclass(frozen=True)
 class Pretrained:
+    """The weights that a run starts from, and what kind they are."""
+
     tensors: Tensors
     is_caffe: bool
     is_backbone_only: bool
@@ -38,20 +40,22 @@ class Pretrained:
 
 
 def read_pretrained(source: str | Path) -> Pretrained:
+    """Read a backbone or a whole model, from a file, a folder or a name on the hub."""
     path = locate_weights(source)
     if path.suffix == ".pkl":
         return Pretrained(read_caffe_backbone(path), is_caffe=True, is_backbone_only=True)
     tensors, metadata = read_weights(path)
     if "backbone.is_caffe" in tensors:
         categories = tuple(json.loads(metadata.get("category_ids", "[]")))
-        return Pretrained(tensors, bool(tensors["backbone.is_caffe"]), False, categories)
+        is_caffe = bool(tensors["backbone.is_caffe"])
+        return Pretrained(tensors, is_caffe, is_backbone_only=False, category_ids=categories)
     unused = re.compile(r"^fc\.|num_batches_tracked$")
-    return Pretrained(
-        {name: t for name, t in tensors.items() if not unused.search(name)}, False, True
-    )
+    backbone = {name: tensor for name, tensor in tensors.items() if not unused.search(name)}
+    return Pretrained(backbone, is_caffe=False, is_backbone_only=True)
 
 
 def read_caffe_backbone(path: Path) -> Tensors:
+    """Read Detectron's pickle without executing code, and give it torchvision's names."""
     try:
         with path.open("rb") as file:
             blobs = _ArraysOnly(file, encoding="latin1").load()
@@ -99,6 +103,8 @@ class _FloatArray:
 
 
 class _ArraysOnly(pickle.Unpickler):
+    """Unpickles arrays of floats, and refuses every other class."""
+
     def find_class(self, module: str, name: str) -> Any:
         admitted = {
             ("numpy", "_reconstruct"): _FloatArray,

@@ -4,8 +4,6 @@ from contextlib import closing
 import numpy as np
 import torch
 
-from trainmark.benchmarks.maskrcnn.loader import SceneLoader
-
 #: The reference's name for each part of the loss.
 REFERENCE_NAMES = {
     "class": "loss_classifier",
@@ -44,14 +42,14 @@ def test_maskrcnn_trains_in_lock_step_with_the_reference(replay_of, monkeypatch)
     trainer = replay.start(size, initial_value, data=replay.folder / "coco")
     workload, parts = trainer.workload, []
     workload.open_data()
-    loader = SceneLoader(workload, workload._data.train, workload._colours)
+    loader = workload.loader(workload.data.train)
     trainer.model.register_forward_hook(
         lambda model, inputs, losses: parts.append(
             {REFERENCE_NAMES[name]: loss.item() for name, loss in losses.items()}
         )
     )
     monkeypatch.setattr(torch, "rand", fixed_keys)
-    with closing(loader._load(images_and_flips, range(replay.steps), size)) as batches:
+    with closing(loader.load(images_and_flips, range(replay.steps), size)) as batches:
         losses = replay.train(batches)
 
     # The wide limits allow for the mask targets, which are sampled from a canvas.

@@ -66,7 +66,7 @@ def test_warm_up_is_subtractive_and_biases_get_twice_the_base():
     steps = (0, 600, 625, 11999, 12000, 16000)
     rates = [0, 0.12 - 25 * 1.92e-4, 0.12, 0.12, 0.012, 0.0012]
     assert [recipe().learning_rate_at(step, None) for step in steps] == pytest.approx(rates)
-    assert recipe().group_rate(600, 2) == pytest.approx(0.24 - 25 * 1.92e-4)
+    assert recipe().group_learning_rate(600, 2) == pytest.approx(0.24 - 25 * 1.92e-4)
 
 
 KEYS = (
