@@ -21,7 +21,8 @@ def test_the_example_benchmark_runs_from_outside_the_package(tmp_path):
     for name, text in re.findall(r"`line/([\w.]+)`:\n\n```\w+\n(.*?)```", page, re.S):
         (tmp_path / "line" / name).write_text(text)
     ran = execute([*TRAINMARK, "run", "./line", "--platform=CPU", "--json"], cwd=tmp_path)
-    assert (ran.code, ran.json["eval_samples"]) == (0, 100), ran.err
+    assert ran.code == 0, ran.err
+    assert ran.json["eval_samples"] == 100, ran.err
     assert ran.json["metrics"]["loss"] <= 0.001
 
 
@@ -56,7 +57,8 @@ def test_every_help_page_ends_with_examples_that_the_parser_takes(cli):
         for example in examples:
             build_parser().parse_args(shlex.split(example)[1:])
     bare = cli()
-    assert (bare.code, bare.out) == (0, build_parser().format_help())
+    assert bare.code == 0
+    assert bare.out == build_parser().format_help()
 
 
 def test_the_scripts_behind_the_figures_still_load():

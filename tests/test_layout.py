@@ -24,4 +24,5 @@ def test_an_import_that_points_the_wrong_way_fails_the_lint(tmp_path, module, li
         print(line, file=file)
     linter = Path(sys.executable).with_name("lint-imports")
     ran = execute([linter, "--no-cache", "--config", ROOT / ".importlinter"], cwd=tmp_path)
-    assert (ran.code, "BROKEN" in ran.out) == (1, True), ran.out
+    assert ran.code == 1, ran.out
+    assert "BROKEN" in ran.out, ran.out

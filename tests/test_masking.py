@@ -114,7 +114,8 @@ def test_a_crash_shows_no_secret(tmp_path):
     broken = shutil.copytree(TOY, tmp_path / "broken")
     (broken / "recipe.py").write_text(f"raise ValueError({LOGIN!r})")
     ran = execute([*TRAINMARK, "plan", broken, "--platform=CPU"])
-    assert ("ValueError" in ran.err, SECRET in ran.err) == (True, False)
+    assert "ValueError" in ran.err
+    assert SECRET not in ran.err
 
 
 @pytest.mark.system
@@ -123,4 +124,5 @@ def test_an_acceptance_stores_no_secret(cli, tmp_path):
     ran = cli("accept", "--out=accepted", *options)
     figures = json.loads(Path("accepted/accept.json").read_text())["figures"]
     assert "https://***@127.0.0.1/model.pt" in [each["settings"].get("fault") for each in figures]
-    assert (SECRET in ran.out + ran.err, files_with_the_secret(tmp_path)) == (False, [])
+    assert SECRET not in ran.out + ran.err
+    assert files_with_the_secret(tmp_path) == []

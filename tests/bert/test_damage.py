@@ -31,7 +31,8 @@ def test_another_evaluation_set_of_the_official_size(cli, official, tmp_path, sa
     write(tmp_path / "set/eval/part_eval_10k", samples(5, seed=2), "varlength")
     assert "part_eval_10k.hdf5 lacks its published checksum" in run()
     ran = cli("data", "check", *QUICK)
-    assert (ran.code, ran.json["unofficial_because"]) == (1, "the data is damaged")
+    assert ran.code == 1
+    assert ran.json["unofficial_because"] == "the data is damaged"
 
 
 def test_converted_weights_that_have_changed_are_refused(cli, official, tmp_path, monkeypatch):

@@ -31,7 +31,8 @@ def test_a_tfrecord_that_tensorflow_wrote():
     shard = open_shard(shared_data("bert-tfrecord/sample_text.tfrecord"))
     assert len(shard) == 45
     for sample in shard.read(range(45)):
-        assert (sample.tokens[0], sample.tokens[-1]) == (101, 102)
+        assert sample.tokens[0] == 101
+        assert sample.tokens[-1] == 102
         assert find_fault(sample, 30522, 128) is None
         assert set(np.flatnonzero(sample.tokens == 103)) <= set(sample.masked_positions)
 
@@ -62,7 +63,8 @@ def test_fewer_shards_than_ranks(cli, tmp_path, samples, write):
     write(tmp_path / "set" / "part_0", samples(50), "varlength")
     write(tmp_path / "set" / "eval", samples(1, seed=1), "varlength")
     result = cli("run", *QUICK, "--devices=2", "--max-steps=2").json
-    assert (result["steps"], result["eval_samples"]) == (2, 1)
+    assert result["steps"] == 2
+    assert result["eval_samples"] == 1
 
 
 def test_nvidias_tree_is_read_once_and_without_eval_all(tmp_path):

@@ -83,7 +83,8 @@ def test_the_flash_call_matches_the_kernels_signature_in_both_directions(samples
     projected = torch.empty(shape, device="meta", dtype=torch.bfloat16, requires_grad=True)
     context = attention.flash_attention(projected, batch, 0.1)
     context.sum().backward()
-    assert (context.shape, projected.grad.shape) == ((shape[0], 256), shape)
+    assert context.shape == ((shape[0], 256))
+    assert projected.grad.shape == shape
 
 
 def test_attention_with_dropout_on_a_cpu_equals_the_formula(samples):
@@ -112,7 +113,8 @@ def test_cudnn_gets_dense_inputs_of_one_shape_whatever_the_count_of_tokens(sampl
             assert all(tensor.is_contiguous() for tensor in arguments[:3])
             names = [formal.name for formal in function.default._schema.arguments]
             given = dict(zip(names, arguments, strict=False))
-            assert (given["dropout_p"], given["compute_log_sumexp"]) == (0.1, True)
+            assert given["dropout_p"] == 0.1
+            assert given["compute_log_sumexp"] is True
             calls.append((given["query"].shape, given["max_q"], given["cum_seq_q"].dtype))
             return (given["value"],)
 
@@ -142,7 +144,8 @@ def test_ranks_get_equal_counts_and_tokens_within_one_sequence(world, batch, see
 
 def test_synthetic_lengths_have_the_official_mean():
     lengths = synthetic_lengths(1000, 512, np.random.default_rng(0))
-    assert (np.mean(lengths), max(lengths)) == (pytest.approx(254, abs=2), 512)
+    assert np.mean(lengths) == pytest.approx(254, abs=2)
+    assert max(lengths) == 512
 
 
 @pytest.mark.system

@@ -39,10 +39,8 @@ def test_the_sequences_are_those_of_mlperfs_own_script(tmp_path):
     samples = maker.make(write_text(tmp_path / "text"))
     rows = [[*(field.tolist() for field in sample[:4]), sample.next_label] for sample in samples]
     # What create_pretraining_data.py of mlcommons/training gave for this text and vocabulary.
-    assert (len(rows), hashlib.md5(json.dumps(rows).encode()).hexdigest()) == (
-        189,
-        "62ae446361777f45f01329b82a70118a",
-    )
+    assert len(rows) == 189
+    assert hashlib.md5(json.dumps(rows).encode()).hexdigest() == "62ae446361777f45f01329b82a70118a"
     assert pick_evenly(list(range(25)), 10) == [0, 2, 5, 7, 10, 12, 15, 17, 20, 22]
 
 
@@ -83,10 +81,8 @@ def test_large_shards_are_read_a_piece_of_each_at_a_time(
     monkeypatch.setattr(loader, "_LARGE_SHARD_BYTES", 1)
     monkeypatch.setattr(loader, "_ROWS_PER_PIECE", 5)
     made = [samples(20 + number, seed=number) for number in range(40)]
-    paths = [
-        write(tmp_path / f"part_{number}", samples, form) for number, samples in enumerate(made)
-    ]
-    everything = Counter(str(sample.tokens.tolist()) for samples in made for sample in samples)
+    paths = [write(tmp_path / f"part_{number}", rows, form) for number, rows in enumerate(made)]
+    everything = Counter(str(sample.tokens.tolist()) for rows in made for sample in rows)
     reader = ShardStream(paths, seed=1)
     for epoch in range(2):
         places = reader.take(epoch * everything.total(), everything.total())

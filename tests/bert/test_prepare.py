@@ -159,4 +159,5 @@ def test_shards_that_a_release_made_are_made_again_from_edited_text(cli, tmp_pat
     (tmp_path / "set/.trainmark-prepared-bert.json").unlink()
     cli(*command, "--seed=2").refused("other seed")
     (tmp_path / "raw.txt").write_text("The dog sat. It ran.\n\n" * 3)
-    assert (cli(*command).code, shard.read_bytes() == before) == (0, False)
+    assert cli(*command).code == 0
+    assert shard.read_bytes() != before

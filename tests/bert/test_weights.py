@@ -128,7 +128,8 @@ def test_a_checkpoint_that_tensorflow_wrote_converts_exactly(score, tmp_path):
     mine.parent.mkdir()
     mine.write_text("{}")
     execute([*TRAINMARK, *command], **extra).refused(mine, "did not write")
-    assert (list(mine.parent.iterdir()), mine.read_text()) == ([mine], "{}")
+    assert list(mine.parent.iterdir()) == [mine]
+    assert mine.read_text() == "{}"
     mine.unlink()
     assert execute([*TRAINMARK, *command], **extra).json["mlperf_checkpoint"] is False
     converted = read_pretrained(tmp_path / "made").tensors
@@ -160,7 +161,8 @@ def test_fetching_leaves_shards_and_weights_that_a_run_takes(cli, tmp_path):
         fetched = execute([*TRAINMARK, *command, "--out=set", "--json"], **extra).json
     assert fetched["mended"] == lost
     assert [(tmp_path / "set" / name).read_bytes() for name in lost] == contents
-    assert (fetched["status"], fetched.get("train_shards")) == ("success", 2), fetched
+    assert fetched["status"] == "success", fetched
+    assert fetched.get("train_shards") == 2, fetched
     ran = cli("run", "bert", "--data=set", "--max-steps=1", "--global-batch-size=4", "--json")
     assert f"Starting from {tmp_path}/set/weights" in ran.err
     assert ran.json["eval_samples"] == fetched["eval_samples"]

@@ -69,14 +69,13 @@ def logged(result, key):
 
 def test_a_run_on_damaged_data_is_open_in_its_result_and_its_log(closed_run, cli, tmp_path):
     intact = closed_run("--out=intact")
-    assert (intact["submittable"], logged(intact, "submission_division")["value"]) == (
-        True,
-        "closed",
-    )
+    assert intact["submittable"] is True
+    assert logged(intact, "submission_division")["value"] == "closed"
     damage(tmp_path / "set/set.bin")
     result = closed_run("--out=damaged")
     (reason,) = result["not_submittable_because"]
-    assert (result["status"], result["submittable"]) == ("success", False)
+    assert result["status"] == "success"
+    assert result["submittable"] is False
     assert reason == f"the data is damaged: {tmp_path}/set/set.bin lacks its published checksum"
     assert result["data"]["unofficial_because"] == reason
     assert logged(result, "submission_division")["value"] == "open"
@@ -108,7 +107,8 @@ def test_a_signal_while_verifying_keeps_the_time_but_gives_no_pass(closed_run, m
     monkeypatch.setattr(data_verification, "_POLL_S", 0.01)
     result = closed_run()
     released.set()
-    assert (result["time_to_train_s"] > 0, result["submittable"]) == (True, False)
+    assert result["time_to_train_s"] > 0
+    assert result["submittable"] is False
     assert "a signal came before" in result["not_submittable_because"][0]
     assert logged(result, "submission_division")["value"] == "open"
 
@@ -160,12 +160,14 @@ def test_damaged_tokens_are_found_under_any_name(cli, llama, tmp_path, name, ren
         (tmp_path / f"c4/{name}{suffix}").rename(tmp_path / f"c4/{renamed}{suffix}")
     options = [llama, "--quick", "--data=c4", "--json"]
     intact = cli("data", "check", *options).json
-    assert (intact["status"], intact["unofficial_because"]) == ("success", "")
+    assert intact["status"] == "success"
+    assert intact["unofficial_because"] == ""
     assert len(intact["as_published"]) == 6
     damage(tmp_path / f"c4/{renamed}.bin")
     ran = cli("data", "check", *options)
     (problem,) = ran.json["problems"]
-    assert (ran.code, ran.json["unofficial_because"]) == (1, "the data is damaged")
+    assert ran.code == 1
+    assert ran.json["unofficial_because"] == "the data is damaged"
     assert f"{renamed}.bin is damaged" in problem
     result = cli("run", *options, "--max-steps=1").json
     assert f"{renamed}.bin lacks its published checksum" in result["data"]["unofficial_because"]

@@ -59,7 +59,8 @@ def test_a_bad_connection_still_gives_the_right_file(fetch, server, tmp_path, fa
     assert (tmp_path / "set/set.bin").read_bytes() == CONTENTS
     assert [offset for _, offset in server.requests] == offsets
     assert "are free" in ran.err.partition("Downloading")[0]
-    assert (fetch().code, len(server.requests)) == (0, len(offsets))
+    assert fetch().code == 0
+    assert len(server.requests) == len(offsets)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +80,8 @@ def test_a_bad_or_half_download_is_never_taken_as_finished(
 ):
     server.faults += [fault] * 50
     ran = fetch(published=published)
-    assert (ran.code, words in ran.err) == (1, True), ran.err
+    assert ran.code == 1, ran.err
+    assert words in ran.err, ran.err
     assert list((tmp_path / "set").rglob("set.bin")) == []
     assert sum(path.stat().st_size for path in (tmp_path / "set").rglob("set.bin*")) <= 100_000
     cli("run", TOY, "--data=set").refused("has not finished")
@@ -88,7 +90,8 @@ def test_a_bad_or_half_download_is_never_taken_as_finished(
 def test_a_second_command_goes_on_from_the_first_ones_bytes(fetch, server, tmp_path):
     server.faults += ["cut", "busy", "busy", "busy"]
     assert fetch().code == 1
-    assert (fetch().code, server.requests[-1]) == (0, ("set.bin", 50_000))
+    assert fetch().code == 0
+    assert server.requests[-1] == (("set.bin", 50_000))
     assert (tmp_path / "set/set.bin").read_bytes() == CONTENTS
 
 
@@ -97,7 +100,8 @@ def test_a_second_command_goes_on_from_the_first_ones_bytes(fetch, server, tmp_p
 def test_a_proxys_answer_costs_no_partial_download(fetch, server, tmp_path, answer, published):
     server.faults += ["cut", answer, answer, answer]
     assert fetch(published=published).code == 1
-    assert (fetch(published=published).code, server.requests[-1]) == (0, ("set.bin", 50_000))
+    assert fetch(published=published).code == 0
+    assert server.requests[-1] == (("set.bin", 50_000))
     assert (tmp_path / "set/set.bin").read_bytes() == CONTENTS
 
 
@@ -122,7 +126,8 @@ def test_a_partial_file_that_is_whole_or_too_long_is_settled(
 def test_a_mirrors_login_and_signature_are_used_and_never_shown(fetch, server, tmp_path):
     mirror = server.url.replace("//", "//bob:hunter2@") + "?sig=hunter2"
     ran = [fetch("--mirror", mirror, name=name) for name in ("gone.bin", "set.bin")]
-    assert ([each.code for each in ran], server.query) == ([1, 0], "sig=hunter2")
+    assert [each.code for each in ran] == [1, 0]
+    assert server.query == "sig=hunter2"
     ran += [fetch("--mirror", bad) for bad in ("bob:hunter2@x", "http://bob:a hunter2@127.0.0.1")]
     assert [each.code for each in ran[2:]] == [2, 2]
     assert not any("hunter2" in each.out + each.err for each in ran)
@@ -147,11 +152,13 @@ def test_a_lost_or_damaged_file_is_fetched_again(
     assert fetch(published=published).code == 0
     if is_old:
         as_a_release_left_it(tmp_path / "set")
-    assert ("mended" in fetch(published=published).json, len(server.requests)) == (False, 1)
+    assert "mended" not in fetch(published=published).json
+    assert len(server.requests) == 1
     damage(tmp_path / "set/set.bin")
     assert fetch(published=published).json["mended"] == ["set.bin"]
     assert (tmp_path / "set/set.bin").read_bytes() == CONTENTS
-    assert ("mended" in fetch(published=published).json, len(server.requests)) == (False, 2)
+    assert "mended" not in fetch(published=published).json
+    assert len(server.requests) == 2
 
 
 def test_an_edit_to_a_fetched_file_is_never_lost(fetch, tmp_path):
@@ -185,22 +192,26 @@ def test_archives_that_a_killed_command_left_are_removed(fetch, tmp_path):
     left = tmp_path / "set/.trainmark-downloads"
     left.mkdir()
     (left / "train.zip").touch()
-    assert (fetch().code, left.exists()) == (0, False)
+    assert fetch().code == 0
+    assert not left.exists()
 
 
 def test_a_file_brought_in_the_folder_itself_stays_the_users(fetch, server, tmp_path):
     brought = shutil.copytree(server.folder, tmp_path / "set") / "set.bin"
     (tmp_path / "link").symlink_to("set")
     assert [fetch("--data=link").code, fetch("--data=link").code] == [0, 0]
-    assert (brought.read_bytes(), brought.is_symlink()) == (CONTENTS, False)
+    assert brought.read_bytes() == CONTENTS
+    assert not brought.is_symlink()
     brought.write_text("edited")
     fetch().refused("set.bin has the sha256 sum")
-    assert (brought.read_text(), server.requests) == ("edited", [])
+    assert brought.read_text() == "edited"
+    assert server.requests == []
 
 
 def test_an_absent_file_is_named_without_retrying(fetch, server):
     ran = fetch(name="gone.bin")
-    assert (ran.code, len(server.requests)) == (1, 1)
+    assert ran.code == 1
+    assert len(server.requests) == 1
     assert "gone.bin: The requested URL returned error: 404" in ran.err
 
 
@@ -216,7 +227,8 @@ def test_a_file_that_the_user_brings_is_verified_and_left_alone(fetch, server, t
     (tmp_path / "files/set.bin").write_bytes(CONTENTS[:-1])
     fetch("--data=files").refused("files/set.bin has the sha256 sum")
     (tmp_path / "files/set.bin").write_bytes(CONTENTS)
-    assert (fetch("--data=files").code, server.requests) == (0, [])
+    assert fetch("--data=files").code == 0
+    assert server.requests == []
     assert (tmp_path / "files/set.bin").read_bytes() == CONTENTS
 
 
@@ -262,9 +274,11 @@ def test_coco_is_unpacked_into_a_folder_that_trains(cli, server, tmp_path):
     contents = image.read_bytes()
     zero_unnoticed(image)
     assert cli(*command, "--mirror", server.url).code == 0
-    assert (image.read_bytes(), mine.with_name("mine.json").exists()) == (contents, True)
+    assert image.read_bytes() == contents
+    assert mine.with_name("mine.json").exists()
     result = cli("run", "maskrcnn", "--quick", "--data=coco", "--max-steps=1", "--json").json
-    assert (result["steps"], result["eval_samples"]) == (1, 16)
+    assert result["steps"] == 1
+    assert result["eval_samples"] == 16
 
 
 def test_imagenet_says_where_to_log_in_and_unpacks_what_is_brought(cli, tmp_path):
@@ -340,7 +354,8 @@ def test_data_check_reads_the_starting_weights(cli, tmp_path):
     (tmp_path / "R-50.pkl").write_bytes(CONTENTS[:2000])
     ran = cli("data", "check", "maskrcnn", "--quick", "--weights=R-50.pkl", "--json")
     (problem,) = ran.json["problems"]
-    assert (ran.code, "R-50.pkl" in problem) == (1, True)
+    assert ran.code == 1
+    assert "R-50.pkl" in problem
 
 
 def test_unpacking_that_a_release_began_is_finished(cli, server, tmp_path):
@@ -354,5 +369,6 @@ def test_unpacking_that_a_release_began_is_finished(cli, server, tmp_path):
     half.parent.mkdir()
     half.write_bytes(original.read_bytes()[:100])
     assert cli(*command, "--mirror", server.url).code == 0
-    assert (half.read_bytes(), server.requests) == (original.read_bytes(), [])
+    assert half.read_bytes() == original.read_bytes()
+    assert server.requests == []
     assert "mended" not in cli(*command, "--mirror", server.url, "--json").json

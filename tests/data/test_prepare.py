@@ -51,12 +51,14 @@ def edit_unnoticed(path, text):
 def test_finished_work_is_verified_and_only_what_is_wrong_is_replaced(prepare, tmp_path):
     assert prepare().json["index"] == str(tmp_path / "set/index.txt")
     whole, again = contents("set"), prepare()
-    assert (again.code, "writing" in again.err) == (0, False)
+    assert again.code == 0
+    assert "writing" not in again.err
     intact = Path("set/index.txt").stat().st_ino
     Path("set/parts/ant").unlink()
     edit_unnoticed("set/parts/bee", "BEE")
     assert prepare().json["mended"] == ["parts/ant", "parts/bee"]
-    assert (contents("set"), Path("set/index.txt").stat().st_ino) == (whole, intact)
+    assert contents("set") == whole
+    assert Path("set/index.txt").stat().st_ino == intact
 
 
 def test_an_edit_to_a_prepared_file_is_never_lost(prepare):
@@ -119,12 +121,14 @@ def test_a_users_file_with_the_same_bytes_stays_the_users(prepare):
 
 def test_interrupted_work_goes_on_unless_its_input_has_changed(prepare, monkeypatch):
     monkeypatch.setenv("STOP_AT", "bee")
-    assert (prepare().code, contents("set")) == (1, {})
+    assert prepare().code == 1
+    assert contents("set") == {}
     Path("raw").write_text("cow bee")
     assert prepare().code == 1
     monkeypatch.delenv("STOP_AT")
     ran = prepare()
-    assert ("writing bee" in ran.err, "writing cow" in ran.err) == (True, False)
+    assert "writing bee" in ran.err
+    assert "writing cow" not in ran.err
     assert contents("set").keys() == {"index.txt", "parts/cow", "parts/bee"}
 
 
@@ -165,7 +169,8 @@ def test_a_built_in_benchmark_refuses_before_it_begins(cli, benchmark, name):
     Path("set", name).write_text("mine")
     ran = cli("data", "prepare", benchmark, "--quick", "--out=set")
     ran.refused(name.partition("/")[0], "did not write")
-    assert (contents("set"), "Recording" in ran.err) == ({name: b"mine"}, False)
+    assert contents("set") == {name: b"mine"}
+    assert "Recording" not in ran.err
 
 
 @pytest.mark.parametrize(
@@ -185,4 +190,5 @@ def test_each_action_has_its_own_help(cli, capfd, action, options):
         cli("data", action, "--help")
     page = capfd.readouterr().out
     listed = [line.split()[0] for line in page.splitlines() if line.startswith("  --")]
-    assert (listed, "loader" in page) == (options.split(), False)
+    assert listed == options.split()
+    assert "loader" not in page

@@ -38,7 +38,8 @@ def test_a_copy_that_the_disk_spoils_is_never_used(stage, cli, tmp_path, monkeyp
     with monkeypatch.context() as faulty:
         faulty.setattr(os, "sync", lambda: (tmp_path / "local/a b/small").write_bytes(bytes(10)))
         ran = stage()
-    assert (ran.code, "small differs" in ran.err) == (1, True)
+    assert ran.code == 1
+    assert "small differs" in ran.err
     cli("run", TOY, "--data=local").refused("data stage", "has not finished")
     assert stage().code == 0
     assert contents(tmp_path / "local") == contents(tmp_path / "set")
@@ -62,7 +63,8 @@ def test_a_pipe_and_links_into_the_copy_are_left_out(stage, tmp_path):
     assert stage().json["files"] == 3
     (tmp_path / "set/copied").symlink_to("../local/empty")
     again = stage().json
-    assert (again["files"], again["left_out"]) == (3, ["copied", "copy", "pipe"])
+    assert again["files"] == 3
+    assert again["left_out"] == ["copied", "copy", "pipe"]
 
 
 def test_damaged_files_that_fetch_set_aside_do_not_fill_the_nodes_disk(stage, tmp_path):

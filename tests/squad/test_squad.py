@@ -99,14 +99,16 @@ def test_offsets_from_spreadsheets_and_half_a_surrogate_pair_are_read(tmp_path, 
     text = json.dumps(document(start)).replace("What?", "What\\ud83d?")
     (tmp_path / "dev.json").write_text(text, encoding="utf-16")
     (question,) = read_questions(tmp_path / "dev.json").questions
-    assert (question.answer_start, question.text) == (8, "What??")
+    assert question.answer_start == 8
+    assert question.text == "What??"
 
 
 def test_a_2_0_file_is_refused_as_1_1_and_trains_as_2_0(train, tmp_path):
     contents = document(extra=[{"id": "q2", "question": "Why?", "is_impossible": True}])
     train(contents).refused("train.json", "question q2", "--set version=2.0")
     result = train(contents, "--set=version=2.0").json
-    assert (result["eval_samples"], result["sample_unit"]) == (2, "sequences")
+    assert result["eval_samples"] == 2
+    assert result["sample_unit"] == "sequences"
     for name in ("predictions.json", "nbest_predictions.json", "null_odds.json"):
         assert list(json.loads((tmp_path / "results/run_0" / name).read_text())) == ["q1", "q2"]
 
