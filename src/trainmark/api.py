@@ -12,6 +12,7 @@ from trainmark.launch.job import execute
 from trainmark.plan.launcher import launched_placement
 from trainmark.plan.options import Options
 from trainmark.plan.plan import Plan
+from trainmark.plan.recipe import without_placement_keys
 from trainmark.plan.resolve import resolve
 from trainmark.plan.resume import read_stored_plan, resolve_resumed
 from trainmark.plan.starting_weights import absent_weights, is_refused_without_weights
@@ -67,14 +68,14 @@ def _with_recipe_of_run(options: Options) -> Options:
         for folder in (weights, *weights.parents[:2]):
             if (folder / "system.json").is_file() and (folder / "checkpoints").is_dir():
                 stored = read_stored_plan(folder).options
-                # The engine's settings are about training.
+                # The engine's settings are about training, and the layout was for other ranks.
                 kept = {k: v for k, v in stored.settings.items() if not k.startswith("engine")}
                 return options.replace(
                     quick=options.quick or stored.quick,
                     model=options.model or stored.model,
                     seed=stored.seed if options.seed is None else options.seed,
                     data=options.data or stored.data,
-                    settings={**kept, **options.settings},
+                    settings={**without_placement_keys(kept), **options.settings},
                 )
     return options
 

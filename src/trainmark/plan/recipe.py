@@ -84,6 +84,14 @@ class LayoutKeys(NamedTuple):
     narrow_exchange: bool = False
 
 
+#: The layout keys that only place the work on GPUs, and leave its results as they are.
+PLACEMENT_KEYS = ("context_parallelism", "shard_devices", "recomputed_layers")
+
+
+def without_placement_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key not in PLACEMENT_KEYS}
+
+
 class EngineSettings(Record):
     """Rarely needed ways to run, reached as `--set engine.KEY=VALUE`."""
 

@@ -9,15 +9,20 @@ from trainmark.files import read_json
 from trainmark.masking import is_masked, masked_values
 from trainmark.plan.benchmarks import find_benchmark
 from trainmark.plan.departures import CHOSEN_SEED
+from trainmark.plan.estimates import memory_warnings
 from trainmark.plan.launcher import Placement
 from trainmark.plan.options import Options
 from trainmark.plan.plan import FORMAT_VERSION, Plan
 from trainmark.plan.prospects import convergence_warnings
+from trainmark.plan.recipe import PLACEMENT_KEYS, without_placement_keys
 from trainmark.plan.resolve import resolve
 from trainmark.plan.run_sets import SetPlace, run_to_resume, where_set_stopped
-from trainmark.wording import format_value
+from trainmark.wording import counted, format_value
 
 _KEPT = ("batch_size", "accumulation", "scaling", "precision", "loader", "source", "reference")
+#: The options that say where a sharded model trains, and the fields of a plan that follow.
+_LAYOUT_OPTIONS = ("platform", "nodes", "devices", "batch_size")
+_LAYOUT_FIELDS = ("options", "platform", "nodes", "devices", "batch_size", "accumulation")
 
 
 def read_stored_plan(run_folder: Path) -> Plan:
@@ -35,17 +40,27 @@ def read_stored_plan(run_folder: Path) -> Plan:
 def resolve_resumed(
     name: str | Path, options: Options, run_folder: Path, placement: Placement | None
 ) -> Plan:
-    """Options that are not given again keep their stored values."""
+    """Plan a run that continues. Options that are not given again keep their stored values."""
     run_folder, runs = _run_and_set_size(run_folder, options)
     stored = read_stored_plan(run_folder)
     if find_benchmark(name).name != stored.benchmark.name:
         raise InputError(f"{run_folder} is a run of {stored.benchmark.name}. Name that benchmark.")
     stored = _with_addresses_restored(stored, options)
     given = {key: getattr(options, key) for key in options.model_fields_set}
-    given["settings"] = {**stored.options.settings, **options.settings}
-    given |= {"resume": run_folder, "runs": runs}
+    given |= {"resume": run_folder, "runs": runs, "settings": options.settings}
     if placement is None:
         given = {"nodes": stored.nodes, "devices": stored.devices, **given}
+    if stored.layout.is_shardable and _asks_for_another_layout(stored, given, placement):
+        return _in_another_layout(name, stored, given, placement)
+    return _in_stored_layout(name, stored, given, placement)
+
+
+def _in_stored_layout(
+    name: str | Path, stored: Plan, given: dict[str, Any], placement: Placement | None
+) -> Plan:
+    """Apply the options that were `given` again, and refuse any that change the training."""
+    run_folder = given["resume"]
+    given = {**given, "settings": {**stored.options.settings, **given["settings"]}}
     replanned = _resolved_at_stored_batch(name, stored)
     plan = resolve(name, replanned.options.replace(**given), placement)
 
@@ -85,6 +100,59 @@ def resolve_resumed(
     misplaced = convergence_warnings(plan)
     notes = [note for note in plan.notes if note not in misplaced]
     return resumed.replace(notes=(*notes, *convergence_warnings(resumed)))
+
+
+def _has_other_ranks(stored: Plan, given: dict[str, Any], placement: Placement | None) -> bool:
+    if placement:
+        return (placement.nodes, placement.local_size) != (stored.nodes, stored.devices)
+    return (given["nodes"], given["devices"]) != (stored.nodes, stored.devices)
+
+
+def _asks_for_another_layout(
+    stored: Plan, given: dict[str, Any], placement: Placement | None
+) -> bool:
+    has_other_keys = any(
+        value != getattr(stored.recipe, key)
+        for key, value in given["settings"].items()
+        if key in PLACEMENT_KEYS
+    )
+    has_other_batch = given.get("batch_size") not in (None, stored.batch_size)
+    return has_other_keys or has_other_batch or _has_other_ranks(stored, given, placement)
+
+
+def _in_another_layout(
+    name: str | Path, stored: Plan, given: dict[str, Any], placement: Placement | None
+) -> Plan:
+    """Lay a sharded run out afresh. Its recipe, global batch and precision stay as they were."""
+    layout_options = {key: given[key] for key in _LAYOUT_OPTIONS if key in given}
+    other_options = {key: value for key, value in given.items() if key not in layout_options}
+    other_options["settings"] = without_placement_keys(given["settings"])
+    stored_ranks = Placement(world_size=stored.world_size, local_size=stored.devices)
+    continued = _in_stored_layout(name, stored, other_options, stored_ranks)
+
+    options = continued.options
+    if _has_other_ranks(stored, given, placement):
+        # What was chosen for the earlier ranks need not suit these.
+        settings = without_placement_keys(options.settings)
+        options = options.replace(nodes=None, devices=None, batch_size=None, settings=settings)
+    options = options.replace(
+        **layout_options,
+        settings={**options.settings, **given["settings"]},
+        global_batch_size=stored.recipe.global_batch_size,
+        precision=stored.precision,
+    )
+    fresh = resolve(name, options, placement)
+    chosen_keys = {key: getattr(fresh.recipe, key) for key in PLACEMENT_KEYS}
+    plan = continued.replace(
+        recipe=continued.recipe.replace(**chosen_keys),
+        source="derived",
+        **{key: getattr(fresh, key) for key in _LAYOUT_FIELDS},
+    )
+    change = (
+        f"The run was laid out for {counted(stored.world_size, 'rank')}, and is laid out afresh "
+        f"for {plan.world_size}, at the same global batch."
+    )
+    return plan.replace(notes=(change, *memory_warnings(plan), *convergence_warnings(plan)))
 
 
 def _run_and_set_size(named: Path, options: Options) -> tuple[Path, int]:
