@@ -26,6 +26,10 @@ from trainmark.benchmarks.bert.shards import Shard, open_shard
 from trainmark.benchmarks.bert.vocabulary import find_vocabulary, local_vocabulary
 from trainmark.data.extent import Extent
 from trainmark.data.text.packing import Batch, place, sizes_around
+from trainmark.plan.departures import (
+    Departure,
+    DepartureCode,
+)
 from trainmark.train.optimizers import Lamb, split_by_decay
 from trainmark.train.workload import DataSummary, Evaluation, Tunable, Workload
 
@@ -49,8 +53,11 @@ class Bert(Workload[BertRecipe, Batch]):
         )
         if not (is_official or self.plan.options.quick):
             self.departures.append(
-                "the run does not start from MLPerf's checkpoint, as `data fetch` or "
-                "`data prepare` converts it after verifying its checksum"
+                Departure(
+                    DepartureCode.UNOFFICIAL_WEIGHTS,
+                    "the run does not start from MLPerf's checkpoint, as `data fetch` or "
+                    "`data prepare` converts it after verifying its checksum",
+                )
             )
         # The reference computes GELU in its tanh form, whatever its config file says.
         with self.device:

@@ -35,6 +35,10 @@ from trainmark.data.prefetch import prefetch
 from trainmark.data.weights.reading import load_exactly
 from trainmark.errors import InputError
 from trainmark.files import replacing
+from trainmark.plan.departures import (
+    Departure,
+    DepartureCode,
+)
 from trainmark.plan.recipe import Schedule
 from trainmark.progress_bar import occasional_lines
 from trainmark.train.optimizers import Sgd
@@ -68,7 +72,10 @@ class MaskRcnn(Workload[MaskRcnnRecipe, Batch]):
         is_reference_backbone = pretrained and is_caffe and pretrained.is_backbone_only
         if not (is_reference_backbone or self.plan.options.quick):
             self.departures.append(
-                f"the run does not start from the reference's {_REFERENCE_BACKBONE}"
+                Departure(
+                    DepartureCode.UNOFFICIAL_WEIGHTS,
+                    f"the run does not start from the reference's {_REFERENCE_BACKBONE}",
+                )
             )
         return model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
 

@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from trainmark.errors import InputError, RunError
     from trainmark.plan.layout import Layout
     from trainmark.plan.recipe import ActivationBytes, Recipe, Schedule, ShardedRecipe, ShardingSpec
-    from trainmark.records.result import Result, read_result
+    from trainmark.records.reader import read_result
+    from trainmark.records.result import Result
     from trainmark.train.workload import DataSummary, Evaluation, Workload
 
 __version__ = "0.2.0"
@@ -35,7 +36,7 @@ __all__ = [
 ]
 
 # Searched in order, so that only the workload's names import torch.
-_MODULES = ("errors", "plan.recipe", "plan.layout", "records.result", "api", "train.workload")
+_MODULES = ("errors", "plan.recipe", "plan.layout", "records.reader", "api", "train.workload")
 
 
 def __getattr__(name: str) -> Any:

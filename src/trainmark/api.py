@@ -14,9 +14,11 @@ from trainmark.plan.options import Options
 from trainmark.plan.plan import Plan
 from trainmark.plan.recipe import without_placement_keys
 from trainmark.plan.resolve import resolve
-from trainmark.plan.resume import read_stored_plan, resolve_resumed
+from trainmark.plan.resume import resolve_resumed
 from trainmark.plan.starting_weights import absent_weights, is_refused_without_weights
+from trainmark.records.reader import read_plan
 from trainmark.records.result import Result
+from trainmark.records.run_sets import run_to_resume
 from trainmark.train.tasks import Evaluate, Train
 
 
@@ -32,7 +34,9 @@ def run(benchmark: str | Path, **options: Any) -> list[Result]:
 
 def make_plan(benchmark: str | Path, options: Options) -> Plan:
     if options.resume:
-        return resolve_resumed(benchmark, options, options.resume, launched_placement())
+        folder, runs = run_to_resume(options.resume, options)
+        stored = read_plan(folder)
+        return resolve_resumed(benchmark, options, stored, folder, runs, launched_placement())
     return resolve(benchmark, options, launched_placement())
 
 
@@ -67,7 +71,7 @@ def _with_recipe_of_run(options: Options) -> Options:
         weights = Path(options.weights).absolute()
         for folder in (weights, *weights.parents[:2]):
             if (folder / "system.json").is_file() and (folder / "checkpoints").is_dir():
-                stored = read_stored_plan(folder).options
+                stored = read_plan(folder).options
                 # The engine's settings are about training, and the layout was for other ranks.
                 kept = {k: v for k, v in stored.settings.items() if not k.startswith("engine")}
                 return options.replace(

@@ -17,7 +17,7 @@ from support import execute, shared_data
 from trainmark.measure.weak_scaling import plan_for
 from trainmark.plan.options import Options
 from trainmark.plan.resolve import resolve
-from trainmark.records.mllog import read_log
+from trainmark.records.reader import read_log
 from trainmark.report import official
 from trainmark.train.observers.events import Evaluated, Moment, RunStart
 from trainmark.train.observers.mllog import MLLog

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainmark.plan.departures import reworded
+from trainmark.records.upgrades import upgrade_departures
 from trainmark.wording import format_stored_value, format_value
 
 PYTHON = re.compile(r"""[{}\[\]]|'\w+'|\b(True|False|None)\b|\(\d+,""")
@@ -19,6 +19,11 @@ VALUES = st.recursive(
     ),
     max_leaves=4,
 )
+
+
+def reworded(sentence):
+    (departure,) = upgrade_departures(None, [sentence])
+    return departure.sentence
 
 
 @settings(max_examples=30)

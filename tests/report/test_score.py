@@ -4,7 +4,7 @@ import tracemalloc
 import pytest
 
 from support import shared_data
-from trainmark.records.mllog import read_log
+from trainmark.records.reader import read_log
 
 
 @pytest.fixture

@@ -6,6 +6,10 @@ from typing import NamedTuple
 from trainmark import api
 from trainmark.data.weights.hub import is_hub_name
 from trainmark.errors import InputError
+from trainmark.plan.departures import (
+    Departure,
+    DepartureCode,
+)
 from trainmark.plan.plan import Plan
 from trainmark.plan.starting_weights import (
     absent_weights,
@@ -19,7 +23,7 @@ class Outlook(NamedTuple):
     #: Why `run` would refuse to start.
     obstacles: list[str]
     warnings: list[str]
-    not_submittable_because: list[str]
+    departures: list[Departure]
 
 
 def look_at_files(plan: Plan) -> Outlook:
@@ -44,7 +48,8 @@ def look_at_files(plan: Plan) -> Outlook:
         is_refused = is_refused_without_weights(plan)
         (outlook.obstacles if is_refused else outlook.warnings).append(absence)
         if plan.benchmark.manifest.mlperf_name:
-            outlook.not_submittable_because.append("the starting weights are absent")
+            sentence = "the starting weights are absent"
+            outlook.departures.append(Departure(DepartureCode.UNOFFICIAL_WEIGHTS, sentence))
     return outlook
 
 

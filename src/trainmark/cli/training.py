@@ -9,6 +9,9 @@ from trainmark.cli.command import Command, Output, table
 from trainmark.cli.emit import Launcher, launch_commands
 from trainmark.cli.obstacles import look_at_files
 from trainmark.cli.plan_text import alerts, describe_plan
+from trainmark.plan.departures import (
+    describe_departures,
+)
 from trainmark.plan.estimates import trial_minutes
 from trainmark.plan.plan import Plan
 from trainmark.plan.published import PublishedTime, published_times
@@ -108,10 +111,7 @@ def _plan(arguments: argparse.Namespace) -> Output:
     values = plan.describe() | {
         "obstacles": outlook.obstacles,
         "notes": [*(f"Warning: {warning}" for warning in outlook.warnings), *plan.notes],
-        "not_submittable_because": [
-            *outlook.not_submittable_because,
-            *plan.not_submittable_because,
-        ],
+        **describe_departures([*outlook.departures, *plan.departures]),
         "memory_gb": plan.layout.memory_gb,
         "disk_gb": disk_gb(plan, trials),
         "walltime_minutes": trials * trial_minutes(plan),

@@ -1,7 +1,5 @@
 """Gathers every rank's description of its node, devices and network, for `system.json`."""
 
-from typing import Any
-
 import torch.distributed as dist
 
 from trainmark.hardware.device import driven_devices
@@ -9,22 +7,25 @@ from trainmark.hardware.fabric import network_in_use
 from trainmark.hardware.system import describe_device, describe_node, versions
 from trainmark.launch.ranks import Ranks
 from trainmark.plan.plan import Plan
+from trainmark.records.system import System
 
 FORMAT_VERSION = 1
 
 
-def describe_system(plan: Plan, ranks: Ranks) -> dict[str, Any]:
+def describe_system(plan: Plan, ranks: Ranks) -> System:
     nodes = ranks.gather(describe_node() if ranks.local_rank == 0 else None)
     shares = ranks.gather(
         [describe_device(ranks.rank, device) for device in driven_devices(plan, ranks.device)]
     )
-    return {
-        "format_version": FORMAT_VERSION,
-        "nodes": [node for node in nodes if node],
-        "devices": [device for share in shares for device in share],
-        "transport": describe_transport(ranks, plan.nodes),
-        "versions": versions(),
-    }
+    return System.model_validate(
+        {
+            "format_version": FORMAT_VERSION,
+            "nodes": [node for node in nodes if node],
+            "devices": [device for share in shares for device in share],
+            "transport": describe_transport(ranks, plan.nodes),
+            "versions": versions(),
+        }
+    )
 
 
 def describe_transport(ranks: Ranks, nodes: int) -> str | None:

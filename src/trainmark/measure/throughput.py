@@ -20,6 +20,10 @@ from trainmark.launch.ranks import JoinedRanks, Ranks
 from trainmark.launch.stall_guard import guarding
 from trainmark.measure.meter import Meter, peak_memory_bytes, proc_bytes, reset_peak_memory
 from trainmark.measure.sweep import Pace, Variant
+from trainmark.plan.departures import (
+    Departure,
+    DepartureCode,
+)
 from trainmark.plan.plan import Plan
 from trainmark.records.measurement import FailedMeasurement, GpuReadings, Measurement, StepTimes
 from trainmark.records.statistics import SLOWDOWN_WINDOW, ratios_to_peers, slowdown, spread
@@ -209,14 +213,19 @@ class _Timing:
             state,
             clock,
             ending[0],
-            ["a throughput measurement does not train to a target"],
+            [
+                Departure(
+                    DepartureCode.THROUGHPUT_ONLY,
+                    "a throughput measurement does not train to a target",
+                )
+            ],
             energy_j,
             self._meter.trainer.kernels.describe(),
             flops / peak if (peak := peak_flops_of(ranks.device, plan.precision)) else None,
             message=ending[1],
             model=self._meter.workload.model_name,
             ranks=per_rank,
-            transport=system["transport"],
+            transport=system.transport,
             command=command,
             data=asdict(state.data),
         )
@@ -226,7 +235,7 @@ class _Timing:
         first_loss = self._meter.first_loss.value
         return Measurement(
             **dict(result) | {"loader": plan.loader if plan.data else "synthetic"},
-            device_name=system["devices"][0]["name"],
+            device_name=system.devices[0].name,
             step_time_s=_percentiles(clock.step_times_s),
             repeat_samples_per_s=tuple(rates),
             repeat_ends_s=tuple(self._ends_s),

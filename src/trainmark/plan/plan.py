@@ -8,6 +8,11 @@ from typing import Any, Self
 from pydantic import SerializeAsAny
 
 from trainmark.plan.benchmarks import Benchmark, find_benchmark
+from trainmark.plan.departures import (
+    Departure,
+    describe_departures,
+    paired_departures,
+)
 from trainmark.plan.frozen import KernelMode, Loader, Precision, Record, Scaling, Source
 from trainmark.plan.layout import Layout, Site, layout_of
 from trainmark.plan.options import Options
@@ -38,7 +43,11 @@ class Plan(Record):
     #: Choices that were made for the user, and warnings.
     notes: tuple[str, ...]
     #: What is known to rule out the closed division before the run starts.
-    not_submittable_because: tuple[str, ...]
+    departures: tuple[Departure, ...]
+
+    @property
+    def not_submittable_because(self) -> tuple[str, ...]:
+        return tuple(departure.sentence for departure in self.departures)
 
     @cached_property
     def benchmark(self) -> Benchmark:
@@ -155,7 +164,8 @@ class Plan(Record):
             "decay_steps": schedule.decay_steps,
             "max_steps": schedule.max_steps,
             "targets": self.recipe.targets,
-            **self.model_dump(),
+            **self.model_dump(exclude={"departures"}),
+            **describe_departures(self.departures),
         }
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -165,5 +175,9 @@ class Plan(Record):
     @classmethod
     def from_description(cls, description: dict[str, Any], origin: object) -> Self:
         values = {key: description[key] for key in cls.model_fields if key in description}
+        values["departures"] = paired_departures(
+            description.get("not_submittable_codes", ()),
+            description.get("not_submittable_because", ()),
+        )
         recipe_class = find_benchmark(values.get("locator", "")).recipe_class
         return cls.parse({**values, "recipe": recipe_class.parse(values["recipe"], origin)}, origin)

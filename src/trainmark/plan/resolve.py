@@ -119,7 +119,7 @@ def resolve(name: str | Path, options: Options, placement: Placement | None = No
         source="published" if published else "derived",
         reference=config.reference if recipe == base else "",
         notes=tuple(notes),
-        not_submittable_because=tuple(departures(benchmark, recipe, batching.batch_size, options)),
+        departures=tuple(departures(benchmark, recipe, batching.batch_size, options)),
     )
     return plan.replace(notes=(*plan.notes, *memory_warnings(plan), *convergence_warnings(plan)))
 

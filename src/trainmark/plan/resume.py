@@ -5,18 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from trainmark.errors import InputError
-from trainmark.files import read_json
 from trainmark.masking import is_masked, masked_values
 from trainmark.plan.benchmarks import find_benchmark
-from trainmark.plan.departures import CHOSEN_SEED
+from trainmark.plan.departures import DepartureCode
 from trainmark.plan.estimates import memory_warnings
 from trainmark.plan.launcher import Placement
 from trainmark.plan.options import Options
-from trainmark.plan.plan import FORMAT_VERSION, Plan
+from trainmark.plan.plan import Plan
 from trainmark.plan.prospects import convergence_warnings
 from trainmark.plan.recipe import PLACEMENT_KEYS, without_placement_keys
 from trainmark.plan.resolve import resolve
-from trainmark.plan.run_sets import SetPlace, run_to_resume, where_set_stopped
 from trainmark.wording import counted, format_value
 
 _KEPT = ("batch_size", "accumulation", "scaling", "precision", "loader", "source", "reference")
@@ -25,24 +23,18 @@ _LAYOUT_OPTIONS = ("platform", "nodes", "devices", "batch_size")
 _LAYOUT_FIELDS = ("options", "platform", "nodes", "devices", "batch_size", "accumulation")
 
 
-def read_stored_plan(run_folder: Path) -> Plan:
-    path = run_folder / "config.json"
-    if not path.is_file():
-        raise InputError(f"{run_folder} has no config.json. Name a run folder, such as out/run_0.")
-    description = read_json(path)
-    if not isinstance(description, dict) or "recipe" not in description:
-        raise InputError(f"{path} is not the config of a run. Name a run folder.")
-    if description.get("format_version") != FORMAT_VERSION:
-        raise InputError(f"{path} was written by a newer trainmark. Upgrade to read it.")
-    return Plan.from_description(description, path)
-
-
 def resolve_resumed(
-    name: str | Path, options: Options, run_folder: Path, placement: Placement | None
+    name: str | Path,
+    options: Options,
+    stored: Plan,
+    run_folder: Path,
+    runs: int,
+    placement: Placement | None,
 ) -> Plan:
-    """Plan a run that continues. Options that are not given again keep their stored values."""
-    run_folder, runs = _run_and_set_size(run_folder, options)
-    stored = read_stored_plan(run_folder)
+    """Continue the `stored` plan of `run_folder`, in a set of `runs`.
+
+    Options that are not given again keep their stored values.
+    """
     if find_benchmark(name).name != stored.benchmark.name:
         raise InputError(f"{run_folder} is a run of {stored.benchmark.name}. Name that benchmark.")
     stored = _with_addresses_restored(stored, options)
@@ -88,11 +80,13 @@ def _in_stored_layout(
             "Leave out the options that differ, or start a new run."
         )
     # A seed that was drawn is stored like one that was chosen.
-    untrue = {CHOSEN_SEED} - set(stored.not_submittable_because)
+    departures = plan.departures
+    if all(departure.code != DepartureCode.CHOSEN_SEED for departure in stored.departures):
+        departures = tuple(each for each in departures if each.code != DepartureCode.CHOSEN_SEED)
     minutes = plan.recipe.engine.checkpoint_minutes
     recipe = stored.recipe.replace(**{key: now[key] for key in changed})
     resumed = plan.replace(
-        not_submittable_because=[own for own in plan.not_submittable_because if own not in untrue],
+        departures=departures,
         recipe=recipe.replace(engine=recipe.engine.replace(checkpoint_minutes=minutes)),
         **{key: getattr(stored, key) for key in _KEPT},
     )
@@ -153,18 +147,6 @@ def _in_another_layout(
         f"for {plan.world_size}, at the same global batch."
     )
     return plan.replace(notes=(change, *memory_warnings(plan), *convergence_warnings(plan)))
-
-
-def _run_and_set_size(named: Path, options: Options) -> tuple[Path, int]:
-    """The run whose plan goes on, and the size of its set if other runs go on with it."""
-    folder = run_to_resume(named.expanduser())
-    place = SetPlace.found_in(folder)
-    size = place.runs if place else 1
-    asked = options.runs if "runs" in options.model_fields_set else size
-    if asked not in (1, size):
-        raise InputError(f"{folder} was started with --runs {size}. Leave out --runs.")
-    stopped = where_set_stopped(folder) if asked > 1 else None
-    return (stopped, size) if stopped else (folder, 1)
 
 
 def _with_addresses_restored(stored: Plan, options: Options) -> Plan:

@@ -14,6 +14,7 @@ from mlperf_logging.compliance_checker.mlp_parser.ruleset_310 import TOKEN, stri
 
 from trainmark.errors import InputError
 from trainmark.files import MEBIBYTE, decoded
+from trainmark.plan.departures import Departure
 from trainmark.plan.rulesets import (
     DEFAULT_RULESET,
     known_rulesets,
@@ -26,7 +27,9 @@ _LINE_LIMIT = MEBIBYTE
 _EVENT_LIMIT, _KEPT_LIMIT = 200_000, 64 * MEBIBYTE
 _NAMED_LINES = 20
 #: The events in which trainmark's logs say what the rules' own keys do not.
-TRAITS_KEY, DEPARTURES_KEY = "trainmark_traits", "trainmark_departures"
+TRAITS_KEY = "trainmark_traits"
+DEPARTURES_KEY = "trainmark_departures"
+DEPARTURE_CODES_KEY = "trainmark_departure_codes"
 RULESET_KEY = "trainmark_ruleset"
 # The official tools search whole lines for these, wherever they stand.
 _SEARCHED_FOR = re.compile(
@@ -56,6 +59,8 @@ class Log:
     #: Only those that the rules mention.
     events: list[Event] = field(default_factory=list)
     unreadable_lines: list[int] = field(default_factory=list)
+    #: Why the run is not in the closed division. Only trainmark's logs say so.
+    departures: tuple[Departure, ...] = ()
 
     def all(self, key: str) -> list[Event]:
         return [event for event in self.events if event.key == key]
@@ -77,6 +82,7 @@ def _known_keys(ruleset: str) -> frozenset[str]:
             "seed",
             TRAITS_KEY,
             DEPARTURES_KEY,
+            DEPARTURE_CODES_KEY,
             RULESET_KEY,
             *(key for text in texts for key in re.findall(r"NAME:\s*(\w+)", text)),
         }
@@ -89,7 +95,7 @@ def line_for(event: str) -> str:
     return f"{TOKEN}{escaped}"
 
 
-def read_log(path: Path, ruleset: str | None = None) -> Log:
+def parse_log(path: Path, ruleset: str | None = None) -> Log:
     """Without a ruleset, it is the one that the log names, or else its benchmark's usual one."""
     log, kept = Log(path), 0
     keys = frozenset().union(*map(_known_keys, [ruleset] if ruleset else scored_rulesets()))

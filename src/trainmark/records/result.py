@@ -1,12 +1,10 @@
 """The contents of `result.json`."""
 
-from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from trainmark.errors import InputError
-from trainmark.files import read_json_masked
+from trainmark.plan.departures import Departure, paired_departures
 from trainmark.plan.frozen import Record
 
 FORMAT_VERSION = 1
@@ -67,19 +65,13 @@ class Result(Record):
     command: list[str]
     submittable: bool
     not_submittable_because: list[str]
+    not_submittable_codes: list[str] = Field(default_factory=list)
+
+    @property
+    def departures(self) -> tuple[Departure, ...]:
+        """The reasons against submitting the run, each with its code."""
+        return paired_departures(self.not_submittable_codes, self.not_submittable_because)
 
     @property
     def exit_code(self) -> int:
         return EXIT_CODES[self.status]
-
-
-def read_result(path: str | Path) -> Result:
-    """Read a run folder, or its `result.json`."""
-    file = Path(path) / "result.json" if Path(path).is_dir() else Path(path)
-    if not file.exists():
-        raise InputError(f"{file} does not exist. Name the folder of a run that has ended.")
-    values = read_json_masked(file)
-    version = values.get("format_version") if isinstance(values, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise InputError(f"{file} was written by a newer trainmark. Upgrade to read it.")
-    return Result.parse(values, file)

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Self
 
 from trainmark.files import make_folder, replacing
-from trainmark.plan.run_sets import SET_FILE
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class RunFolder:
 
     @property
     def set_place(self) -> Path:
-        return self.path / SET_FILE
+        return self.path / "set.json"
 
     @property
     def mllog(self) -> Path:

@@ -115,7 +115,7 @@ def _has_failed(run: Run) -> bool:
     """A run that `--max-steps` has cut short did all that was asked of it."""
     if not run.result:
         return bool(run.flaw)
-    max_steps = run.config["options"].get("max_steps") if run.config else None
+    max_steps = run.config.options.max_steps if run.config else None
     is_cut_short = run.result.status == "not_converged" and run.result.steps == max_steps
     return not (run.result.status == "success" or is_cut_short)
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from datetime import datetime
 
-from trainmark.records.likeness import HOSTS, differences
+from trainmark.records.likeness import differences, group_alike
 from trainmark.records.mllog import TRAITS_KEY
 from trainmark.report.runs import Run
 
@@ -18,17 +18,17 @@ def group_runs(runs: Sequence[Run], pool: bool = False) -> list[list[Run]]:
     The logs in one folder of a submission are one set, as they are to the official summarizer.
     """
     filed: dict[object, list[Run]] = {}
-    alike: dict[object, list[Run]] = {}
-    undescribed = []
+    described, undescribed = [], []
     for run in sorted(runs, key=_natural):
         if run.set_folder and run.benchmark != "unknown":
             filed.setdefault((run.set_folder, run.benchmark), []).append(run)
         elif _is_described(run):
-            key = run.benchmark, frozenset(_compared(run, pool).items())
-            alike.setdefault(key, []).append(run)
+            described.append(run)
         else:
             undescribed.append(run)
-    groups = [part for own in alike.values() for part in ([own] if pool else _by_date(own))]
+    groups = group_alike(described, lambda run: (run.benchmark, run.traits), pool)
+    if not pool:
+        groups = [part for group in groups for part in _by_date(group)]
     groups += filed.values()
     groups.sort(key=lambda group: min(_natural(run) for run in group))
     for run in undescribed:
@@ -57,7 +57,7 @@ def disagreements(runs: Sequence[Run]) -> dict[str, list[str]]:
 
 def what_differs(groups: Sequence[list[Run]], pool: bool = False) -> list[dict[str, str]]:
     """For each set, its value of all that tells it from the others of its benchmark."""
-    described = [_compared(group[0], pool) for group in groups]
+    described = [group[0].traits.compared(pool) for group in groups]
     apart = []
     for group, own in zip(groups, described, strict=True):
         peers = [
@@ -71,10 +71,6 @@ def what_differs(groups: Sequence[list[Run]], pool: bool = False) -> list[dict[s
             values["date"] = f"{datetime.fromtimestamp(span[0] / 1000):%Y-%m-%d}"
         apart.append(values)
     return apart
-
-
-def _compared(run: Run, pool: bool) -> dict[str, str]:
-    return {key: own for key, own in run.traits.merged.items() if not (pool and key == HOSTS)}
 
 
 def _is_described(run: Run) -> bool:
@@ -107,7 +103,7 @@ def _may_join(run: Run, other: Run) -> bool:
     # A damaged log of a finished run names its system, so its set may lie in other folders.
     is_damaged = bool(run.minutes and run.log.unreadable_lines)
     is_near = is_beside or (is_damaged and run.system_name == other.system_name)
-    known, theirs = _compared(run, pool=True), other.traits.merged
+    known, theirs = run.traits.compared(pool=True), other.traits.merged
     if not run.config:
         known.pop("system", None)
         known.pop("ruleset", None)

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from trainmark import __version__
 from trainmark.errors import InputError, RunError, abridge
 from trainmark.files import make_folder, read_json, refuse_to_replace, safe_name
-from trainmark.plan.departures import reworded
 from trainmark.plan.rulesets import usage_and_version
 from trainmark.records.likeness import HOSTS, differences
 from trainmark.records.result import Result
@@ -50,7 +49,7 @@ def package(
         own: _accepted([run for run in runs if run.log.ruleset == own], submitter.division, pool)
         for own in rulesets
     }
-    code = choose_code({run.config["locator"] for run in runs if run.config})
+    code = choose_code({run.config.locator for run in runs if run.config})
     packages = []
     with tempfile.TemporaryDirectory() as name:
         for ruleset, scores in rounds.items():
@@ -133,9 +132,7 @@ def _accepted(runs: Sequence[Run], division: str, pool: bool) -> list[Score]:
         counted = [run.result for run in score.runs if run.result and run.minutes]
         for result in counted:
             _check_same_code(result)
-        reasons = dict.fromkeys(
-            reworded(why) for result in counted for why in result.not_submittable_because
-        )
+        reasons = dict.fromkeys(why for result in counted for why in result.not_submittable_because)
         if division == "closed" and reasons:
             raise InputError(
                 f"The {score.benchmark} runs cannot enter the closed division: "

@@ -12,7 +12,9 @@ from mlperf_logging.compliance_checker.mlp_parser.ruleset_310 import TOKEN
 from trainmark.files import decoded, safe_name, write_json
 from trainmark.plan.rulesets import DEFAULT_RULESET
 from trainmark.records.mllog import line_for
-from trainmark.records.stored import StoredConfig, kernel_mode
+from trainmark.records.reader import read_table
+from trainmark.records.run_config import RunConfig
+from trainmark.records.run_folder import RunFolder
 from trainmark.report.package_code import Code, copy_code
 from trainmark.report.runs import Run
 from trainmark.report.system_description import logged_status
@@ -81,17 +83,17 @@ def _write_recipe(folder: Path, run: Run, system: str) -> None:
     assert run.config and run.result  # noqa: PT018
     config, versions, name = run.config, run.result.versions, run.result.benchmark
     folder.mkdir()
-    write_json(folder / "config.json", config)
+    write_json(folder / "config.json", read_table(RunFolder(run.path).config))
     write_json(
         folder / f"{system}_{IMPLEMENTATION}.json",
-        {"framework": f"PyTorch {versions['torch']}", "precision": config["precision"]},
+        {"framework": f"PyTorch {versions['torch']}", "precision": config.precision},
     )
     (folder / "platform.toml").write_text(_platform_file(config), encoding="utf-8")
     (folder / "requirements.txt").write_text(_requirements(versions))
-    options = config["options"]
-    data = '--data "${DATADIR:?Name the data set.}"' if options["data"] else ""
-    quick = "--quick" if options["quick"] else ""
-    weights = '--weights "${WEIGHTS:?Name the starting weights.}"' if options["weights"] else ""
+    options = config.options
+    data = '--data "${DATADIR:?Name the data set.}"' if options.data else ""
+    quick = "--quick" if options.quick else ""
+    weights = '--weights "${WEIGHTS:?Name the starting weights.}"' if options.weights else ""
     rules = [f"--ruleset={run.log.ruleset}"] if run.log.ruleset != DEFAULT_RULESET else []
     trainmark = ".venv/bin/python -m trainmark"
     bench = shlex.quote(name)
@@ -106,43 +108,41 @@ def _write_recipe(folder: Path, run: Run, system: str) -> None:
     for file, body in scripts.items():
         (folder / file).write_text(f"{_SCRIPT.format(implementation=IMPLEMENTATION)}{body}\n")
         (folder / file).chmod(0o755)
-    nodes = f"\n   Start it with `srun -N {config['nodes']} --ntasks-per-node {config['devices']}`."
+    nodes = f"\n   Start it with `srun -N {config.nodes} --ntasks-per-node {config.devices}`."
     readme = _README.format(
         benchmark=run.benchmark,
         system=system,
         version=versions.get("trainmark", ""),
         implementation=IMPLEMENTATION,
         name=safe_name(name),
-        nodes=nodes if config["nodes"] > 1 else "",
+        nodes=nodes if config.nodes > 1 else "",
         weights="\n   Set `WEIGHTS` to the starting weights." if weights else "",
     )
     (folder / "README.md").write_text(readme)
 
 
-def _arguments(config: StoredConfig) -> list[str]:
+def _arguments(config: RunConfig) -> list[str]:
     """Every resolved value is spelled out, so the result does not depend on any default."""
     flags = ("nodes", "devices", "batch_size", "global_batch_size", "precision", "loader")
     recipe = {
         key: value
-        for key, value in config["recipe"].items()
+        for key, value in config.recipe.items()
         if key not in ("global_batch_size", "reference_points")
     }
-    limit = config["options"]["max_steps"]
-    compiling = "--compile" if config["compile"] else "--no-compile"
+    limit = config.options.max_steps
+    compiling = "--compile" if config.compile else "--no-compile"
     return [
         "--platform=platform.toml",
-        *(f"--{key.replace('_', '-')}={config.get(key)}" for key in flags),
-        *([] if config.get("may_compile") else [compiling]),
-        f"--kernels={kernel_mode(config)}",
+        *(f"--{key.replace('_', '-')}={getattr(config, key)}" for key in flags),
+        *([] if config.may_compile else [compiling]),
+        f"--kernels={config.options.kernels}",
         *([f"--max-steps={limit}"] if limit else []),
         *(f"--set={key}={json.dumps(value)}" for key, value in recipe.items()),
     ]
 
 
-def _platform_file(config: StoredConfig) -> str:
-    values = {
-        key: value for key, value in config["platform"].items() if value and key != "benchmarks"
-    }
+def _platform_file(config: RunConfig) -> str:
+    values = {key: value for key, value in config.platform.items() if value and key != "benchmarks"}
     return "".join(
         f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in values.items()
     )

@@ -79,7 +79,7 @@ def _csv_row(score: Score, run: Run) -> dict[str, object]:
         "valid": not score.problems,
         "seed": run.log.value("seed"),
         "not_valid_because": "; ".join(score.problems),
-        "not_submittable_because": "; ".join(run.departures),
+        "not_submittable_because": "; ".join(departure.sentence for departure in run.departures),
     }
 
 

@@ -4,12 +4,11 @@ from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, cast
 
 from trainmark.errors import InputError, abridge
-from trainmark.files import read_json_masked, visible_entries
+from trainmark.files import visible_entries
 from trainmark.plan.benchmarks import builtin_folders, find_benchmark
-from trainmark.plan.departures import RESUMED, reworded
+from trainmark.plan.departures import RESUMED, Departure, DepartureCode
 from trainmark.plan.rulesets import (
     DEFAULT_RULESET,
     find_ruleset,
@@ -17,11 +16,13 @@ from trainmark.plan.rulesets import (
     rulesets_with,
     scored_rulesets,
 )
-from trainmark.records.likeness import Traits, logged_traits, own_traits
-from trainmark.records.mllog import DEPARTURES_KEY, TRAITS_KEY, Log, read_log
-from trainmark.records.result import Result, read_result
+from trainmark.records.likeness import Traits, logged_traits, run_traits
+from trainmark.records.mllog import TRAITS_KEY, Log
+from trainmark.records.reader import read_config, read_log, read_result, read_system
+from trainmark.records.result import Result
+from trainmark.records.run_config import RunConfig
 from trainmark.records.run_folder import RunFolder
-from trainmark.records.stored import StoredConfig, StoredSystem
+from trainmark.records.system import System
 from trainmark.report import official
 
 _LOG_SUFFIXES = (".txt", ".log", ".out")
@@ -34,8 +35,8 @@ class Run:
     path: Path
     log: Log
     #: These three exist for trainmark's own runs, and the result only once one has ended.
-    config: StoredConfig | None = None
-    system: StoredSystem | None = None
+    config: RunConfig | None = None
+    system: System | None = None
     result: Result | None = None
 
     @property
@@ -49,7 +50,7 @@ class Run:
             return str(logged)
         if self.set_folder and rulesets_with(self.set_folder.name):
             return self.set_folder.name
-        name = self.config.get("benchmark") if self.config else None
+        name = self.config.benchmark if self.config else None
         if self.result:
             name = self.result.benchmark
         if name and name in builtin_folders():
@@ -85,8 +86,8 @@ class Run:
         if self._submitted_system:
             return self._submitted_system
         if self.config:
-            shape = f"{self.config['nodes']}x{self.config['devices']}"
-            return f"{self.config['platform']['name']} ({shape})"
+            shape = f"{self.config.nodes}x{self.config.devices}"
+            return f"{self.config.platform_name} ({shape})"
         return str(self.log.value("submission_platform") or "unknown")
 
     @cached_property
@@ -96,7 +97,7 @@ class Run:
         else:
             result, data = self.result, (self.result and self.result.data) or {}
             model = result.model if result else None
-            traits = own_traits(self.config, self.system or {}, data.get("fingerprint"), model)
+            traits = run_traits(self.config, self.system, data.get("fingerprint"), model)
         names = {"system": self.system_name, "organisation": self.log.value("submission_org")}
         named = {key: str(value) for key, value in names.items() if value}
         return Traits(
@@ -104,14 +105,17 @@ class Run:
         )
 
     @cached_property
-    def departures(self) -> list[str]:
-        """Why the run is not in the closed division, where that is known."""
-        logged = self.log.value(DEPARTURES_KEY)
-        reasons = [*map(str, logged)] if isinstance(logged, list) else []
-        if self.result:
-            reasons = [*self.result.not_submittable_because, *[RESUMED] * self.result.resumed]
-        reasons = [reworded(why) for why in reasons if not why.startswith("the run ended as")]
-        return list(dict.fromkeys(reasons))
+    def departures(self) -> list[Departure]:
+        """Why the run is not in the closed division, apart from how it ended."""
+        known = list(self.result.departures if self.result else self.log.departures)
+        is_noted = any(departure.code == DepartureCode.RESUMED for departure in known)
+        if self.result and self.result.resumed and not is_noted:
+            known.append(RESUMED)
+        kept = (departure for departure in known if departure.code != DepartureCode.UNSUCCESSFUL)
+        return list(dict.fromkeys(kept))
+
+    def has_departure(self, code: DepartureCode) -> bool:
+        return any(departure.code == code for departure in self.departures)
 
     @property
     def span_ms(self) -> tuple[float, float] | None:
@@ -220,30 +224,14 @@ def _is_run_folder(path: Path) -> bool:
 
 
 def _read_run_folder(folder: RunFolder, ruleset: str | None) -> Run:
-    config, system = (_read_table(file) for file in (folder.config, folder.system))
-    if config and not {"nodes", "devices", "platform", "options", "recipe"} <= config.keys():
-        raise InputError(f"{folder.config} is not the config of a run. Restore it.")
+    config = read_config(folder.path) if folder.config.exists() else None
+    system = read_system(folder.path)
     result = read_result(folder.path) if folder.result.exists() else None
-    ruleset = ruleset or str((config or {}).get("ruleset", DEFAULT_RULESET))
+    ruleset = ruleset or (config.ruleset if config else DEFAULT_RULESET)
     if ruleset not in scored_rulesets():
         raise InputError(
             f"{folder.config} names the ruleset {ruleset}, which is unknown here. "
             "Upgrade mlperf-logging."
         )
     log = read_log(folder.mllog, ruleset) if folder.mllog.exists() else Log(folder.mllog, ruleset)
-    return Run(
-        folder.path,
-        log,
-        cast(StoredConfig | None, config),
-        cast(StoredSystem | None, system),
-        result,
-    )
-
-
-def _read_table(path: Path) -> dict[str, Any] | None:
-    if not path.exists():
-        return None
-    values = read_json_masked(path)
-    if not isinstance(values, dict) or values.get("format_version") != 1:
-        raise InputError(f"{path} is damaged, or from a newer trainmark. Restore it, or upgrade.")
-    return values
+    return Run(folder.path, log, config, system, result)

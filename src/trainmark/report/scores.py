@@ -9,10 +9,11 @@ from typing import Any
 
 from trainmark.errors import InputError, abridge
 from trainmark.files import read_json
-from trainmark.plan.departures import RESUMED, TRAINED_WEIGHTS
+from trainmark.plan.departures import DepartureCode
 from trainmark.plan.rulesets import describe_ruleset
 from trainmark.records.likeness import HOSTS
 from trainmark.records.mllog import TRAITS_KEY
+from trainmark.records.upgrades import seemingly_resumed
 from trainmark.report import official
 from trainmark.report.grouping import disagreements, group_runs, what_differs
 from trainmark.report.runs import Run
@@ -56,7 +57,9 @@ class Score:
 
     @property
     def departures(self) -> list[str]:
-        return list(dict.fromkeys(reason for run in self.runs for reason in run.departures))
+        """The sentences that say why the set is not in the closed division."""
+        sentences = (departure.sentence for run in self.runs for departure in run.departures)
+        return list(dict.fromkeys(sentences))
 
     @property
     def scaling(self) -> float:
@@ -239,16 +242,17 @@ def _problems_of(runs: list[Run]) -> list[str]:
     whole = [run for run in runs if not run.log.unreadable_lines]
     if unseeded := [run.path.name for run in whole if run.minutes and not run.log.all("seed")]:
         problems.append(f"no seed is logged in {abridge(unseeded)}")
-    if resumed := [run.path.name for run in runs if RESUMED in run.departures]:
+    if resumed := [run.path.name for run in runs if run.has_departure(DepartureCode.RESUMED)]:
         problems.append(
             f"the rules allow no pause, but {abridge(resumed)} resumed from a checkpoint"
         )
-    if paused := _seemingly_resumed(runs):
+    bare_logs = [run.log for run in runs if not run.is_own]
+    if paused := [log.path.name for log in seemingly_resumed(bare_logs)]:
         problems.append(
             f"the rules allow no pause, but {abridge(paused)} seems to have been resumed; "
             "score the run folders, which say so for certain"
         )
-    if any(TRAINED_WEIGHTS in run.departures for run in runs):
+    if any(run.has_departure(DepartureCode.TRAINED_WEIGHTS) for run in runs):
         problems.append("the runs start from trained weights")
     if any(run.objections != run.all_objections for run in runs):
         problems.append("the official checker takes no open run of it with a loss of 1.0 or more")
@@ -268,17 +272,3 @@ def _unlike_traits(runs: list[Run]) -> list[str]:
     ours = disagreements([run for run in runs if run.log.value(TRAITS_KEY)])
     systems = {run.system_name for run in runs if run.minutes}
     return sorted((ours.keys() - {HOSTS}) | ({"system"} if len(systems) > 1 else set()))
-
-
-def _seemingly_resumed(runs: list[Run]) -> list[str]:
-    """Bare logs of release 0.1.0 do not say so, but show no training until the last attempt."""
-    gaps = {}
-    for run in runs:
-        starts = [run.log.all(key) for key in ("init_start", "run_start", "block_start")]
-        is_old = all(starts) and str(starts[0][0].metadata.get("file")).startswith("trainmark/")
-        if is_old and not run.is_own and not run.log.value(TRAITS_KEY):
-            init, start, first_block = (events[0].time_ms for events in starts)
-            gaps[run.path.name] = (first_block - start, start - init)
-    usual = min((gap for gap, _ in gaps.values()), default=0)
-    # A second attempt has had a second set-up.
-    return [name for name, (gap, set_up) in gaps.items() if gap > max(set_up, 10 * usual, 1000)]

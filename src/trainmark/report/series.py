@@ -32,7 +32,7 @@ def series_of(run: Run) -> Series:
 
 def _of_run_folder(run: Run) -> Series:
     assert run.config is not None
-    folder, series = RunFolder(run.path), Series(targets=run.config.get("targets", {}))
+    folder, series = RunFolder(run.path), Series(targets=dict(run.config.recipe.get("targets", {})))
     thinned = _Thinner()
     if folder.metrics.exists():
         with folder.metrics.open("rb") as lines:

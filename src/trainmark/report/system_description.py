@@ -52,29 +52,29 @@ def describe_system(
     """
     assert run.system and run.config and run.result  # noqa: PT018
     node, device, versions = (
-        run.system["nodes"][0],
-        run.system["devices"][0],
-        run.system["versions"],
+        run.system.nodes[0],
+        run.system.devices[0],
+        run.system.versions,
     )
-    on_gpu = device["kind"] == "cuda"
+    on_gpu = device.kind == "cuda"
     recorded = {
         "submitter": org,
         "division": division,
         "status": "onprem",
         **dict.fromkeys(ASKED, ""),
-        "system_name": run.config["platform"]["name"],
-        "number_of_nodes": run.config["nodes"],
-        "host_processors_per_node": node["sockets"],
-        "host_processor_model_name": node["cpu"],
-        "host_processor_core_count": node["cores"] // node["sockets"],
-        "host_processor_vcpu_count": node["threads"],
-        "host_memory_capacity": f"{node['memory_gb']} GiB",
-        "accelerators_per_node": run.config["devices"] if on_gpu else 0,
-        "accelerator_model_name": device["name"] if on_gpu else "",
-        "accelerator_memory_capacity": f"{device['memory_gb']} GiB" if on_gpu else "",
+        "system_name": run.config.platform_name,
+        "number_of_nodes": run.config.nodes,
+        "host_processors_per_node": node.sockets,
+        "host_processor_model_name": node.cpu,
+        "host_processor_core_count": node.cores // node.sockets,
+        "host_processor_vcpu_count": node.threads,
+        "host_memory_capacity": f"{node.memory_gb} GiB",
+        "accelerators_per_node": run.config.devices if on_gpu else 0,
+        "accelerator_model_name": device.name if on_gpu else "",
+        "accelerator_memory_capacity": f"{device.memory_gb} GiB" if on_gpu else "",
         "framework": f"PyTorch {versions['torch']}",
         "other_software_stack": ", ".join(f"{name} {own}" for name, own in versions.items()),
-        "operating_system": f"{node['operating_system']}, kernel {node['kernel']}",
+        "operating_system": f"{node.operating_system}, kernel {node.kernel}",
         "sw_notes": "",
     }
     given, extras = _read_answers(answers, recorded) if answers else ({}, {})

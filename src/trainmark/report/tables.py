@@ -67,15 +67,15 @@ class Entry:
     def system(self) -> dict[str, str]:
         if not (system := self.first.system):
             return {"name": self.score.system}
-        node, devices = system["nodes"][0], system["devices"]
-        nodes = counted(len(system["nodes"]), "node")
+        node, devices = system.nodes[0], system.devices
+        nodes = counted(len(system.nodes), "node")
         return {
-            "devices": f"{len(devices)} x {devices[0]['name']} on {nodes}",
-            "processor": f"{node['cpu']}, {node['cores']} cores",
-            "memory": f"{node['memory_gb']} GiB",
-            "operating system": node["operating_system"],
+            "devices": f"{len(devices)} x {devices[0].name} on {nodes}",
+            "processor": f"{node.cpu}, {node.cores} cores",
+            "memory": f"{node.memory_gb} GiB",
+            "operating system": node.operating_system,
             "hosts": self.first.traits.system.get(HOSTS, ""),
-            **system["versions"],
+            **system.versions,
         }
 
 
@@ -213,7 +213,7 @@ def _growth(base: Entry, entry: Entry) -> float | None:
 def _parts(run: Run) -> tuple[str, int]:
     """What the system is made of, and how many. A bare log may say `8xNVIDIA DGX H100`."""
     if run.system:
-        return run.system["devices"][0]["name"], len(run.system["devices"])
+        return run.system.devices[0].name, len(run.system.devices)
     named = re.fullmatch(r"([1-9]\d{0,5})x(.+)", str(run.log.value("submission_platform")))
     return (named[2], int(named[1])) if named else ("", 0)
 
@@ -229,7 +229,7 @@ def published_table(entries: Sequence[Entry]) -> Table:
     for entry in entries:
         if entry.first.config is None:
             continue
-        platform = entry.first.config["platform"]
+        platform = entry.first.config.platform
         named = platform.get("name", ""), platform.get("device_name", "")
         for time in published_times(entry.score.benchmark, *named):
             caveats = f"{time.differs} {_own_caveat(entry, time)}".strip() or "Nothing."

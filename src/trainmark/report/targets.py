@@ -4,7 +4,7 @@ import re
 from functools import cache
 
 from trainmark.plan.benchmarks import Benchmark, builtin_folders, find_benchmark
-from trainmark.plan.departures import QUICK
+from trainmark.plan.departures import DepartureCode
 from trainmark.report.runs import Run
 from trainmark.source import shipped_files
 
@@ -21,7 +21,9 @@ def lowered_targets(run: Run) -> dict[str, float]:
     benchmark = _mlperf_benchmarks().get(run.benchmark)
     if not (targets and benchmark):
         return {}
-    is_quick = run.config["options"]["quick"] if run.config else QUICK in run.departures
+    is_quick = (
+        run.config.options.quick if run.config else run.has_departure(DepartureCode.QUICK_RECIPE)
+    )
     recipe = benchmark.recipe(is_quick)
     reached = {metric: float(value) for metric, value in targets}
     if not reached.keys() >= recipe.targets.keys():

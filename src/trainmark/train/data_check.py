@@ -11,6 +11,9 @@ from trainmark.data.checksums import (
     published_files,
 )
 from trainmark.errors import InputError
+from trainmark.plan.departures import (
+    as_departure,
+)
 from trainmark.plan.launcher import Placement
 from trainmark.plan.plan import Plan
 from trainmark.plan.starting_weights import absent_weights, is_refused_without_weights
@@ -80,5 +83,7 @@ def _check_weights(plan: Plan, looks_official: bool) -> dict[str, Any]:
         return {"problems": [str(error)]}
     return {
         "weights": str(plan.starting_weights),
-        "weights_unofficial_because": "; ".join(workload.departures),
+        "weights_unofficial_because": "; ".join(
+            as_departure(reason).sentence for reason in workload.departures
+        ),
     }

@@ -9,20 +9,27 @@ from typing import Any, NamedTuple
 
 from trainmark.data.waiting import waiting_for_data
 from trainmark.errors import InputError
-from trainmark.files import read_json, write_json
+from trainmark.files import write_json
 from trainmark.hardware.device import peak_flops_of
 from trainmark.hardware.page_cache import clear_caches
 from trainmark.kernels.choice import KernelSelection, stored_selection
 from trainmark.launch.inventory import describe_system
 from trainmark.launch.ranks import JoinedRanks
 from trainmark.launch.signals import StopRequest
-from trainmark.plan.departures import RESUMED
+from trainmark.plan.departures import (
+    RESUMED,
+    Departure,
+    DepartureCode,
+    as_departure,
+)
 from trainmark.plan.forecast import steps_to_converge
 from trainmark.plan.plan import Plan
 from trainmark.plan.recipe import Schedule
 from trainmark.plan.step_limit import LIMIT_IN_WORDS
-from trainmark.records.likeness import own_traits
+from trainmark.records.likeness import run_traits
+from trainmark.records.reader import read_system
 from trainmark.records.result import Result, Status
+from trainmark.records.run_config import RunConfig
 from trainmark.train.batch_sources import DataSource, SyntheticData
 from trainmark.train.checkpoints.manager import Checkpoints
 from trainmark.train.clock import Clock
@@ -73,7 +80,7 @@ def run_trial(
     """Set up, train and record one run in the folder that `guard` holds. All ranks call this."""
     assert plan.options.seed is not None
     state = RunState(plan.options.seed, init_start_ms=int(time.time() * 1000))
-    facts = RunFacts(state, command, list(plan.not_submittable_because))
+    facts = RunFacts(state, command, list(plan.departures))
     clock, telemetry = Clock(ranks.device), GpuTelemetry(plan, ranks)
     trial = Trial(plan, ranks, stop, guard, clock, telemetry, facts)
 
@@ -138,9 +145,8 @@ def _earlier_kernels(trial: Trial) -> KernelSelection | None:
     """Return the kernels that a resumed run had chosen, so that it computes as it did."""
     if trial.plan.options.resume is None:
         return None
-    path = trial.guard.folder.system
-    system: dict[str, Any] = trial.ranks.from_main(lambda: read_json(path) if path.exists() else {})
-    return stored_selection(system.get("kernels", []))
+    system = trial.ranks.from_main(lambda: read_system(trial.guard.folder.path))
+    return stored_selection(system.kernels if system else [])
 
 
 def _warm_up(trial: Trial, trainer: Trainer) -> None:
@@ -178,10 +184,9 @@ def _restore(trial: Trial, checkpoints: Checkpoints) -> None:
 
 
 def _describe_system(trial: Trial, trainer: Trainer) -> None:
-    trial.facts.system = describe_system(trial.plan, trial.ranks) | {
-        "kernels": trainer.kernels.describe(),
-        "kernel_check": trainer.kernels.describe_checks(),
-    }
+    trial.facts.system = describe_system(trial.plan, trial.ranks).replace(
+        kernels=trainer.kernels.describe(), kernel_check=trainer.kernels.describe_checks()
+    )
 
 
 def _clear_caches(trial: Trial) -> bool:
@@ -192,12 +197,13 @@ def _clear_caches(trial: Trial) -> bool:
     nodes = [node for node in trial.ranks.gather(this_node) if node]
     for host, cleared in nodes:
         trial.note(f"Caches on {host}: {cleared.description}.")
-    trial.facts.system["cache_clearing"] = [
-        {"host": host, **cleared._asdict()} for host, cleared in nodes
-    ]
+    outcomes = [{"host": host, **cleared._asdict()} for host, cleared in nodes]
+    assert trial.facts.system is not None
+    trial.facts.system = trial.facts.system.replace(cache_clearing=outcomes)
     is_cold = all(cleared.is_cold for _, cleared in nodes)
     if not is_cold:
-        trial.facts.departures.append("the page cache could not be cleared on every node")
+        sentence = "the page cache could not be cleared on every node"
+        trial.facts.departures.append(Departure(DepartureCode.CACHES_NOT_CLEARED, sentence))
     return is_cold
 
 
@@ -217,7 +223,7 @@ def _start_clock(trial: Trial) -> None:
         reason = (
             f"the set-up took {minutes:.0f} minutes, and the rules allow {_MOST_SET_UP_MINUTES}"
         )
-        trial.facts.departures.append(reason)
+        trial.facts.departures.append(Departure(DepartureCode.SLOW_SET_UP, reason))
         trial.note(f"This run is not submittable, as {reason}.")
 
 
@@ -231,9 +237,9 @@ def _open_data(trial: Trial, workload: Workload[Any, Any]) -> _OpenData:
     _check_can_continue(plan, facts.state, summary, schedule)
     facts.state.data = summary
 
-    unofficial = list(workload.departures)
+    unofficial = [as_departure(reason) for reason in workload.departures]
     if summary.unofficial_because:
-        unofficial.append(summary.unofficial_because)
+        unofficial.append(Departure(DepartureCode.UNOFFICIAL_DATA, summary.unofficial_because))
     facts.departures += [reason for reason in unofficial if reason not in facts.departures]
     # The reference says nothing about other data or other starting weights.
     expected_steps = None if unofficial else steps_to_converge(plan, summary.train_samples).steps
@@ -264,14 +270,15 @@ def _write_description(trial: Trial, workload: Workload[Any, Any], data: _OpenDa
         if guard.has_earlier_attempt:
             guard.reopen(trial.facts.state, workload.output_file_names)
         write_json(guard.folder.config, trial.plan.describe(data.summary.train_samples))
-        write_json(guard.folder.system, trial.facts.system)
+        assert trial.facts.system is not None
+        write_json(guard.folder.system, trial.facts.system.describe())
 
 
 def _log_start(
     trial: Trial, workload: Workload[Any, Any], data: _OpenData, loop: Loop, caches_cleared: bool
 ) -> None:
     facts, state = trial.facts, trial.facts.state
-    config, fingerprint = trial.plan.describe(), data.summary.fingerprint
+    fingerprint = data.summary.fingerprint
     start = RunStart(
         seed=state.seed,
         schedule=data.schedule,
@@ -284,7 +291,7 @@ def _log_start(
         evaluations=tuple(state.evaluations),
         expected_steps=data.expected_steps,
         departures=tuple(facts.departures),
-        traits=own_traits(config, facts.system, fingerprint, workload.model_name),
+        traits=run_traits(RunConfig.of(trial.plan), facts.system, fingerprint, workload.model_name),
     )
     for observer in trial.observers:
         observer.run_started(start)
@@ -340,7 +347,7 @@ def _verify_data(trial: Trial) -> None:
     faults = data_faults(trial.plan, data, trial.ranks, trial.stop, trial.note)
     if not faults:
         return
-    facts.departures += faults
+    facts.departures += [Departure(DepartureCode.UNVERIFIED_DATA, fault) for fault in faults]
     facts.state.data = replace(data, unofficial_because=data.unofficial_because or faults[0])
     trial.note(f"Warning: {'; '.join(faults)}. Run `trainmark data check`.")
     for observer in trial.observers:

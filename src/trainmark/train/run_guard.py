@@ -19,9 +19,9 @@ from trainmark.plan.checkpoint_names import step_of
 from trainmark.plan.plan import Plan
 from trainmark.plan.recipe import Footprint
 from trainmark.plan.room import peak_bytes, saves_periodically
-from trainmark.plan.run_sets import SetPlace
-from trainmark.records.result import read_result
+from trainmark.records.reader import read_result
 from trainmark.records.run_folder import RunFolder
+from trainmark.records.run_sets import SetPlace
 from trainmark.train.checkpoints.manager import Checkpoints
 from trainmark.train.clock import Clock
 from trainmark.train.observers.events import Observer, Stepped
@@ -71,7 +71,7 @@ class RunGuard(Observer):
             write_json(folder.config, self._plan.describe())
         if folder.result.exists():
             earlier = read_result(folder.path)
-            # Release 0.1.0 called a run without a target a success even if it was cut short.
+            # A run without a target has no finish line, so --max-steps may always extend it.
             goes_further = not earlier.targets and (options.max_steps or 0) > earlier.steps
             if earlier.status == "success" and not goes_further:
                 raise InputError(f"{folder.path} has already finished. Start a new run.")

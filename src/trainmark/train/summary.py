@@ -5,6 +5,11 @@ import socket
 from typing import Any
 
 from trainmark.hardware.system import versions
+from trainmark.plan.departures import (
+    Departure,
+    DepartureCode,
+    describe_departures,
+)
 from trainmark.plan.plan import Plan
 from trainmark.records.result import Result, Status
 from trainmark.train.clock import Clock
@@ -26,7 +31,7 @@ def summarise(
     state: RunState,
     clock: Clock,
     status: Status,
-    departures: list[str],
+    departures: list[Departure],
     energy_j: float | None,
     kernels: list[dict[str, str]],
     sample_s_at_peak: float | None,
@@ -40,7 +45,9 @@ def summarise(
     last = state.evaluations[-1] if state.evaluations else None
     metrics = last.metrics if last else {}
     reached = status == "success" and bool(plan.recipe.targets)
-    reasons = departures if status == "success" else [*departures, f"the run ended as {status}"]
+    if status != "success":
+        ending = Departure(DepartureCode.UNSUCCESSFUL, f"the run ended as {status}")
+        departures = [*departures, ending]
     tuned = [kernel["name"] for kernel in kernels if kernel["chosen"] == "tuned"]
     tokens = plan.recipe._tokens_per_sample()
     return Result(
@@ -75,7 +82,7 @@ def summarise(
         share_of_peak=sample_s_at_peak and sample_s_at_peak * rate / devices,
         seed=state.seed,
         versions=versions(),
-        submittable=not reasons,
-        not_submittable_because=reasons,
+        submittable=not departures,
+        **describe_departures(departures),
         **rest,
     )

@@ -10,8 +10,12 @@ from trainmark.files import write_json
 from trainmark.launch.failures import Failure
 from trainmark.launch.ranks import JoinedRanks
 from trainmark.launch.signals import StopRequest
+from trainmark.plan.departures import (
+    Departure,
+)
 from trainmark.plan.plan import Plan
 from trainmark.records.result import Result, Status
+from trainmark.records.system import System
 from trainmark.train.checkpoints.manager import Checkpoints
 from trainmark.train.clock import Clock
 from trainmark.train.loop import Ending, Loop
@@ -30,12 +34,12 @@ class RunFacts:
 
     state: RunState
     command: list[str]
-    departures: list[str]
+    departures: list[Departure]
     #: The step of the checkpoint that this attempt began from.
     first_step: int = 0
     sample_s_at_peak: float | None = None
     #: The contents of `system.json`.
-    system: dict[str, Any] = field(default_factory=dict)
+    system: System | None = None
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,7 @@ def make_result(
         model=trainer.workload.model_name if trainer else trial.plan.recipe.model,
         run_folder=str(trial.guard.folder.path),
         ranks=per_rank,
-        transport=facts.system.get("transport"),
+        transport=facts.system.transport if facts.system else None,
         resumed=is_resumed,
         command=facts.command,
         data=asdict(state.data) if state.data else None,

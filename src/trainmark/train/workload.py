@@ -15,6 +15,9 @@ from trainmark.data.extent import Extent
 from trainmark.data.sampling import SampleOrder
 from trainmark.data.weights.reading import WEIGHTS_FILE, write_weights
 from trainmark.launch.ranks import Ranks
+from trainmark.plan.departures import (
+    Departure,
+)
 from trainmark.plan.plan import Plan
 from trainmark.plan.recipe import Recipe, Schedule
 
@@ -84,7 +87,7 @@ class Workload(ABC, Generic[RecipeT, BatchT]):
         #: Where predictions and other files may go; set on rank 0 only.
         self.output_folder: Path | None = None
         #: Append what keeps this run out of the closed division, such as foreign weights.
-        self.departures: list[str] = []
+        self.departures: list[Departure | str] = []
         #: Shows a line to the user.
         self.note: Callable[[str], None] = lambda message: None
 

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from trainmark.plan.departures import (
+    Departure,
+)
 from trainmark.plan.recipe import Schedule
 from trainmark.records.likeness import Traits
 from trainmark.records.result import Result
@@ -32,7 +35,7 @@ class RunStart:
     #: After which the target is usually met, where that is known.
     expected_steps: int | None = None
     #: Why the run is not in the closed division.
-    departures: tuple[str, ...] = ()
+    departures: tuple[Departure, ...] = ()
     traits: Traits | None = None
 
 
@@ -67,7 +70,7 @@ class Observer:
 
     def noted(self, message: str) -> None: ...
 
-    def departures_found(self, departures: tuple[str, ...]) -> None:
+    def departures_found(self, departures: tuple[Departure, ...]) -> None:
         """After training, more was found that rules out the closed division. These are all."""
 
     def run_stopped(self, at: Moment, result: Result) -> None: ...

@@ -10,9 +10,18 @@ from mlperf_logging.mllog.mllog import MLLogger
 
 from trainmark.files import replacing
 from trainmark.masking import masked_values
+from trainmark.plan.departures import (
+    Departure,
+)
 from trainmark.plan.plan import Plan
 from trainmark.plan.rulesets import round_of
-from trainmark.records.mllog import DEPARTURES_KEY, RULESET_KEY, TRAITS_KEY, line_for
+from trainmark.records.mllog import (
+    DEPARTURE_CODES_KEY,
+    DEPARTURES_KEY,
+    RULESET_KEY,
+    TRAITS_KEY,
+    line_for,
+)
 from trainmark.records.result import Result
 from trainmark.train.observers.events import Evaluated, Moment, Observer, RunStart
 
@@ -26,6 +35,13 @@ class _StrictFileHandler(logging.FileHandler):
 
     def format(self, record: logging.LogRecord) -> str:
         return line_for(record.getMessage().partition(_TOKEN)[2])
+
+
+def _departure_events(departures: tuple[Departure, ...]) -> dict[str, list[str]]:
+    return {
+        DEPARTURES_KEY: [departure.sentence for departure in departures],
+        DEPARTURE_CODES_KEY: [str(departure.code) for departure in departures],
+    }
 
 
 class MLLog(Observer):
@@ -73,7 +89,7 @@ class MLLog(Observer):
             **plan.recipe.log_values(start.schedule, plan.batch_size),
             **(self._disclosures() if round_of(self._ruleset) >= (6, 0) else {}),
             RULESET_KEY: self._ruleset,
-            DEPARTURES_KEY: list(start.departures),
+            **_departure_events(start.departures),
             TRAITS_KEY: start.traits._asdict() if start.traits else None,
         }
 
@@ -117,9 +133,9 @@ class MLLog(Observer):
         self._log.event("eval_accuracy", accuracy, metadata=epoch, time_ms=now)
         self._stop_block(evaluation.at)
 
-    def departures_found(self, departures: tuple[str, ...]) -> None:
+    def departures_found(self, departures: tuple[Departure, ...]) -> None:
         """The rules allow one event for the division, so the opening events are corrected."""
-        corrections = {"submission_division": "open", DEPARTURES_KEY: list(departures)}
+        corrections = {"submission_division": "open", **_departure_events(departures)}
         self._handler.close()
         lines = []
         for line in self._path.read_text(encoding="utf-8").splitlines():

@@ -7,11 +7,12 @@ from typing import Self
 from pydantic import NonNegativeInt
 
 from trainmark.errors import InputError, abridge
-from trainmark.files import read_json, visible_entries
+from trainmark.files import visible_entries
 from trainmark.plan.frozen import Record
-from trainmark.plan.options import SEED_LIMIT, Count
+from trainmark.plan.options import SEED_LIMIT, Count, Options
+from trainmark.records.reader import read_record, read_table
+from trainmark.records.run_folder import RunFolder
 
-SET_FILE = "set.json"
 _ENDINGS = ("success", "not_converged", "diverged")
 
 
@@ -26,8 +27,8 @@ class SetPlace(Record):
 
     @classmethod
     def found_in(cls, run_folder: Path) -> Self | None:
-        path = run_folder / SET_FILE
-        return cls.parse(read_json(path), path) if path.is_file() else None
+        path = RunFolder(run_folder).set_place
+        return read_record(cls, path) if path.is_file() else None
 
     @property
     def seed(self) -> int:
@@ -40,9 +41,8 @@ class SetPlace(Record):
 
 def has_ended(run_folder: Path) -> bool:
     """Whether the run has an outcome, as opposed to being stopped, killed or broken."""
-    path = run_folder / "result.json"
-    result = read_json(path) if path.is_file() else None
-    return isinstance(result, dict) and result.get("status") in _ENDINGS
+    path = RunFolder(run_folder).result
+    return path.is_file() and read_table(path).get("status") in _ENDINGS
 
 
 def folders_of_set(run_folder: Path, place: SetPlace) -> dict[int, Path]:
@@ -68,8 +68,20 @@ def where_set_stopped(run_folder: Path) -> Path | None:
     return folders[max(folders)] if place and max(folders) + 1 < place.runs else None
 
 
-def run_to_resume(folder: Path) -> Path:
-    """`folder` is a run's folder, or the one that holds its runs."""
+def run_to_resume(named: Path, options: Options) -> tuple[Path, int]:
+    """Return the run that `--resume` continues, and its set's size if other runs follow it."""
+    folder = _named_run(named.expanduser())
+    place = SetPlace.found_in(folder)
+    size = place.runs if place else 1
+    asked = options.runs if "runs" in options.model_fields_set else size
+    if asked not in (1, size):
+        raise InputError(f"{folder} was started with --runs {size}. Leave out --runs.")
+    stopped = where_set_stopped(folder) if asked > 1 else None
+    return (stopped, size) if stopped else (folder, 1)
+
+
+def _named_run(folder: Path) -> Path:
+    """Return `folder` if it is a run's, and else the one unfinished run that it holds."""
     if (folder / "config.json").exists() or not folder.is_dir():
         return folder
     runs = [run for run in _run_folders_in(folder) if (run / "config.json").is_file()]
