@@ -29,14 +29,13 @@ def training_batches(root, loader, count):
     plan = resolve("maskrcnn", Options(platform="CPU", loader=loader))
     workload = make_workload(plan, Ranks(Placement(), torch.device("cpu")), seed=1)
     split = open_dataset(root, 80, with_train=True)[0].train
-    return split, list(
-        itertools.islice(SceneLoader(workload, split, dali.CAFFE).training(0), count)
-    )
+    batches = SceneLoader(workload, split, dali.CAFFE).training(0)
+    return split, list(itertools.islice(batches, count))
 
 
 @pytest.fixture
 def awkward(tmp_path):
-    """Image 1 has a bright rectangle, annotated in each form, among annotations to leave out."""
+    """Write a set whose image 1 has a rectangle in each form of mask, among bad annotations."""
     pixels = np.zeros((48, 64), np.uint8)
     pixels[12:36, 16:32] = 1
     encoded = oracle.encode(np.asfortranarray(pixels))
@@ -87,7 +86,9 @@ def awkward(tmp_path):
 def test_awkward_annotations_are_counted_and_their_images_still_evaluated(cli, awkward):
     awkward()
     ran = cli(*RUN)
-    assert (ran.code, ran.json["eval_samples"], ran.json["data"]["train_samples"]) == (3, 3, 1)
+    assert ran.code == 3
+    assert ran.json["eval_samples"] == 3
+    assert ran.json["data"]["train_samples"] == 1
     assert ran.json["data"]["details"] == {
         "empty_boxes": 2,
         "degenerate_polygons": 1,
@@ -119,11 +120,9 @@ def test_the_loaders_agree_on_real_images():
         training_batches(shared_data("coco-small"), name, 7) for name in ("dali", "torch")
     )
     for one, other in zip(first, second, strict=True):
-        assert (one.indices, one.sizes, one.targets.counts) == (
-            other.indices,
-            other.sizes,
-            other.targets.counts,
-        )
+        assert one.indices == other.indices
+        assert one.sizes == other.sizes
+        assert one.targets.counts == other.targets.counts
         torch.testing.assert_close(one.targets[1:], other.targets[1:], rtol=0, atol=0)
         assert (one.images - other.images).abs().mean() < 0.5
         assert one.images.shape[2] % 32 == one.images.shape[3] % 32 == 0
@@ -138,12 +137,12 @@ def test_mask_targets_match_polygons_rasterised_for_each_region():
     agreement = []
     for batch in batches:
         image, count = batch.indices[0], batch.targets.counts[0]
-        own = [a for a in annotations if a["image_id"] == split.ids[image] and not a["iscrowd"]]
+        kept = [a for a in annotations if a["image_id"] == split.ids[image] and not a["iscrowd"]]
         ratio = (np.array(batch.sizes[0]) / split.sizes[image])[::-1]
-        is_flipped = abs(own[0]["bbox"][0] * ratio[0] - batch.targets.boxes[0, 0]) > 0.01
+        is_flipped = abs(kept[0]["bbox"][0] * ratio[0] - batch.targets.boxes[0, 0]) > 0.01
         regions = batch.targets.boxes[:count] + torch.tensor([3.0, -2, 6, -4])
         drawn = mask_targets(batch.targets, torch.arange(count), regions)
-        for annotation, region, mask in zip(own, regions.numpy(), drawn.numpy(), strict=True):
+        for annotation, region, mask in zip(kept, regions.numpy(), drawn.numpy(), strict=True):
             polygons = [
                 np.reshape(points, (-1, 2)) * ratio for points in annotation["segmentation"]
             ]

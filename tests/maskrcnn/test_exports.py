@@ -14,6 +14,7 @@ from pycocotools.cocoeval import COCOeval
 
 from support import log_events
 from trainmark import InputError
+from trainmark.benchmarks.maskrcnn.coco import read_document
 from trainmark.benchmarks.maskrcnn.data import open_dataset
 from trainmark.benchmarks.maskrcnn.masks import RunLengths, checked
 
@@ -44,9 +45,9 @@ def document(ids=(1, 2), image=(), annotation=(), name="{}.jpg"):
 
 def write(contents, layout=COCO_LAYOUT, splits=("train", "val"), **saving):
     for split in splits:
-        annotations, folder = (Path("set", own.format(split)) for own in layout)
-        for own in (annotations.parent, folder):
-            own.mkdir(parents=True, exist_ok=True)
+        annotations, folder = (Path("set", name.format(split)) for name in layout)
+        for path in (annotations.parent, folder):
+            path.mkdir(parents=True, exist_ok=True)
         annotations.write_text(json.dumps(contents))
         for number in range(len(contents["images"])):
             Image.new("RGB", SIZE[::-1], split[0] == "v").save(folder / f"{number}.jpg", **saving)
@@ -90,9 +91,10 @@ def score(cli):
 )
 def test_layouts_and_windows_names(cli, layout, splits, name):
     data, _ = open_dataset(write(document(name=name), layout, splits), 80, with_train=True)
-    for split, own in zip(splits, (data.train, data.val), strict=True):
+    for split, opened in zip(splits, (data.train, data.val), strict=True):
         folder = f"set/{layout[1].format(split)}"
-        assert [own.images.name(n) for n in range(len(own))] == [f"{folder}/{n}.jpg" for n in "01"]
+        names = [opened.images.name(n) for n in range(len(opened))]
+        assert names == [f"{folder}/{n}.jpg" for n in "01"]
 
 
 @pytest.mark.parametrize("ids", [("b", "a", "c10"), (30, -2, 7)])
@@ -120,12 +122,27 @@ def test_what_a_file_leaves_out_is_taken_from_its_masks(score, truth):
     assert score(truth, results()).json["metrics"] == pytest.approx({"box_ap": 1, "mask_ap": 1})
 
 
+def test_annotations_are_read_as_utf_8_and_other_text_is_refused_for_that_cause(tmp_path):
+    def read(encoding, licence="", category="a"):
+        contents = document() | {"licenses": [{"name": licence}]}
+        contents["categories"][0]["name"] = category
+        text = json.dumps(contents, ensure_ascii=False)
+        (tmp_path / "truth.json").write_text(text, encoding=encoding)
+        return read_document(tmp_path / "truth.json")
+
+    assert read("utf-8-sig", category="Kühe").categories[0].name == "Kühe"
+    assert read("cp1252", licence="© Société") == read("utf-8")
+    for unreadable in ({"encoding": "utf-16"}, {"encoding": "cp1252", "category": "Kühe"}):
+        with pytest.raises(InputError, match="save it as UTF-8"):
+            read(**unreadable)
+
+
 def test_a_run_measures_unsized_images_and_writes_their_own_ids(cli):
     write(document(ids=("b", "a"), image={"width": None, "height": None}))
     assert open_dataset(Path("set"), 80, True)[0].train.sizes.tolist() == [[48, 64]] * 2
     ran = cli(*RUN, "--set=num_classes=1", "--workers=0", "--json").json
     found = json.loads(Path(ran["run_folder"], "bbox.json").read_text())
-    assert {own["image_id"] for own in found} == {"a", "b"}
+    assert {result["image_id"] for result in found} == {"a", "b"}
 
 
 def test_painted_masks_that_are_marked_as_crowds(cli, score):
@@ -134,18 +151,15 @@ def test_painted_masks_that_are_marked_as_crowds(cli, score):
     way_out = "crowds_are_instances=true"
     cli("data", "check", "maskrcnn", "--data=set").refused("All 2 annotations", way_out)
     score(painted, results()).refused(way_out)
-    assert score(painted, results(), "--set", way_out).json["metrics"]["mask_ap"] == pytest.approx(
-        1
-    )
+    scored = score(painted, results(), "--set", way_out).json
+    assert scored["metrics"]["mask_ap"] == pytest.approx(1)
 
 
 def test_boxes_alone_have_no_mask_score(cli, score):
     boxes = document(annotation={"segmentation": []})
     scored = score(boxes, results())
-    assert (scored.json["metrics"], "no masks" in scored.err) == (
-        {"box_ap": pytest.approx(1)},
-        True,
-    )
+    assert scored.json["metrics"] == {"box_ap": pytest.approx(1)}
+    assert "no masks" in scored.err
     write(boxes)
     assert "no masks" in cli("data", "check", "maskrcnn", "--data=set").out
     cli(*RUN).refused("targets={box_ap=")

@@ -53,7 +53,8 @@ def test_anchors_that_cross_the_edge_stay_out_of_the_loss():
     anchors = torch.tensor([[0.0, 0, 9, 9], [-1, 0, 9, 9], [20, 20, 29, 29], [20, 20, 30, 29]])
     truths = Truths([1], torch.tensor([[0]]), anchors[None, :1])
     is_positive, is_negative, _ = match_anchors(anchors, truths, boxes.last_pixels([(30, 30)], CPU))
-    assert (is_positive.tolist(), is_negative.tolist()) == ([[1, 0, 0, 0]], [[0, 0, 1, 0]])
+    assert is_positive.tolist() == [[True, False, False, False]]
+    assert is_negative.tolist() == [[False, False, True, False]]
 
 
 @pytest.mark.parametrize(("positives", "negatives"), [(0, 500), (10, 500), (300, 500), (300, 20)])
@@ -88,8 +89,8 @@ def test_training_proposals_are_limited_over_the_batch_and_test_proposals_per_im
     rpn, levels = ProposalNetwork(QUICK.replace(candidates=30)), pyramid(QUICK.pyramid_channels)
     levels = [torch.cat([level[:1] * 9, level[1:]]) for level in levels]
     arguments = levels, rpn.anchors(levels), [(96, 128)] * 2
-    assert [len(own) for own in rpn.propose(*arguments)] == [30, 0]
-    assert [len(own) for own in rpn.eval().propose(*arguments)] == [40, 40]
+    assert [len(proposed) for proposed in rpn.propose(*arguments)] == [30, 0]
+    assert [len(proposed) for proposed in rpn.eval().propose(*arguments)] == [40, 40]
 
 
 def test_regions_are_pooled_from_the_level_of_their_size():
@@ -97,11 +98,10 @@ def test_regions_are_pooled_from_the_level_of_their_size():
         torch.full((1, 1, 1024 // stride, 1024 // stride), float(stride))
         for stride in (4, 8, 16, 32)
     ]
-    sides = torch.tensor([900.0, 111, 448, 112, 224, 223])
-    regions = torch.stack([0 * sides] * 3 + [sides - 1] * 2, dim=1)
-    assert pool(levels, regions, 7).mean(dim=(1, 2, 3)).tolist() == pytest.approx(
-        [32, 4, 32, 8, 16, 8]
-    )
+    sides = [900.0, 111, 448, 112, 224, 223]
+    regions = torch.tensor([[0, 0, 0, side - 1, side - 1] for side in sides])
+    strides = pool(levels, regions, 7).mean(dim=(1, 2, 3)).tolist()
+    assert strides == pytest.approx([32, 4, 32, 8, 16, 8])
 
 
 def test_the_full_model_has_the_references_layout_and_initialisation():
@@ -118,7 +118,9 @@ def test_the_full_model_has_the_references_layout_and_initialisation():
     frozen = {name.split(".")[1] for name, p in model.named_parameters() if not p.requires_grad}
     assert frozen == {"conv1", "layer1"}
     block, heads = model.backbone.layer2[0], model.roi_heads
-    assert (block.conv1.stride, block.conv2.stride, block.bn1.eps) == ((2, 2), (1, 1), 0)
+    assert block.conv1.stride == (2, 2)
+    assert block.conv2.stride == (1, 1)
+    assert block.bn1.eps == 0
     assert heads.box_predictor.bbox_pred.weight.std().item() == pytest.approx(0.001, rel=0.02)
     assert heads.box_head.fc7.weight.max().item() == pytest.approx((3 / 1024) ** 0.5, rel=0.001)
     assert not any(p.any() for name, p in model.named_parameters() if name.endswith("bias"))
@@ -180,11 +182,12 @@ def test_no_positive_proposal_gives_finite_losses_and_a_gradient_for_every_weigh
     nothing = Targets([0, 0], *(part[:0] for part in batch.targets[1:]))
     losses = model(batch._replace(targets=nothing, near_boxes=None))
     sum(losses.values()).backward()
-    assert losses["mask"] == losses["box"] == losses["rpn_box"] == 0 < losses["class"]
+    assert losses["mask"] == losses["box"] == losses["rpn_box"] == 0
+    assert losses["class"] > 0
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 
-def test_made_up_data_gives_the_mask_head_a_trained_networks_work():
+def test_synthetic_data_gives_the_mask_head_a_trained_networks_work():
     sampler, positives = RegionHeads(QUICK.replace(regions_per_image=512)), 0
     for seed in range(8):
         batch = synthetic_batch(QUICK, dali.CAFFE, 25, [seed], CPU)

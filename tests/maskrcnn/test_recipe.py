@@ -19,7 +19,7 @@ def recipe(**options):
 
 
 @pytest.mark.parametrize(
-    ("options", "batch", "rate"),
+    ("options", "batch", "learning_rate"),
     [
         ({"platform": "P100"}, 8, 0.01),
         ({"platform": "P100", "global_batch_size": 4}, 4, 0.005),
@@ -28,16 +28,20 @@ def recipe(**options):
         ({"platform": "DGX1", "devices": 1, "batch_size": 2, "scaling": "rescale"}, 2, 0.0025),
     ],
 )
-def test_a_small_batch_gets_the_linear_rate_and_as_many_samples_as_batch_8(options, batch, rate):
+def test_a_small_batch_gets_the_linear_learning_rate_and_the_samples_of_batch_8(
+    options, batch, learning_rate
+):
     plan = resolve("maskrcnn", Options(clear_caches=True, **options))
     small = plan.recipe
-    assert (small.global_batch_size, small.learning_rate) == (batch, rate)
+    assert small.global_batch_size == batch
+    assert small.learning_rate == learning_rate
     steps = small.warmup_steps, *small.decay_steps, small.training_steps
     assert [step * batch / 8 for step in steps] == [500, 144_000, 192_000, 312_000]
-    assert (small.candidates_for(plan.batch_size), plan.not_submittable_because) == (2000, ())
+    assert small.candidates_for(plan.batch_size) == 2000
+    assert not plan.not_submittable_because
 
 
-def test_every_batch_gets_a_rate_that_the_official_rule_accepts():
+def test_every_batch_gets_a_learning_rate_that_the_official_rule_accepts():
     rules = yaml.safe_load(
         (RULES / "compliance_checker/training_3.1.0/closed_maskrcnn.yaml").read_text()
     )
@@ -64,8 +68,8 @@ def test_rescaling_meets_the_official_convergence_points():
 
 def test_warm_up_is_subtractive_and_biases_get_twice_the_base():
     steps = (0, 600, 625, 11999, 12000, 16000)
-    rates = [0, 0.12 - 25 * 1.92e-4, 0.12, 0.12, 0.012, 0.0012]
-    assert [recipe().learning_rate_at(step, None) for step in steps] == pytest.approx(rates)
+    expected = [0, 0.12 - 25 * 1.92e-4, 0.12, 0.12, 0.012, 0.0012]
+    assert [recipe().learning_rate_at(step, None) for step in steps] == pytest.approx(expected)
     assert recipe().group_learning_rate(600, 2) == pytest.approx(0.24 - 25 * 1.92e-4)
 
 
@@ -85,15 +89,15 @@ def test_extra_config_takes_the_keys_that_operators_use(tmp_path, assignment):
     used = json.loads((tmp_path / "results/run_0/config.json").read_text())["recipe"]
     names = "learning_rate training_steps decay_steps global_batch_size warmup_steps warmup_factor"
     assert [used[name] for name in names.split()] == [0.005, 2, [480000, 640000], 4, 9, 0.0001]
-    assert (used["global_eval_batch_size"], used["candidates"]) == (32, 200)
+    assert used["global_eval_batch_size"] == 32
+    assert used["candidates"] == 200
 
 
-def test_an_absurd_rate_draws_a_warning_and_exits_4(cli):
+def test_an_absurd_learning_rate_draws_a_warning_and_exits_4(cli):
     ran = cli("run", "maskrcnn", "--quick", "--set=SOLVER.BASE_LR=1000")
     assert ran.code == 4
-    assert ran.err.index("far above the 0.02 that a global batch of 8 bears") < ran.err.index(
-        "step 1/"
-    )
+    warning_at = ran.err.index("far above the 0.02 that a global batch of 8 bears")
+    assert warning_at < ran.err.index("step 1/")
     assert "(base 1000) and global batch 8" in ran.err
 
 

@@ -5,7 +5,7 @@ from PIL import Image
 
 @pytest.fixture
 def picture():
-    """Writes a smooth picture of its own for each seed."""
+    """Return a function that writes a smooth picture, which differs with the seed."""
 
     def write(path, seed=0, size=(50, 40), mode="RGB", form="JPEG"):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -19,7 +19,7 @@ def picture():
 
 @pytest.fixture
 def folders(tmp_path, picture):
-    """24 training and 101 validation images in three classes."""
+    """Write 24 training and 101 validation images in three classes."""
     for split, count in (("train", 24), ("val", 101)):
         for index in range(count):
             name = ("ant", "bee", "cat")[index % 3]

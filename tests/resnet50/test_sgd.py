@@ -14,13 +14,14 @@ from trainmark.plan.options import Options
 from trainmark.plan.resolve import resolve
 from trainmark.train.workload import make_workload
 
-DECAY, RATE = 0.05, 0.1
+DECAY, LEARNING_RATE = 0.05, 0.1
 
 
 @pytest.mark.parametrize("is_penalised", [True, False])
 def test_sgd_follows_the_gradient_of_the_references_l2_loss(is_penalised):
-    chosen = {"optimizer": "sgd", "weight_decay": DECAY, "learning_rate": RATE}
-    chosen |= {} if is_penalised else {"l2_penalty": False}
+    chosen = {"optimizer": "sgd", "weight_decay": DECAY, "learning_rate": LEARNING_RATE}
+    if not is_penalised:
+        chosen["l2_penalty"] = False
     plan = resolve("resnet50", Options(platform="CPU", settings=chosen))
     workload = make_workload(plan, Ranks(Placement(), torch.device("cpu")), 1)
 
@@ -42,7 +43,9 @@ def test_sgd_follows_the_gradient_of_the_references_l2_loss(is_penalised):
 
     torch.testing.assert_close(
         train(workload.build_optimizer, lambda model: 0),
-        train(lambda model: torch.optim.SGD(model.parameters(), RATE, momentum=0.9), l2_loss),
+        train(
+            lambda model: torch.optim.SGD(model.parameters(), LEARNING_RATE, momentum=0.9), l2_loss
+        ),
     )
     assert plan.recipe.log_values(plan.schedule(10**6), 32)["sgd_opt_weight_decay"] == DECAY
 
@@ -50,7 +53,8 @@ def test_sgd_follows_the_gradient_of_the_references_l2_loss(is_penalised):
 def test_sgd_stays_closed_and_lars_has_no_penalty():
     options = Options(platform="DGX1", clear_caches=True)
     sgd = resolve("resnet50", options.replace(settings={"optimizer": "sgd"}))
-    assert (sgd.recipe.l2_penalty, sgd.not_submittable_because) == (True, ())
+    assert sgd.recipe.l2_penalty is True
+    assert not sgd.not_submittable_because
     assert resolve("resnet50", options).recipe.l2_penalty is None
 
 

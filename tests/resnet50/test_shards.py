@@ -24,7 +24,7 @@ MAGIC = struct.pack("<I", 0xCED7230A)
 
 def contents(root):
     data = open_dataset(root, 1000)
-    return [[own.read(index) for index in range(len(own))] for own in (data.train, data.val)]
+    return [[split.read(index) for index in range(len(split))] for split in (data.train, data.val)]
 
 
 @pytest.fixture
@@ -158,7 +158,7 @@ def test_dali_reads_our_recordio_even_where_an_image_holds_the_magic_number(tmp_
 @given(st.lists(st.lists(st.sampled_from([MAGIC, b"a", b"bcde"]), max_size=6), min_size=1))
 def test_any_record_survives_recordio(tmp_path_factory, pieces):
     root = tmp_path_factory.mktemp("records")
-    samples = [(b"".join(own), label) for label, own in enumerate(pieces)]
+    samples = [(b"".join(parts), label) for label, parts in enumerate(pieces)]
     recordio_without_index(root, "val", samples)
     assert [sample[:2] for sample in RecordIo().samples(root / "val.rec")] == samples
 

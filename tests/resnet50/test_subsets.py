@@ -49,9 +49,8 @@ def test_training_keeps_the_numbers_that_both_splits_share(cli, image, tmp_path)
     write_tar(tmp_path / "set/train-0000.tar", image, [*LABELS] * 2)
     write_tar(tmp_path / "set/val-0000.tar", image, LABELS, with_ids=False)
     data = open_dataset(tmp_path / "set", 1000)
-    assert [[split.read(row)[1] for row in (0, 1)] for split in (data.train, data.val)] == [
-        [0, 1]
-    ] * 2
+    for split in (data.train, data.val):
+        assert [split.read(row)[1] for row in (0, 1)] == [0, 1]
     options = ["--model=squeezenet1_1", "--data=set", "--max-steps=1", "--global-batch-size=2"]
     folder = Path(cli("run", "classifier", *options, *SMALL).json["run_folder"])
     with safe_open(folder / "checkpoints/model.safetensors", "pt") as file:
@@ -73,13 +72,14 @@ def test_renumbered_records_meet_class_folders_at_imagenets_labels(image, pictur
         assert [split.read(row)[1] for row in (0, 1)] == list(LABELS.values())
 
 
-@pytest.mark.parametrize(("classes", "warns"), [(10, True), (1000, False)])
-def test_a_sample_of_a_large_set_shows_unused_labels(image, tmp_path, classes, warns):
+@pytest.mark.parametrize(("classes", "warned_splits"), [(10, 2), (1000, 0)])
+def test_a_sample_of_a_large_set_shows_unused_labels(image, tmp_path, classes, warned_splits):
     for split in ("train", "val"):
         samples = ((b"", number % classes) for number in range(1000))
         write_records(samples, tmp_path / f"set/{split}.rec", tmp_path / f"set/{split}.idx")
     warnings = open_dataset(tmp_path / "set", 1000).warnings
-    assert ["no label above 9 " in warning for warning in warnings] == [True, True] * warns
+    assert len(warnings) == warned_splits
+    assert all("no label above 9 " in warning for warning in warnings)
 
 
 @pytest.mark.parametrize("benchmark", ["resnet50", "classifier", "spark"])
@@ -88,7 +88,8 @@ def test_missing_shards_fail_the_check(cli, image, tmp_path, benchmark):
         write_tar(tmp_path / f"set/{name}.tar", image, LABELS)
     ran = cli("data", "check", benchmark, "--data=set", "--json")
     (problem,) = ran.json["problems"]
-    assert (ran.code, "gaps in their numbers: 1 to 6" in problem) == (1, True)
+    assert ran.code == 1
+    assert "gaps in their numbers: 1 to 6" in problem
     (tmp_path / "set/train-0007.tar").rename(tmp_path / "set/train-0001.tar")
     assert cli("data", "check", benchmark, "--data=set").code == 0
 
@@ -104,5 +105,7 @@ def test_the_classifier_checks_the_folders_that_it_would_train_on(cli, folders):
     (folders / "train/ant/0.JPEG").write_text("no image")
     options = settings(train_folder=str(folders / "train"), train_share=0.75)
     found = cli("data", "check", "classifier", *options, "--json").json
-    assert (found["train_samples"], found["eval_samples"]) == (18, 6)
-    assert ["0.JPEG is damaged" in problem for problem in found["problems"]] == [True]
+    assert found["train_samples"] == 18
+    assert found["eval_samples"] == 6
+    (problem,) = found["problems"]
+    assert "0.JPEG is damaged" in problem

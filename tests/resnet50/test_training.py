@@ -29,7 +29,8 @@ def test_the_model_is_resnet50_v1_5_with_the_references_initialisation():
     ResNet.initialise(model)
     assert sum(parameter.numel() for parameter in model.parameters()) == 25_557_032
     block = model.layer4[0]
-    assert (block.conv1.stride, block.conv2.stride) == ((1, 1), (2, 2))
+    assert block.conv1.stride == (1, 1)
+    assert block.conv2.stride == (2, 2)
     assert block.conv3.weight.std().item() == pytest.approx((2 / 512) ** 0.5, rel=0.01)
     assert model.fc.weight.std().item() == pytest.approx(0.01, rel=0.01)
     assert (block.bn3.weight == 1).all()
@@ -43,8 +44,8 @@ def test_the_schedule_is_the_references():
     for t in (1, 400, warmup):
         assert recipe.learning_rate_at(t - 1, schedule) == pytest.approx(11 * t / warmup)
     for t in (warmup + 1, 9000, total):
-        rate = (11 - 1e-4) * (1 - (t - warmup) / (total - warmup + 1)) ** 2 + 1e-4
-        assert recipe.learning_rate_at(t - 1, schedule) == pytest.approx(rate, rel=1e-12)
+        expected = (11 - 1e-4) * (1 - (t - warmup) / (total - warmup + 1)) ** 2 + 1e-4
+        assert recipe.learning_rate_at(t - 1, schedule) == pytest.approx(expected, rel=1e-12)
     assert recipe.learning_rate_at(total + 500, schedule) == 1e-4
     epochs = [recipe.epoch_number(step, schedule) for step in schedule.evaluation_steps]
     assert epochs == list(range(3, 40, 4))
@@ -58,7 +59,8 @@ def test_the_closed_checker_objects_only_to_the_accuracy(cli, tmp_path, picture,
     arguments = ["--data=set", "--max-steps=2", "--global-batch-size=2", "--json"]
     ran = cli("run", "resnet50", *arguments, *settings(optimizer=optimizer, learning_rate=0.01))
     folder = ran.json["run_folder"]
-    assert (ran.code, ran.json["submittable"]) == (3, False)
+    assert ran.code == 3
+    assert ran.json["submittable"] is False
     assert any("not ImageNet" in reason for reason in ran.json["not_submittable_because"])
     assert log_events(folder, "submission_division")[0]["value"] == "open"
     assert checker_objections(folder, tmp_path) == []
@@ -70,8 +72,8 @@ def test_the_closed_checker_objects_only_to_the_accuracy(cli, tmp_path, picture,
 def test_101_images_count_as_101_with_one_score_on_1_2_and_3_ranks(cli, folders):
     frozen = settings(learning_rate=1e-30, end_learning_rate=0, epochs=3)
     ran = cli("run", "resnet50", *SMALL, "--data", folders, "--devices=3", *frozen)
-    passes = metric_lines(ran.json["run_folder"], "evaluation")
-    assert [line["eval_samples"] for line in passes] == [101, 101, 101]
+    evaluations = metric_lines(ran.json["run_folder"], "evaluation")
+    assert [line["eval_samples"] for line in evaluations] == [101, 101, 101]
     for devices in (1, 2):
         scored = cli(
             "evaluate", "resnet50", "--weights=results/run_0", "--json", "--devices", devices

@@ -68,10 +68,11 @@ def test_the_encoder_equals_dense_masked_layers_with_batch_norm_on_visible_posit
     stages = IntermediateLayerGetter(dense, {f"layer{n}": n for n in range(1, 5)})
     expected = stages(images * enlarged(is_visible, images)).values()
     torch.testing.assert_close(
-        [mask.scatter(own) for own in model.encode(images, mask)], [*expected]
+        [mask.scatter(stage) for stage in model.encode(images, mask)], [*expected]
     )
 
 
+@pytest.mark.system
 def test_batch_norm_on_two_ranks_equals_ordinary_batch_norm():
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     ran = execute([*torchrun, Path(__file__).with_name("two_ranks.py")])
@@ -95,8 +96,9 @@ def test_only_hidden_patches_enter_the_loss(case):
 def test_the_published_sizes_and_schedules():
     with torch.device("meta"):
         model = MaskedAutoencoder(FULL)
-    assert (FULL.patches, FULL.visible_patches) == (49, 20)
-    assert [own.out_channels for own in model.projections] == [768, 384, 192, 96]
+    assert FULL.patches == 49
+    assert FULL.visible_patches == 20
+    assert [layer.out_channels for layer in model.projections] == [768, 384, 192, 96]
     assert model.to_rgb.in_channels == 24
     schedule = FULL.schedule(1_281_167)
     steps = (0, schedule.warmup_steps, schedule.max_steps - 1)
@@ -114,32 +116,30 @@ def test_a_run_on_a_folder_without_classes(cli, tmp_path):
     options = ["--quick", "--data=set", "--global-batch-size=7", "--json"]
     result = cli("run", "spark", *options, *settings(targets={}, epochs=2)).json
     folder = Path(result["run_folder"])
-    assert (result["status"], result["time_to_train_s"], result["submittable"]) == (
-        "success",
-        None,
-        False,
-    )
+    assert result["status"] == "success"
+    assert result["time_to_train_s"] is None
+    assert result["submittable"] is False
 
     header, blank, *records = (folder / "pretrain_log.txt").read_text().splitlines()
     records = [json.loads(line) for line in records]
-    assert (json.loads(header)["model"], blank) == ("resnet50", "")
-    assert [(own["cur_ep"], own["rema"] == "-") for own in records] == [
-        ("", False),
-        ("1/2", False),
-        ("2/2", False),
-        ("2/2", True),
-    ]
-    assert [own["last_L"] for own in records[1:3]] == pytest.approx(losses(folder))
+    assert json.loads(header)["model"] == "resnet50"
+    assert blank == ""
+    assert [record["cur_ep"] for record in records] == ["", "1/2", "2/2", "2/2"]
+    assert [record["rema"] == "-" for record in records] == [False, False, False, True]
+    assert [record["last_L"] for record in records[1:3]] == pytest.approx(losses(folder))
 
     encoder = load_file(folder / "checkpoints/encoder.safetensors")
     for model in (torchvision.models.resnet50(), timm.create_model("resnet50")):
-        assert tuple(model.load_state_dict(encoder, strict=False)) == (["fc.weight", "fc.bias"], [])
+        loaded = model.load_state_dict(encoder, strict=False)
+        assert loaded.missing_keys == ["fc.weight", "fc.bias"]
+        assert loaded.unexpected_keys == []
     scored = cli("evaluate", "spark", "--weights", folder, "--json").json
     assert scored["metrics"] == pytest.approx(result["metrics"], rel=1e-5)
 
     cli("report", folder)
     page = (tmp_path / "report.html").read_text()
-    assert ("Original, masked and reconstructed" in page, "0.954" in page) == (True, False)
+    assert "Original, masked and reconstructed" in page
+    assert "0.954" not in page
     write_appendix(folder, None, {1: 0.95})
     cli("report", folder)
     assert "| 1 | 0.950 | 0.954 |" in (tmp_path / "report.md").read_text()

@@ -53,7 +53,8 @@ def test_litter_and_empty_folders_never_shift_a_label(folders, picture):
         (folders / split / "ant" / "notes.txt").write_text("x")
     after = open_dataset(folders, 10)
     assert after.classes == ("ant", "bee", "cat")
-    assert (labels(after.train), labels(after.val)) == (labels(before.train), labels(before.val))
+    assert labels(after.train) == labels(before.train)
+    assert labels(after.val) == labels(before.val)
 
 
 def test_validation_classes_are_mapped_by_name_or_refused(folders):
@@ -162,7 +163,8 @@ def test_the_class_may_stand_in_each_file_name(flat):
     for path in list(flat.glob("train/*/*")):
         path.rename(flat / "train" / path.name)
     data = open_dataset(flat, 1000)
-    assert (labels(data.train), labels(data.val)) == ([0, 1, 999], VAL_LABELS)
+    assert labels(data.train) == [0, 1, 999]
+    assert labels(data.val) == VAL_LABELS
 
 
 def test_tiny_imagenet(flat):
@@ -231,7 +233,8 @@ def shards(tmp_path, picture):
 
 def test_tfrecord_labels_start_at_one(shards):
     data = open_dataset(shards, 1000)
-    assert (labels(data.train), labels(data.val)) == (VAL_LABELS * 2, VAL_LABELS)
+    assert labels(data.train) == VAL_LABELS * 2
+    assert labels(data.val) == VAL_LABELS
     assert data.val.read(3)[0] == (shards / "a.jpg").read_bytes()
 
 
@@ -253,13 +256,16 @@ def test_data_check_names_every_bad_file(cli, folders):
     bad[2].write_bytes(bad[2].read_bytes()[:-60])
     ran = cli("data", "check", "resnet50", "--data", folders, "--json")
     assert ran.code == 1
-    assert [problem.split(" is damaged")[0] for problem in ran.json["problems"]] == [*map(str, bad)]
+    assert [problem.split(" is damaged")[0] for problem in ran.json["problems"]] == list(
+        map(str, bad)
+    )
 
 
 def test_prepared_quick_folders_equal_the_packaged_set(cli, tmp_path):
     assert cli("data", "prepare", "resnet50", "--quick", "--out=set").code == 0
     written, packaged = open_dataset(tmp_path / "set", 10), open_dataset(None, 10)
-    assert (len(written.train), written.classes) == (4096, packaged.classes)
+    assert len(written.train) == 4096
+    assert written.classes == packaged.classes
     assert all(written.val.read(index) == packaged.val.read(index) for index in range(1000))
     cli("data", "prepare", "resnet50", "--quick", "--out=set", "--seed=1").refused("other seed")
 
@@ -273,4 +279,5 @@ def test_the_ilsvrc_archives_are_unpacked(cli, flat):
             outer.add(shutil.make_archive(folder, "tar", folder), f"../{folder.name}.tar")
     assert cli("data", "prepare", "resnet50", "--data", raw, "--out=made").code == 0
     data = open_dataset(flat / "made", 1000)
-    assert (labels(data.train), labels(data.val)) == ([0, 1, 999], sorted(VAL_LABELS))
+    assert labels(data.train) == [0, 1, 999]
+    assert labels(data.val) == sorted(VAL_LABELS)
