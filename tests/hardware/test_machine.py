@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from support import log_events
 from trainmark.hardware import page_cache
 from trainmark.hardware.affinity import parse_cpu_list, share_out
-from trainmark.measure.doctor import laggards
+from trainmark.measure.doctor import check_for_stragglers
 
 SOCKETS = [parse_cpu_list("0-19,40-59\n"), parse_cpu_list("20-39,60-79")]
 
@@ -96,7 +96,7 @@ def test_doctor_gives_each_fault_its_fix(cli, monkeypatch):
 def test_doctor_wants_room_for_the_benchmarks_real_checkpoints(cli, monkeypatch):
     """Llama has 8.03 billion weights, and a checkpoint 12 bytes for each."""
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=150e9))
-    monkeypatch.setattr("trainmark.measure.machine_checks._check_arithmetic", lambda *_: [])
+    monkeypatch.setattr("trainmark.measure.machine_checks._check_matmul", lambda *_: [])
 
     def disk(*words):
         ran = cli("doctor", *words, "--loader=torch", "--json")
@@ -108,7 +108,7 @@ def test_doctor_wants_room_for_the_benchmarks_real_checkpoints(cli, monkeypatch)
     assert disk("bert") == (0, "ok", "")
 
 
-def test_a_slow_member_is_named():
-    (finding,) = laggards("link", {"a": 10, "b": 4, "c": 9.5}, "GB/s", "Mend it.")
+def test_a_straggler_is_named():
+    (finding,) = check_for_stragglers("link", {"a": 10, "b": 4, "c": 9.5}, "GB/s", "Mend it.")
     assert (finding.status, finding.where, finding.fix) == ("warning", "b", "Mend it.")
-    assert laggards("link", {"a": 10, "b": 9}, "GB/s", "")[0].status == "ok"
+    assert check_for_stragglers("link", {"a": 10, "b": 9}, "GB/s", "")[0].status == "ok"

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from support import TOY, settings
-from trainmark.measure.diagnosis import Timings, diagnose
+from trainmark.measure.diagnosis import StageTimes, diagnose
 from trainmark.plan.options import Options
 from trainmark.plan.resolve import resolve
 from trainmark.plan.walltime import trial_limit_s
@@ -33,7 +33,8 @@ def test_slow_storage_is_told_from_slow_decoding(cli, tmp_path, monkeypatch):
 
     def slowed(function, applies):
         def call(first, *rest, **keywords):
-            time.sleep(0.05 * applies(first))
+            if applies(first):
+                time.sleep(0.05)
             return function(first, *rest, **keywords)
 
         return call
@@ -43,26 +44,31 @@ def test_slow_storage_is_told_from_slow_decoding(cli, tmp_path, monkeypatch):
         assert cli(*command).json["bottleneck"] == "storage"
     monkeypatch.setattr(Image, "open", slowed(Image.open, bool))
     found = cli(*command).json
-    assert (found["bottleneck"], "--loader dali" in found["advice"][0]) == ("input", True)
+    assert found["bottleneck"] == "input"
+    assert "--loader dali" in found["advice"][0]
 
 
 def diagnosis(benchmark="resnet50", limit_s=None, **timings):
     plan = resolve(benchmark, Options(platform="DGX1", precision="fp32", batch_size=208))
-    return diagnose(plan, Timings(1_281_167, **timings), limit_s)
+    return diagnose(plan, StageTimes(1_281_167, **timings), limit_s)
 
 
 def test_the_forecast_uses_the_references_epochs_and_warns_past_the_wall_time():
     found = diagnosis(compute_s=0.5, together_s=0.5, evaluation_s=10, limit_s=3600)
-    assert found["forecast_steps"] == pytest.approx(35 * 1_281_167 / 1664, abs=1)
-    assert found["forecast_s"] == pytest.approx(found["forecast_steps"] * 0.5 + 10 * 10)
-    assert "exceeds the wall time" in found["advice"][-1]
+    assert found.forecast_steps == pytest.approx(35 * 1_281_167 / 1664, abs=1)
+    assert found.forecast_s == pytest.approx(found.forecast_steps * 0.5 + 10 * 10)
+    assert "exceeds the wall time" in found.advice[-1]
 
 
 @pytest.mark.parametrize(
     ("text", "minutes"),
     [
-        *(("90", 90), ("90:30", 90.5), ("2:10:30", 130.5)),
-        *(("1-2", 1560), ("1-2:05", 1565), ("0-2:05:30", 125.5)),
+        ("90", 90),
+        ("90:30", 90.5),
+        ("2:10:30", 130.5),
+        ("1-2", 1560),
+        ("1-2:05", 1565),
+        ("0-2:05:30", 125.5),
         *((text, None) for text in ("", "0", "UNLIMITED", "1:2:3:4", "1-", "-5")),
     ],
 )
@@ -75,15 +81,16 @@ def test_walltime_is_read_in_every_form_that_sbatch_takes(monkeypatch, text, min
 
 def test_mixed_precision_gains_nothing_while_the_input_is_the_limit():
     timings = {"compute_s": 0.5, "mixed_compute_s": 0.2, "mixed_precision": "fp16"}
-    assert "gain nothing until" in diagnosis(loader_s=1, together_s=1, **timings)["advice"][1]
-    assert "up to 2.5 times" in diagnosis(loader_s=0.1, together_s=0.5, **timings)["advice"][1]
-    assert diagnosis(all_reduce_s=0.9, together_s=1, **timings)["bottleneck"] == "communication"
+    assert "gain nothing until" in diagnosis(loader_s=1, together_s=1, **timings).advice[1]
+    assert "up to 2.5 times" in diagnosis(loader_s=0.1, together_s=0.5, **timings).advice[1]
+    assert diagnosis(all_reduce_s=0.9, together_s=1, **timings).bottleneck == "communication"
 
 
 @pytest.mark.parametrize("together_s", [0.2, 3])
 def test_stages_that_contradict_each_other_get_no_advice(together_s):
     found = diagnosis(compute_s=0.5, loader_s=1, together_s=together_s)
-    assert (found["is_consistent"], "contradict" in found["advice"][0]) == (False, True)
+    assert not found.is_consistent
+    assert "contradict" in found.advice[0]
 
 
 def test_two_ranks_time_their_all_reduce(cli):

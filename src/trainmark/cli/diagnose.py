@@ -1,4 +1,4 @@
-"""`diagnose`."""
+"""The `diagnose` command."""
 
 import argparse
 
@@ -7,10 +7,8 @@ from trainmark.cli.arguments import MEASURING_OPTIONS, Parser, options_of
 from trainmark.cli.command import Command, Output, save_on_main, table
 from trainmark.errors import InputError
 from trainmark.files import make_folder
-from trainmark.launch.job import execute
-from trainmark.measure.diagnosis import diagnose
-from trainmark.measure.tasks import Diagnose
-from trainmark.plan.walltime import trial_limit_s
+from trainmark.measure.diagnosis import Diagnosis
+from trainmark.measure.tasks import run_diagnosis
 from trainmark.wording import format_duration, format_rate
 
 
@@ -38,29 +36,27 @@ def _diagnose(arguments: argparse.Namespace) -> Output:
         raise InputError("--seconds must be above 0 and below 3,600.")
     if arguments.out:
         make_folder(plan.options.out)
-    recipe = plan.recipe.replace(global_batch_size=plan.batch_size * plan.layout.data_parallel_size)
-    timings = execute(Diagnose(arguments.seconds), plan.replace(accumulation=1, recipe=recipe))
-    minutes, trials = arguments.walltime, plan.benchmark.manifest.runs
-    found = diagnose(plan, timings, minutes * 60 if minutes else trial_limit_s(trials))
-    unit = plan.benchmark.manifest.sample_unit
-    stages = {f"{name} alone": rate for name, rate in found["stage_samples_per_s"].items() if rate}
-    rows = [
-        *(
-            (name, f"{format_rate(rate)} {unit}/s total")
-            for name, rate in (stages | {"together": found["samples_per_s"]}).items()
-        ),
-        ("bottleneck", found["bottleneck"]),
-        (
-            "forecast",
-            format_duration(found["forecast_s"])
-            + " for {forecast_steps:,} steps: {forecast_basis}".format(**found),
-        ),
-        *(("advice", line) for line in found["advice"]),
-    ]
-    values = {"format_version": 1, "benchmark": plan.benchmark.name, **found}
+    diagnosis = run_diagnosis(plan, arguments.seconds, arguments.walltime)
     if arguments.out:
-        save_on_main(plan.options.out, "diagnose", values)
-    return Output(values, table(rows))
+        save_on_main(plan.options.out, "diagnose", diagnosis.to_json())
+    return Output(diagnosis.to_json(), _describe(diagnosis, plan.benchmark.manifest.sample_unit))
+
+
+def _describe(diagnosis: Diagnosis, sample_unit: str) -> str:
+    throughputs = {
+        f"{stage} alone": throughput for stage, throughput in diagnosis.stage_samples_per_s.items()
+    }
+    throughputs["together"] = diagnosis.samples_per_s
+    rows = [
+        (label, f"{format_rate(throughput)} {sample_unit}/s total")
+        for label, throughput in throughputs.items()
+        if throughput
+    ]
+    forecast = f"{format_duration(diagnosis.forecast_s)} for {diagnosis.forecast_steps:,} steps"
+    rows.append(("bottleneck", diagnosis.bottleneck))
+    rows.append(("forecast", f"{forecast}: {diagnosis.forecast_basis}"))
+    rows += [("advice", line) for line in diagnosis.advice]
+    return table(rows)
 
 
 COMMANDS = (

@@ -11,7 +11,8 @@ from trainmark.cli.command import Command, Output, save_on_main
 from trainmark.cli.throughput_text import describe_sweep
 from trainmark.errors import InputError
 from trainmark.files import make_folder
-from trainmark.measure.sweep import Pace, Variant, run_sweep
+from trainmark.measure.sweep import Pace, Variant
+from trainmark.measure.tasks import run_sweep
 from trainmark.plan.launcher import launched_placement
 from trainmark.plan.plan import Plan
 from trainmark.records.result import EXIT_CODES

@@ -1,26 +1,31 @@
-"""From the times of a step's stages to a bottleneck, advice and a forecast."""
+"""Turns the times of a step's stages into a bottleneck, advice and a forecast."""
 
 import bisect
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 from trainmark.plan.forecast import steps_to_converge
 from trainmark.plan.plan import Plan
 from trainmark.wording import format_duration
 
+Stage = Literal["storage", "input", "compute", "communication"]
+#: Of equally slow stages, the first is named as the bottleneck.
+_STAGES: tuple[Stage, ...] = ("compute", "communication", "input", "storage")
 _WORTHWHILE_GAIN = 1.1
-# Storage is to blame when it takes this much of the loader's time.
-_STORAGE_SHARE = 0.6
-_NOISE_ALLOWANCE, _LOOP_ALLOWANCE_S = 1.3, 0.005
+#: Storage is to blame when it takes this fraction of the loader's time.
+_STORAGE_FRACTION = 0.6
+_NOISE_FACTOR = 1.3
+_LOOP_OVERHEAD_S = 0.005
 
 
 @dataclass
-class Timings:
-    """Seconds for one micro-batch, unless named otherwise. `None` was not measured."""
+class StageTimes:
+    """The seconds that each stage takes for one micro-batch. `None` means not measured."""
 
     train_samples: int
+    #: The forward and backward pass.
     compute_s: float = 0
-    #: For each step.
+    #: The optimizer's step and the all-reduce come once in a step, whatever the accumulation.
     update_s: float = 0
     all_reduce_s: float = 0
     storage_s: float | None = None
@@ -31,44 +36,63 @@ class Timings:
     together_s: float = 0
     mixed_precision: str | None = None
     mixed_compute_s: float | None = None
+    #: Opening the data set, once in a run.
     open_s: float = 0
+    #: One whole evaluation.
     evaluation_s: float = 0
     evaluation_measured: bool = False
 
 
-def diagnose(plan: Plan, timings: Timings, wall_limit_s: float | None) -> dict[str, Any]:
-    many, batch = plan.accumulation, plan.recipe.global_batch_size
-    stages = {
-        "storage": many * (timings.storage_s or 0),
-        "input": many * (timings.loader_s or 0),
-        "compute": many * timings.compute_s + timings.update_s,
-        "communication": timings.all_reduce_s,
+@dataclass(frozen=True)
+class Diagnosis:
+    """What limits a run, and how long it will take. The fields are the keys of `--json`."""
+
+    benchmark: str
+    bottleneck: Stage
+    #: False if the stages' times contradict each other.
+    is_consistent: bool
+    forecast_s: float
+    forecast_basis: str
+    forecast_steps: int
+    advice: list[str]
+    samples_per_s: float
+    #: The total throughput of each stage alone, or `None` if it was not measured.
+    stage_samples_per_s: dict[Stage, float | None]
+    timings: StageTimes
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format_version": 1, **asdict(self)}
+
+
+def diagnose(plan: Plan, times: StageTimes, wall_limit_s: float | None) -> Diagnosis:
+    """Name the slowest stage, say what a change would gain, and forecast the time to train."""
+    stage_s: dict[Stage, float] = {
+        "storage": plan.accumulation * (times.storage_s or 0),
+        "input": plan.accumulation * (times.loader_s or 0),
+        "compute": plan.accumulation * times.compute_s + times.update_s,
+        "communication": times.all_reduce_s,
     }
-    # Further micro-batches pay for neither the update nor the exchange.
-    further_s = max(
-        timings.together_s - timings.update_s - timings.all_reduce_s,
-        timings.loader_s or 0,
-        min(timings.compute_s, timings.together_s),
-    )
-    step_s = timings.together_s + (many - 1) * further_s
-    bottleneck = max(("compute", "communication", "input", "storage"), key=stages.__getitem__)
-    if bottleneck == "input" and stages["storage"] > _STORAGE_SHARE * stages["input"]:
+    step_s = _step_seconds(times, plan.accumulation)
+    bottleneck = max(_STAGES, key=stage_s.__getitem__)
+    if bottleneck == "input" and stage_s["storage"] > _STORAGE_FRACTION * stage_s["input"]:
         bottleneck = "storage"
 
-    steps, basis = steps_to_converge(plan, timings.train_samples)
-    schedule = plan.schedule(timings.train_samples)
+    steps, basis = steps_to_converge(plan, times.train_samples)
+    schedule = plan.schedule(times.train_samples)
     evaluations = bisect.bisect_left(schedule.evaluation_steps, steps) + 1
-    forecast_s = timings.open_s + steps * step_s + evaluations * timings.evaluation_s
-    advice = [
-        _remedy(bottleneck, stages, step_s, plan, timings),
-        *_on_precision(stages, plan, timings),
-    ]
-    if contradiction := _contradiction(timings):
+    forecast_s = times.open_s + steps * step_s + evaluations * times.evaluation_s
+
+    if contradiction := _contradiction(times):
         advice = [
             f"The stages contradict each other: {contradiction}. So the bottleneck and the "
             "forecast are unsure. Stop other work on the machine, or raise --seconds."
         ]
-    if timings.loader_s is None:
+    else:
+        advice = [
+            _remedy(bottleneck, stage_s, step_s, plan, times),
+            *_advice_on_precision(stage_s, plan, times),
+        ]
+    if times.loader_s is None:
         advice.append(
             "Storage, loading and evaluation were not measured: give --data to include them."
         )
@@ -77,63 +101,77 @@ def diagnose(plan: Plan, timings: Timings, wall_limit_s: float | None) -> dict[s
             f"Warning: the forecast of {format_duration(forecast_s)} exceeds the wall time of "
             f"{format_duration(wall_limit_s)}. Ask for more: a resumed run is not submittable."
         )
-    return {
-        "bottleneck": bottleneck,
-        "is_consistent": not contradiction,
-        "forecast_s": forecast_s,
-        "forecast_basis": basis,
-        "forecast_steps": steps,
-        "advice": advice,
-        "samples_per_s": batch / step_s,
-        "stage_samples_per_s": {name: batch / own if own else None for name, own in stages.items()},
-        "timings": vars(timings),
-    }
+    global_batch = plan.recipe.global_batch_size
+    return Diagnosis(
+        benchmark=plan.benchmark.name,
+        bottleneck=bottleneck,
+        is_consistent=not contradiction,
+        forecast_s=forecast_s,
+        forecast_basis=basis,
+        forecast_steps=steps,
+        advice=advice,
+        samples_per_s=global_batch / step_s,
+        stage_samples_per_s={
+            stage: global_batch / seconds if seconds else None for stage, seconds in stage_s.items()
+        },
+        timings=times,
+    )
 
 
-def _contradiction(timings: Timings) -> str:
-    """A whole step lies between its slowest stage and the sum of them all."""
-    alone = (timings.compute_s + timings.update_s, timings.loader_s or 0, timings.all_reduce_s)
-    if timings.together_s * _NOISE_ALLOWANCE < max(alone):
+def _step_seconds(times: StageTimes, accumulation: int) -> float:
+    """Return the time of one step with gradient accumulation over so many micro-batches."""
+    # Further micro-batches pay for neither the optimizer's step nor the all-reduce.
+    further_s = max(
+        times.together_s - times.update_s - times.all_reduce_s,
+        times.loader_s or 0,
+        min(times.compute_s, times.together_s),
+    )
+    return times.together_s + (accumulation - 1) * further_s
+
+
+def _contradiction(times: StageTimes) -> str:
+    """Say why the times are impossible: a step lies between its slowest stage and their sum."""
+    alone_s = (times.compute_s + times.update_s, times.loader_s or 0, times.all_reduce_s)
+    if times.together_s * _NOISE_FACTOR < max(alone_s):
         return "together they ran faster than one of them alone"
-    if timings.together_s > _NOISE_ALLOWANCE * sum(alone) + _LOOP_ALLOWANCE_S:
+    if times.together_s > _NOISE_FACTOR * sum(alone_s) + _LOOP_OVERHEAD_S:
         return "together they took longer than one after another"
     return ""
 
 
 def _remedy(
-    bottleneck: str, stages: dict[str, float], step_s: float, plan: Plan, timings: Timings
+    bottleneck: Stage, stage_s: dict[Stage, float], step_s: float, plan: Plan, times: StageTimes
 ) -> str:
     if bottleneck == "compute":
-        usual = "" if plan.compile or plan.platform.accelerator == "cpu" else " Try --compile."
-        overhead = max(0, 1 - stages["compute"] / step_s)
-        return f"The devices are the limit; all else together costs {overhead:.0%}.{usual}"
-    rest = {"storage": ("compute",), "input": ("compute",), "communication": ("compute", "input")}
-    gain = max(1, step_s / max(stages[name] for name in rest[bottleneck]))
-    fixes = {
-        "storage": (
-            f"Cold storage gives {(timings.storage_bytes_per_s or 0) / 1e6:,.1f} MB/s. Copy the "
-            f"data to a local SSD, or raise --workers from {timings.workers} to hide its latency"
-        ),
-        "input": (
-            "Decoding cannot keep up. "
-            + ("Use --loader dali, and give" if plan.loader == "torch" else "Give")
-            + " each device more cores and --workers"
-        ),
-        "communication": (
-            "Exchanging gradients takes longer than computing them. Raise --batch-size, and check "
-            "the links with `trainmark doctor`"
-        ),
-    }
-    return f"{fixes[bottleneck]}: up to {gain:.1f} times as fast."
+        hint = "" if plan.compile or plan.platform.accelerator == "cpu" else " Try --compile."
+        overhead = max(0, 1 - stage_s["compute"] / step_s)
+        return f"The devices are the limit; all else together costs {overhead:.0%}.{hint}"
+    next_limit_s = stage_s["compute"]
+    if bottleneck == "storage":
+        fix = (
+            f"Cold storage gives {(times.storage_bytes_per_s or 0) / 1e6:,.1f} MB/s. Copy the "
+            f"data to a local SSD, or raise --workers from {times.workers} to hide its latency"
+        )
+    elif bottleneck == "input":
+        opening = "Use --loader dali, and give" if plan.loader == "torch" else "Give"
+        fix = f"Decoding cannot keep up. {opening} each device more cores and --workers"
+    else:
+        next_limit_s = max(next_limit_s, stage_s["input"])
+        fix = (
+            "The all-reduce of the gradients takes longer than computing them. Raise "
+            "--batch-size, and check the links with `trainmark doctor`"
+        )
+    return f"{fix}: up to {max(1, step_s / next_limit_s):.1f} times as fast."
 
 
-def _on_precision(stages: dict[str, float], plan: Plan, timings: Timings) -> list[str]:
-    if timings.mixed_compute_s is None:
+def _advice_on_precision(stage_s: dict[Stage, float], plan: Plan, times: StageTimes) -> list[str]:
+    if times.mixed_compute_s is None:
         return []
-    mixed_s = plan.accumulation * timings.mixed_compute_s + timings.update_s
-    gain = max(stages.values()) / max((stages | {"compute": mixed_s}).values())
+    mixed_s = plan.accumulation * times.mixed_compute_s + times.update_s
+    other_stages_s = [seconds for stage, seconds in stage_s.items() if stage != "compute"]
+    gain = max(stage_s.values()) / max(mixed_s, *other_stages_s)
     if gain >= _WORTHWHILE_GAIN:
-        return [f"--precision {timings.mixed_precision} would be up to {gain:.1f} times as fast."]
-    computes_faster = stages["compute"] / mixed_s >= _WORTHWHILE_GAIN
+        return [f"--precision {times.mixed_precision} would be up to {gain:.1f} times as fast."]
+    computes_faster = stage_s["compute"] / mixed_s >= _WORTHWHILE_GAIN
     why = "until that is mended" if computes_faster else "on this device"
     return [f"Mixed precision would gain nothing {why}."]

@@ -1,4 +1,4 @@
-"""The `doctor` task: checks each node, then compares the ranks and their links."""
+"""The ranks' part of `doctor`: it checks each node, then compares the ranks and their links."""
 
 import io
 import os
@@ -20,101 +20,126 @@ from trainmark.hardware.system import versions
 from trainmark.launch.inventory import describe_transport
 from trainmark.launch.ranks import Ranks
 from trainmark.measure import probes
-from trainmark.measure.doctor import Finding, laggards
+from trainmark.measure.doctor import DiskNeeds, DoctorCheck, check_for_stragglers
 from trainmark.plan.plan import Plan
 from trainmark.plan.resolve import dali_is_installed
 from trainmark.wording import format_bytes
 
 _GIB = 2**30
 _SHARED_MEMORY = Path("/dev/shm")
+_MATMUL = "matrix multiply"
 _CORES_PER_GPU = 4
 # What a quick run writes.
 _LEAST_DISK_BYTES = 200_000_000
 _LEAST_SHARED_GIB = 0.1
 
 
-def examine(plan: Plan, ranks: Ranks, needs: dict[str, int], are_planned: bool) -> list[Finding]:
-    own = [*_check_node(plan, ranks)] if ranks.local_rank == 0 else []
+def check_machine(plan: Plan, ranks: Ranks, disk_needs: DiskNeeds) -> list[DoctorCheck]:
+    """Run every check on all ranks, and return the outcomes of all nodes."""
+    node_checks = list(_check_node(plan, ranks)) if ranks.local_rank == 0 else []
     if ranks.is_main:
-        own.append(_check_disk(plan.options.out, needs, are_planned))
-    findings = [finding for node in ranks.gather(own) for finding in node]
-    hosts = ranks.gather(socket.gethostname())
-    findings += _check_arithmetic(plan, ranks, hosts)
+        node_checks.append(_check_disk(plan.options.out, disk_needs))
+    checks = [check for node in ranks.gather(node_checks) for check in node]
+    names = ranks.gather(f"{socket.gethostname()}, rank {ranks.rank}")
+    checks += _check_matmul(plan, ranks, names)
     if ranks.world_size > 1:
-        findings += _check_network(plan, ranks, hosts)
-    return findings
+        checks += _check_network(plan, ranks, names)
+    return checks
 
 
-def _check_node(plan: Plan, ranks: Ranks) -> Iterator[Finding]:
-    host, on_gpu, found = socket.gethostname(), ranks.device.type == "cuda", versions()
+def _on_this_node(
+    check: str, detail: str, fix: str = "", *, warn: bool = False, fail: bool = False
+) -> DoctorCheck:
+    """Make a check's outcome, which gives `fix` only if something is wrong."""
+    if not (warn or fail):
+        return DoctorCheck(check, "ok", socket.gethostname(), detail)
+    return DoctorCheck(check, "failed" if fail else "warning", socket.gethostname(), detail, fix)
 
-    def judge(check: str, detail: str, fix: str, warn: bool = False, fail: bool = False) -> Finding:
-        status = "failed" if fail else "warning" if warn else "ok"
-        return Finding(check, status, host, detail, fix if warn or fail else "")
 
+def _check_node(plan: Plan, ranks: Ranks) -> Iterator[DoctorCheck]:
+    on_gpu = ranks.device.type == "cuda"
+    software = versions()
     device = torch.cuda.get_device_name(ranks.device) if on_gpu else "the CPU"
-    driver = f", driver {found['driver']}" if "driver" in found else ""
-    yield judge("torch", f"{found['torch']} runs on {device}{driver}", "")
+    driver = f", driver {software['driver']}" if "driver" in software else ""
+    yield _on_this_node("torch", f"{software['torch']} runs on {device}{driver}")
+
     if plan.loader == "dali":
         fault = _dali_fault(ranks.device)
         fix = "Reinstall nvidia-dali-cuda120, or use --loader torch."
-        yield judge("dali", fault or "decodes a JPEG correctly", fix, fail=bool(fault))
+        yield _on_this_node("dali", fault or "decodes a JPEG correctly", fix, fail=bool(fault))
     elif not dali_is_installed():
-        yield judge(
-            "dali", "not installed", "Install nvidia-dali-cuda120 for GPU decoding.", warn=True
-        )
+        fix = "Install nvidia-dali-cuda120 for GPU decoding."
+        yield _on_this_node("dali", "not installed", fix, warn=True)
 
     if toolchain.runs_triton(ranks.device):
-        lack = toolchain.missing()
-        fix = f"Training is slower without the tuned kernels. {toolchain.FIX}"
-        detail = lack or "Triton, a C compiler and Python.h are there"
-        yield judge("compiler", detail, fix, warn=bool(lack))
+        missing = toolchain.missing()
+        detail = missing or "Triton, a C compiler and Python.h are there"
+        fix = f"Training is slower without compiled code and fused kernels. {toolchain.FIX}"
+        yield _on_this_node("compiler", detail, fix, warn=bool(missing))
 
     if _SHARED_MEMORY.exists():
-        free = shutil.disk_usage(_SHARED_MEMORY).free / _GIB
-        fix = f"Give /dev/shm {plan.devices} GiB or more: docker run --ipc=host, or remount it."
-        yield judge(
-            "shared memory",
-            f"{free:,.1f} GiB free",
-            fix,
-            free < plan.devices,
-            free < _LEAST_SHARED_GIB,
-        )
+        yield _check_shared_memory(plan.devices)
     if plan.data:
-        if not os.access(plan.data, os.R_OK):
-            yield judge("data", f"{plan.data} cannot be read", "Mount it on this node.", fail=True)
-        else:
-            kind = file_system_of(plan.data)
-            fix = "The rules want data on durable storage: move it to a disk."
-            yield judge("data", f"{plan.data} is on {kind}", fix, warn=kind in ("tmpfs", "ramfs"))
+        yield _check_data(plan.data)
+
+    has_few_cores = on_gpu and ranks.cores < _CORES_PER_GPU
     fix = f"Ask for {_CORES_PER_GPU} or more for each GPU, or the loader will starve it."
-    yield judge(
-        "cores", f"{ranks.cores} for each device", fix, on_gpu and ranks.cores < _CORES_PER_GPU
+    yield _on_this_node("cores", f"{ranks.cores} for each device", fix, warn=has_few_cores)
+
+
+def _check_shared_memory(devices: int) -> DoctorCheck:
+    free_gib = shutil.disk_usage(_SHARED_MEMORY).free / _GIB
+    return _on_this_node(
+        "shared memory",
+        f"{free_gib:,.1f} GiB free",
+        f"Give /dev/shm {devices} GiB or more: docker run --ipc=host, or remount it.",
+        warn=free_gib < devices,
+        fail=free_gib < _LEAST_SHARED_GIB,
     )
 
 
-def _check_disk(out: Path, needs: dict[str, int], are_planned: bool) -> Finding:
-    host, folder = socket.gethostname(), next(p for p in (out, *out.parents) if p.exists())
+def _check_data(data: Path) -> DoctorCheck:
+    if not os.access(data, os.R_OK):
+        return _on_this_node("data", f"{data} cannot be read", "Mount it on this node.", fail=True)
+    file_system = file_system_of(data)
+    is_in_memory = file_system in ("tmpfs", "ramfs")
+    fix = "The rules want data on durable storage: move it to a disk."
+    return _on_this_node("data", f"{data} is on {file_system}", fix, warn=is_in_memory)
+
+
+def _check_disk(out: Path, needs: DiskNeeds) -> DoctorCheck:
+    folder = next(path for path in (out, *out.parents) if path.exists())
     if not os.access(folder, os.W_OK):
-        return Finding("disk", "failed", host, f"{folder} is not writable", "Choose another --out.")
+        detail = f"{folder} is not writable"
+        return _on_this_node("disk", detail, "Choose another --out.", fail=True)
     free = shutil.disk_usage(folder).free
     detail = f"{format_bytes(free)} free in {folder}"
-    short = [f"{name} ({format_bytes(size)})" for name, size in needs.items() if size > free]
-    if not short and free >= _LEAST_DISK_BYTES:
-        return Finding("disk", "ok", host, detail)
-    if short:
-        detail += f", too little for the checkpoints of {abridge(short)}"
-    status = "failed" if are_planned or free < _LEAST_DISK_BYTES else "warning"
-    return Finding("disk", status, host, detail, "Free space there, or choose another --out.")
+    too_large = [
+        f"{name} ({format_bytes(size)})"
+        for name, size in needs.bytes_by_benchmark.items()
+        if size > free
+    ]
+    if too_large:
+        detail += f", too little for the checkpoints of {abridge(too_large)}"
+    return _on_this_node(
+        "disk",
+        detail,
+        "Free space there, or choose another --out.",
+        warn=bool(too_large),
+        fail=free < _LEAST_DISK_BYTES or (needs.are_planned and bool(too_large)),
+    )
 
 
 def _dali_fault(device: torch.device) -> str:
+    """Decode a grey JPEG with DALI, and return what went wrong, or an empty string."""
+
     def graph(encoded: Any) -> list[Any]:
         from nvidia.dali import fn
 
         return [fn.decoders.image(encoded, device="mixed" if device.type == "cuda" else "cpu")]
 
-    jpeg, grey = io.BytesIO(), 120
+    grey = 120
+    jpeg = io.BytesIO()
     Image.new("RGB", (64, 64), (grey,) * 3).save(jpeg, "JPEG")
     files = [[np.frombuffer(bytearray(jpeg.getvalue()), np.uint8)]]
     try:
@@ -124,51 +149,53 @@ def _dali_fault(device: torch.device) -> str:
     return "" if abs(pixels.float().mean().item() - grey) < 2 else "decodes a JPEG to wrong values"
 
 
-def _check_arithmetic(plan: Plan, ranks: Ranks, hosts: list[str]) -> list[Finding]:
+def _check_matmul(plan: Plan, ranks: Ranks, names: list[str]) -> list[DoctorCheck]:
     ranks.barrier()
-    rates = ranks.gather(probes.matmul_flops(ranks.device, plan.precision) / 1e12)
+    tflops = ranks.gather(probes.matmul_flops(ranks.device, plan.precision) / 1e12)
     is_right = ranks.gather(probes.multiplies_correctly(ranks.device))
-    names = [f"{host}, rank {rank}" for rank, host in enumerate(hosts)]
     wrong = [
-        Finding("matrix multiply", "failed", name, "gives wrong products", "Replace the device.")
+        DoctorCheck(_MATMUL, "failed", name, "a matmul gives wrong values", "Replace the device.")
         for name, right in zip(names, is_right, strict=True)
         if not right
     ]
     fix = "Look for other jobs, throttling (nvidia-smi -q -d PERFORMANCE) or a lower power limit."
     unit = f"TFLOP/s in {plan.base_precision}"
-    return wrong + laggards("matrix multiply", dict(zip(names, rates, strict=True)), unit, fix)
+    return wrong + check_for_stragglers(_MATMUL, dict(zip(names, tflops, strict=True)), unit, fix)
 
 
-def check_fabric(plan: Plan, ranks: Ranks) -> list[Finding]:
+def check_fabric(plan: Plan, ranks: Ranks) -> list[DoctorCheck]:
+    """Check on every node that NCCL uses the fast network, where there is one."""
     transport = describe_transport(ranks, plan.nodes)
-    has_need = plan.nodes > 1 and ranks.device.type == "cuda" and ranks.local_rank == 0
-    own = fabric_fault(fabric.network_in_use()) if has_need else None
-    faults = [finding for finding in ranks.gather(own) if finding]
-    return faults or [Finding("transport", "ok", "all", str(transport))]
+    uses_fabric = plan.nodes > 1 and ranks.device.type == "cuda" and ranks.local_rank == 0
+    node_fault = fabric_fault(fabric.network_in_use()) if uses_fabric else None
+    faults = [fault for fault in ranks.gather(node_fault) if fault]
+    return faults or [DoctorCheck("transport", "ok", "all", str(transport))]
 
 
-def fabric_fault(network: str | None) -> Finding | None:
-    host = socket.gethostname()
+def fabric_fault(network: str | None) -> DoctorCheck | None:
+    """Return the fault if NCCL has fallen back to TCP beside active RDMA ports, or may have."""
     if network is None:
         fix = "Include INIT in NCCL_DEBUG_SUBSYS, or unset it."
-        return Finding("transport", "warning", host, "not checked: NCCL's log does not say", fix)
+        return _on_this_node("transport", "not checked: NCCL's log does not say", fix, warn=True)
     if network != "TCP" or not (ports := fabric.active_ports()):
         return None
-    status = "warning" if os.environ.get("TRAINMARK_ALLOW_TCP") == "1" else "failed"
+    is_allowed = os.environ.get("TRAINMARK_ALLOW_TCP") == "1"
     fix = f"{fabric.why_unused()} To measure over TCP all the same, set TRAINMARK_ALLOW_TCP=1."
-    return Finding("transport", status, host, f"TCP, though {abridge(ports)} could be used", fix)
+    detail = f"TCP, though {abridge(ports)} could be used"
+    return _on_this_node("transport", detail, fix, warn=True, fail=not is_allowed)
 
 
-def _check_network(plan: Plan, ranks: Ranks, hosts: list[str]) -> list[Finding]:
+def _check_network(plan: Plan, ranks: Ranks, names: list[str]) -> list[DoctorCheck]:
     bandwidth = probes.all_reduce_bandwidth(ranks) / 1e9
     detail = f"{bandwidth:.3g} GB/s bus bandwidth over {ranks.world_size} ranks"
-    findings = [
-        Finding("all-reduce", "ok", "all", detail, "", {"all": bandwidth}, "GB/s"),
+    checks = [
+        DoctorCheck("all-reduce", "ok", "all", detail, values={"all": bandwidth}, unit="GB/s"),
         *check_fabric(plan, ranks),
     ]
     if plan.nodes > 2:
         links = ranks.gather(probes.best_link_bandwidth(ranks, plan.devices) / 1e9)
-        by_node = {f"{hosts[r]}, rank {r}": links[r] for r in range(0, len(links), plan.devices)}
+        first_ranks = range(0, ranks.world_size, plan.devices)
+        by_node = {names[rank]: links[rank] for rank in first_ranks}
         fix = "Check that node's cable, link speed, and NCCL_SOCKET_IFNAME or NCCL_IB_HCA."
-        findings += laggards("link", by_node, "GB/s", fix)
-    return findings
+        checks += check_for_stragglers("link", by_node, "GB/s", fix)
+    return checks

@@ -8,20 +8,24 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 from trainmark.errors import InputError, RunError
 from trainmark.files import make_folder, read_json, write_json
 from trainmark.launch.job import spawn
 from trainmark.launch.spawn import OutOfTimeError
+from trainmark.launch.task import Task
 from trainmark.masking import masked
-from trainmark.measure.tasks import DescribeMachine, MeasureVariant, SelftestJob
 from trainmark.measure.weak_scaling import plan_for
 from trainmark.plan.benchmarks import builtin_folders, find_benchmark
 from trainmark.plan.options import Options
 from trainmark.plan.plan import Plan
 from trainmark.plan.platforms import find_platform
+
+if TYPE_CHECKING:
+    from trainmark.launch.ranks import JoinedRanks
 
 Variant = Literal["auto", "plain", "compiled"]
 Entry = dict[str, Any]
@@ -40,6 +44,39 @@ _NO_GPU = (
     "No GPU was found, so the rows are the CPU's. Check nvidia-smi and the container's access to "
     "GPUs, or give --quick to test a CPU."
 )
+
+
+@dataclass(frozen=True)
+class SelftestJob(Task[None]):
+    """Leaves its findings in files, which outlast a crash."""
+
+    folder: Path
+    #: A reading of `time.monotonic`, which all processes of a machine share.
+    deadline: float
+
+    @property
+    def entry_file(self) -> Path:
+        return self.folder / "entry.json"
+
+    @property
+    def stack_file(self) -> Path:
+        return self.folder / "stack.txt"
+
+
+class DescribeMachine(SelftestJob):
+    def perform(self, plan: Plan, ranks: "JoinedRanks") -> None:
+        from trainmark.measure.selftest_jobs import describe_machine, leaving_a_stack
+
+        with leaving_a_stack(self.stack_file, self.deadline):
+            describe_machine(plan, ranks, self.entry_file)
+
+
+class MeasureVariant(SelftestJob):
+    def perform(self, plan: Plan, ranks: "JoinedRanks") -> None:
+        from trainmark.measure.selftest_jobs import leaving_a_stack, measure_variant
+
+        with leaving_a_stack(self.stack_file, self.deadline):
+            measure_variant(plan, ranks, self.entry_file, self.deadline)
 
 
 class Row(NamedTuple):

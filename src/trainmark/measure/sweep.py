@@ -1,19 +1,13 @@
 """What `throughput` times, and how its measurements compare with each other. Imports no torch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from trainmark.launch.job import execute
-from trainmark.launch.task import Task
 from trainmark.plan.plan import Plan
 from trainmark.plan.published import published_rates
 from trainmark.records.measurement import FailedMeasurement, Measurement
 from trainmark.records.result import EXIT_CODES
 from trainmark.records.statistics import is_straggler
-
-if TYPE_CHECKING:
-    from trainmark.launch.ranks import JoinedRanks
 
 #: Published throughputs hold only at the official values of these recipe keys.
 _INPUT_SIZES = ("image_size", "max_length", "min_size", "max_size")
@@ -99,28 +93,6 @@ class Sweep(NamedTuple):
                     "`trainmark accept` looks for the cause."
                 )
         return faults
-
-
-@dataclass(frozen=True)
-class _TimeVariants(Task[list[Measurement | FailedMeasurement]]):
-    variants: list[Variant]
-    pace: Pace
-    command: list[str]
-
-    def perform(self, plan: Plan, ranks: "JoinedRanks") -> list[Measurement | FailedMeasurement]:
-        from trainmark.measure.throughput import time_variants
-
-        return time_variants(self.variants, ranks, self.pace, self.command)
-
-
-def run_sweep(jobs: Sequence[list[Variant]], pace: Pace, command: list[str]) -> Sweep:
-    """Time every variant. Those of one job have the same devices, and so share their ranks."""
-    measurements: list[Measurement | FailedMeasurement] = []
-    for variants in jobs:
-        measurements += execute(_TimeVariants(variants, pace, command), variants[0].plan)
-        if measurements[-1].status == "interrupted":
-            break
-    return relate_measurements(measurements, jobs[0][0].plan)
 
 
 def relate_measurements(

@@ -1,69 +1,85 @@
-"""The tasks of the measuring commands. Imports no torch: only a rank loads the code that works."""
+"""Starts the ranks of `throughput`, `diagnose` and `doctor`, and judges what they send back.
 
+It imports no torch: only a rank loads the code that does the work.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from trainmark.errors import InputError, RunError
+from trainmark.launch.job import execute
 from trainmark.launch.task import Task
-from trainmark.measure.diagnosis import Timings
-from trainmark.measure.doctor import Finding
+from trainmark.measure.diagnosis import Diagnosis, StageTimes, diagnose
+from trainmark.measure.doctor import DiskNeeds, DoctorCheck, DoctorReport
+from trainmark.measure.sweep import Pace, Sweep, Variant, relate_measurements
 from trainmark.plan.plan import Plan
+from trainmark.plan.walltime import trial_limit_s
+from trainmark.records.measurement import FailedMeasurement, Measurement
 
 if TYPE_CHECKING:
     from trainmark.launch.ranks import JoinedRanks
 
 
+def run_sweep(jobs: Sequence[list[Variant]], pace: Pace, command: list[str]) -> Sweep:
+    """Time every variant. Those of one job have the same devices, and so share their ranks."""
+    measurements: list[Measurement | FailedMeasurement] = []
+    for variants in jobs:
+        measurements += execute(_TimeVariants(variants, pace, command), variants[0].plan)
+        if measurements[-1].status == "interrupted":
+            break
+    return relate_measurements(measurements, jobs[0][0].plan)
+
+
+def run_diagnosis(plan: Plan, seconds: float, walltime_minutes: float | None) -> Diagnosis:
+    """Time each stage of the plan's steps for about `seconds`, and name the bottleneck."""
+    # A real step can be long, so gradient accumulation is added by calculation.
+    micro_batch = plan.batch_size * plan.layout.data_parallel_size
+    timed_plan = plan.replace(
+        accumulation=1, recipe=plan.recipe.replace(global_batch_size=micro_batch)
+    )
+    times = execute(_TimeStages(seconds), timed_plan)
+    if walltime_minutes:
+        return diagnose(plan, times, 60 * walltime_minutes)
+    return diagnose(plan, times, trial_limit_s(plan.benchmark.manifest.runs))
+
+
+def run_doctor(plan: Plan, disk_needs: DiskNeeds) -> DoctorReport:
+    """Check every node of the plan. If its ranks cannot start, that is the one failed check."""
+    try:
+        checks = execute(_CheckMachine(disk_needs), plan)
+    except (InputError, RunError) as error:
+        checks = [DoctorCheck("start", "failed", "", "the ranks could not start", str(error))]
+    return DoctorReport(checks)
+
+
 @dataclass(frozen=True)
-class Diagnose(Task[Timings]):
+class _TimeVariants(Task[list[Measurement | FailedMeasurement]]):
+    variants: list[Variant]
+    pace: Pace
+    command: list[str]
+
+    def perform(self, plan: Plan, ranks: "JoinedRanks") -> list[Measurement | FailedMeasurement]:
+        from trainmark.measure.throughput import time_variants
+
+        return time_variants(self.variants, ranks, self.pace, self.command)
+
+
+@dataclass(frozen=True)
+class _TimeStages(Task[StageTimes]):
     seconds: float
 
-    def perform(self, plan: Plan, ranks: "JoinedRanks") -> Timings:
-        from trainmark.measure.stage_timing import time_stages
+    def perform(self, plan: Plan, ranks: "JoinedRanks") -> StageTimes:
+        from trainmark.measure.stage_timing import StageTimer
 
-        return time_stages(plan, ranks, self.seconds)
-
-
-@dataclass(frozen=True)
-class Doctor(Task[list[Finding]]):
-    #: By benchmark, the bytes that its runs need in `--out`.
-    needs: dict[str, int]
-    #: Whether they are all to be run, so that too little room is a failure and no mere warning.
-    are_planned: bool
-
-    def perform(self, plan: Plan, ranks: "JoinedRanks") -> list[Finding]:
-        from trainmark.measure.machine_checks import examine
-
-        return examine(plan, ranks, self.needs, self.are_planned)
+        return StageTimer(plan, ranks, self.seconds).measure()
 
 
 @dataclass(frozen=True)
-class SelftestJob(Task[None]):
-    """Leaves its findings in files, which outlast a crash."""
+class _CheckMachine(Task[list[DoctorCheck]]):
+    disk_needs: DiskNeeds
 
-    folder: Path
-    #: A reading of `time.monotonic`, which all processes of a machine share.
-    deadline: float
+    def perform(self, plan: Plan, ranks: "JoinedRanks") -> list[DoctorCheck]:
+        from trainmark.measure.machine_checks import check_machine
 
-    @property
-    def entry_file(self) -> Path:
-        return self.folder / "entry.json"
-
-    @property
-    def stack_file(self) -> Path:
-        return self.folder / "stack.txt"
-
-
-class DescribeMachine(SelftestJob):
-    def perform(self, plan: Plan, ranks: "JoinedRanks") -> None:
-        from trainmark.measure.selftest_jobs import describe_machine, leaving_a_stack
-
-        with leaving_a_stack(self.stack_file, self.deadline):
-            describe_machine(plan, ranks, self.entry_file)
-
-
-class MeasureVariant(SelftestJob):
-    def perform(self, plan: Plan, ranks: "JoinedRanks") -> None:
-        from trainmark.measure.selftest_jobs import leaving_a_stack, measure_variant
-
-        with leaving_a_stack(self.stack_file, self.deadline):
-            measure_variant(plan, ranks, self.entry_file, self.deadline)
+        return check_machine(plan, ranks, self.disk_needs)
