@@ -10,7 +10,8 @@ from trainmark.benchmarks.bert.attention import attention
 from trainmark.data.text.packing import Batch
 from trainmark.kernels import requirements
 from trainmark.kernels.dropout import DropoutAsFused
-from trainmark.kernels.linear import fp8_linear, linear
+from trainmark.kernels.fp8 import fp8_linear
+from trainmark.kernels.linear import linear
 from trainmark.kernels.operator import Operator
 
 _FUSED_ACTIVATIONS = ("gelu", "gelu_pytorch_tanh", "gelu_new")

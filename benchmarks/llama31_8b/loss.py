@@ -14,48 +14,66 @@ SoftmaxLoss = Callable[..., tuple[Tensor, Tensor]]
 _ROW_MULTIPLE = 256
 
 
-def _chunks(rows: Tensor, weight: Tensor) -> Iterator[slice]:
+def _chunks(hidden: Tensor, weight: Tensor) -> Iterator[slice]:
     size = max(1, MOST_LOGITS // len(weight) // _ROW_MULTIPLE) * _ROW_MULTIPLE
-    return (slice(first, first + size) for first in range(0, len(rows), size))
+    return (slice(first, first + size) for first in range(0, len(hidden), size))
 
 
-def token_losses(rows: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-    """For evaluating."""
+def token_losses(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    """Return each token's cross-entropy, for an evaluation."""
     losses = [
-        functional.cross_entropy((rows[own] @ weight.T).float(), labels[own], reduction="none")
-        for own in _chunks(rows, weight)
+        functional.cross_entropy((hidden[rows] @ weight.T).float(), labels[rows], reduction="none")
+        for rows in _chunks(hidden, weight)
     ]
     return torch.cat(losses)
 
 
+def softmax_loss(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each row's cross-entropy, and its gradient with respect to the logits."""
+    logs, columns = torch.log_softmax(logits, dim=1, dtype=torch.float32), labels[:, None]
+    losses = -logs.gather(1, columns)[:, 0]
+    if torch.compiler.is_compiling():
+        # Unlike a scatter, this is fused into the same pass.
+        is_label = torch.arange(logits.shape[1], device=logits.device) == columns
+        return losses, (logs.exp() - is_label.float()).to(logits.dtype)
+    gradient = logs.exp_().scatter_add_(1, columns, torch.full_like(losses[:, None], -1))
+    return losses, gradient.to(logits.dtype)
+
+
 class _MeanLoss(torch.autograd.Function):
-    """Takes each chunk's gradients at once, so that no logit is kept or computed twice."""
+    """This takes each chunk's gradients at once, so that no logit is kept or computed twice."""
 
     @staticmethod
     def forward(
-        context: Any, rows: Tensor, weight: Tensor, labels: Tensor, softmax_loss: SoftmaxLoss
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, loss_of_logits: SoftmaxLoss
     ) -> Tensor:
-        to_rows, to_weight, sums = torch.empty_like(rows), None, []
-        for own in _chunks(rows, weight):
-            losses, gradient = softmax_loss(linear(rows[own], weight), labels[own])
+        to_hidden, to_weight, sums = torch.empty_like(hidden), None, []
+        is_frozen = not ctx.needs_input_grad[1]
+        for rows in _chunks(hidden, weight):
+            losses, gradient = loss_of_logits(linear(hidden[rows], weight), labels[rows])
             sums.append(losses.sum())
-            to_rows[own] = linear(gradient, weight.T)
-            if to_weight is None:
-                to_weight = linear(gradient.T, rows[own].T)
-            else:
-                to_weight.addmm_(gradient.T, rows[own])
+            to_hidden[rows] = linear(gradient, weight.T)
+            if to_weight is not None:
+                to_weight.addmm_(gradient.T, hidden[rows])
+            elif not is_frozen:
+                to_weight = linear(gradient.T, hidden[rows].T)
             del gradient
-        context.save_for_backward(to_rows, to_weight)
-        return torch.stack(sums).sum() / len(rows)
+        ctx.save_for_backward(to_hidden, to_weight)
+        return torch.stack(sums).sum() / len(hidden)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        to_rows, to_weight = context.saved_tensors
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        to_hidden, to_weight = ctx.saved_tensors
         # Only now is the mean taken, with the loss scale: in fp16 it would have rounded to zero.
-        share = gradient / len(to_rows)
-        return to_rows.mul_(share), to_weight.mul_(share), None, None
+        share = gradient / len(to_hidden)
+        if to_weight is not None:
+            to_weight.mul_(share)
+        return to_hidden.mul_(share), to_weight, None, None
 
 
-def mean_loss(rows: Tensor, weight: Tensor, labels: Tensor, softmax_loss: SoftmaxLoss) -> Tensor:
-    loss: Tensor = _MeanLoss.apply(rows, weight, labels, softmax_loss)
+def mean_loss(
+    hidden: Tensor, weight: Tensor, labels: Tensor, loss_of_logits: SoftmaxLoss = softmax_loss
+) -> Tensor:
+    """Return the mean cross-entropy of the logits `hidden @ weight.T`, for training."""
+    loss: Tensor = _MeanLoss.apply(hidden, weight, labels, loss_of_logits)
     return loss

@@ -11,14 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainmark.benchmarks.llama31_8b import layers, weights
+from trainmark.benchmarks.llama31_8b import parallelize, weights
 from trainmark.benchmarks.llama31_8b.corpus import open_corpus
-from trainmark.benchmarks.llama31_8b.model import Execution, Llama
+from trainmark.benchmarks.llama31_8b.model import Llama, llama31_config
 from trainmark.benchmarks.llama31_8b.recipe import LlamaRecipe
 from trainmark.data.extent import Extent
 from trainmark.data.prefetch import prefetch, to_device
 from trainmark.data.text.windows import Windows
 from trainmark.hardware.device import COMPUTE_TYPES
+from trainmark.kernels.fp8 import convert_to_fp8
 from trainmark.plan.departures import TRAINED_WEIGHTS
 from trainmark.train.optimizers import split_by_decay
 from trainmark.train.sharding import Sharding
@@ -33,18 +34,18 @@ class Pretraining(Workload[LlamaRecipe, Tensor]):
     def build_model(self) -> nn.Module:
         plan = self.plan
         self._sharding = Sharding(plan, self.ranks)
-        may_compile = plan.may_compile and self.device.type == "cuda"
-        if may_compile:
-            # Each batch of a sweep is compiled anew, and torch allows a function only a few forms.
+        dtype = COMPUTE_TYPES[plan.precision]
+        model = Llama(llama31_config(self.recipe), self.recipe.max_length, self.device, dtype)
+        if plan.precision == "fp8":
+            convert_to_fp8(model.model.layers)
+        if (group := self._sharding.context_group) is not None:
+            parallelize.apply_context_parallelism(model, group)
+        stages = parallelize.EAGER
+        if plan.may_compile and self.device.type == "cuda":
+            # Each batch size of a sweep is compiled anew, and torch limits the recompilations.
             torch.compiler.reset()
-        execution = Execution(
-            self.device,
-            COMPUTE_TYPES[plan.precision],
-            layers.CHECKED if may_compile else layers.PLAIN,
-            fp8=plan.precision == "fp8",
-            context=self._sharding.context_group,
-        )
-        model = Llama(self.recipe, execution)
+            stages = parallelize.COMPILED_IF_FASTER
+        parallelize.apply_stages(model, stages, plan.layout.checkpointed_layers)
         self._sharding.place(model, model.parts)
         if plan.options.weights:
             weights.load(model, plan.options.weights)
@@ -61,7 +62,8 @@ class Pretraining(Workload[LlamaRecipe, Tensor]):
 
     def compile(self, model: nn.Module) -> None:
         assert isinstance(model, Llama)
-        model.execution.forms = layers.compiled_forms()
+        checkpointed = self.plan.layout.checkpointed_layers
+        parallelize.apply_stages(model, parallelize.always_compiled(), checkpointed)
 
     def synthetic_batch(self, batch_size: int, number: int) -> Tensor:
         random = np.random.default_rng([number, self._sharding.data_rank])

@@ -81,7 +81,7 @@ def _open(path: Path, stack: ExitStack) -> dict[str, Any]:
 def save(model: Llama, folder: Path | None) -> None:
     """As transformers loads them. All ranks call this, and one has a folder."""
     # Training in bf16 sees no more than these bits.
-    dtype = torch.bfloat16 if model.execution.dtype == torch.bfloat16 else torch.float32
+    dtype = torch.bfloat16 if model.dtype == torch.bfloat16 else torch.float32
     names = {weight: name for name, weight in model.named_parameters()}
     parts = [*model.parts, nn.ModuleList([model.model.norm, model.lm_head])]
     files: dict[str, str] = {}

@@ -1,26 +1,27 @@
-"""The tuned attention, and the layer around it: cuBLAS's products with fused kernels between.
+"""The fused attention and encoder layer: cuBLAS's matmuls with fused kernels between.
 
-The residual stream is in 16 bits; norms, softmax and weights' gradients are summed in 32.
+The residual stream is in 16 bits. Layer norms, softmax and weight gradients are summed in 32.
 """
 
 from typing import Any
 
 import torch
 
-from trainmark.benchmarks.bert import layer as plain
+from trainmark.benchmarks.bert import layer as eager
 from trainmark.benchmarks.bert.layer import Style, dropout_rate
 from trainmark.benchmarks.bert.tuned.attention import Sequences, attend, attend_backward
 from trainmark.benchmarks.bert.tuned.layer_norm import Normalised, add_norm, add_norm_backward
-from trainmark.benchmarks.bert.tuned.linear import Gelu, History, Linears, Linears8, Linears16
+from trainmark.benchmarks.bert.tuned.linear import Gelu, Linears, Linears16, LinearsFp8
 from trainmark.data.text.packing import Batch
 from trainmark.kernels.dropout import Draw
+from trainmark.kernels.fp8 import DelayedScales
 from trainmark.kernels.operator import KernelContext
 
 _PROJECT, _MERGE, _WIDEN, _NARROW = range(4)
 
 
 class _Project(torch.autograd.Function):
-    """Also hands `hidden` on to the residual, so that one product joins its two gradients."""
+    """Queries, keys and values. `hidden` is handed on, so that one matmul joins its gradients."""
 
     @staticmethod
     def forward(
@@ -73,7 +74,7 @@ def attention(
 
 
 class _FeedForward(torch.autograd.Function):
-    """Everything after the attention."""
+    """The part of a layer that follows the attention."""
 
     @staticmethod
     def forward(
@@ -94,10 +95,8 @@ class _FeedForward(torch.autograd.Function):
         merged = linears.inputs(_MERGE, attended)
         middle, first_norm = close(layer.attention.output, linears.forward(_MERGE, merged), hidden)
         narrow = linears.inputs(_WIDEN, middle)
-        widened, gelu = (
-            linears.forward(_WIDEN, narrow),
-            Gelu(layer.intermediate.dense.bias, is_tanh),
-        )
+        widened = linears.forward(_WIDEN, narrow)
+        gelu = Gelu(layer.intermediate.dense.bias, is_tanh)
         wide = linears.inputs(_NARROW, widened, gelu)
         output, last_norm = close(layer.output, linears.forward(_NARROW, wide), middle)
         inputs = [operand.for_weights() for operand in (merged, narrow, wide)]
@@ -121,12 +120,11 @@ class _FeedForward(torch.autograd.Function):
             first_norm,
         )
         merging = linears.gradients(_MERGE, values)
-        return (
-            *(linears.to_inputs(_MERGE, merging), to_hidden, None, None, None),
-            *(linears.to_weights(merging, merged), *first_vectors),
-            *(linears.to_weights(widening, narrow), widening.column_sums),
-            *(linears.to_weights(narrowing, wide), *last_vectors),
-        )
+        to_attended = linears.to_inputs(_MERGE, merging)
+        to_merge = linears.to_weights(merging, merged), *first_vectors
+        to_widen = linears.to_weights(widening, narrow), widening.column_sums
+        to_narrow = linears.to_weights(narrowing, wide), *last_vectors
+        return to_attended, to_hidden, None, None, None, *to_merge, *to_widen, *to_narrow
 
 
 def encoder_layer(
@@ -137,28 +135,35 @@ def encoder_layer(
     rows: torch.Tensor | None,
     style: Style,
 ) -> torch.Tensor:
-    own, merge = layer.attention.self, layer.attention.output
+    self_attention, merge = layer.attention.self, layer.attention.output
     widen, narrow = layer.intermediate.dense, layer.output
-    projections = own.query, own.key, own.value
+    projections = self_attention.query, self_attention.key, self_attention.value
     stacked = [part.weight for part in projections]
     weights = [stacked, [merge.dense.weight], [widen.weight], [narrow.dense.weight]]
     linears: Linears
     if style.in_fp8:
         if layer not in context.module_state:
-            context.module_state[layer] = History(len(weights), context.device)
-        linears = Linears8(weights, context.dtype, context.module_state[layer])
+            context.module_state[layer] = DelayedScales(
+                forward_tensors=2 * len(weights),
+                gradient_tensors=len(weights),
+                device=context.device,
+            )
+        linears = LinearsFp8(weights, context.dtype, context.module_state[layer])
     else:
         linears = Linears16(weights, context.dtype)
     biases = (part.bias for part in projections)
     projected, hidden = _Project.apply(hidden.to(context.dtype), linears, *stacked, *biases)
-    by_head = projected.view(len(projected), 3, own.num_attention_heads, -1)
-    attended = plain.attend(layer, by_head, batch)
+    by_head = projected.view(len(projected), 3, self_attention.num_attention_heads, -1)
+    attended = eager.attend(layer, by_head, batch)
     if rows is not None:
         attended, hidden = attended.index_select(0, rows), hidden.index_select(0, rows)
+    is_tanh = style.activation != "gelu"
+    parameters = *_parameters_of(merge), widen.weight, widen.bias, *_parameters_of(narrow)
     output: torch.Tensor = _FeedForward.apply(
-        *(attended, hidden, layer, linears, style.activation != "gelu"),
-        *(merge.dense.weight, merge.dense.bias, merge.LayerNorm.weight, merge.LayerNorm.bias),
-        *(widen.weight, widen.bias),
-        *(narrow.dense.weight, narrow.dense.bias, narrow.LayerNorm.weight, narrow.LayerNorm.bias),
+        attended, hidden, layer, linears, is_tanh, *parameters
     )
     return output
+
+
+def _parameters_of(part: Any) -> tuple[torch.Tensor, ...]:
+    return part.dense.weight, part.dense.bias, part.LayerNorm.weight, part.LayerNorm.bias

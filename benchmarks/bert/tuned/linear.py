@@ -1,4 +1,7 @@
-"""The three products of a linear layer, in 16 bits or in fp8, through cuBLAS."""
+"""The three matmuls of a linear layer through cuBLAS, in 16 bits or in fp8.
+
+One kernel prepares their operands. It applies GELU on the way, and rounds to fp8 if asked to.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -7,6 +10,7 @@ import torch
 import triton
 import triton.language as tl
 
+from trainmark.kernels.fp8 import DelayedScales, Quantized, scaled_matmul
 from trainmark.kernels.fused.matmul import matmul_to_fp32
 from trainmark.kernels.fused.tiles import Pointer, Tile, Value, blocks
 
@@ -15,29 +19,33 @@ _TO_8_BITS = Tile(64, 64)
 
 
 class Gelu(NamedTuple):
+    """A bias and a GELU to apply to values while they are prepared."""
+
     bias: torch.Tensor
     is_tanh: bool
-    #: Of GELU's output. If given, the result is the gradient of its input.
+    #: The gradients of GELU's output. If they are given, the result is the gradient of its input.
     gradients: torch.Tensor | None = None
 
 
 class Rounding(NamedTuple):
-    """To fp8, as `values / scale`. The largest magnitude met is left in `peak`."""
+    """How to round values to fp8: as `values / scale`, with their largest magnitude in `amax`."""
 
     dtype: torch.dtype
     scale: torch.Tensor
-    peak: torch.Tensor
+    amax: torch.Tensor
 
 
 class Operand(NamedTuple):
+    """One operand of a matmul, with what was computed from it on the way."""
+
     values: torch.Tensor
-    #: fp8 products need their depth to be contiguous, so both forms are kept. Padded with zeros.
+    #: An fp8 matmul needs a contiguous inner dimension, so this copy is kept, padded with zeros.
     transposed: torch.Tensor | None = None
     scale: torch.Tensor | None = None
     column_sums: torch.Tensor | None = None
 
     def for_weights(self) -> "Operand":
-        """Just what the gradient of the weights needs, so that the rest can be freed."""
+        """Return only what the weights' gradient needs, so that the rest can be freed."""
         if self.transposed is None:
             return Operand(self.values.detach())
         return Operand(self.values.new_empty(0), self.transposed, self.scale)
@@ -56,7 +64,7 @@ def _gelu_and_slope(value: Value, IS_TANH: tl.constexpr) -> Value:
     return value * share, share + value * density
 
 
-@triton.jit(do_not_specialize=["rows", "row_blocks"], do_not_specialize_on_alignment=["peak"])
+@triton.jit(do_not_specialize=["rows", "row_blocks"], do_not_specialize_on_alignment=["amax"])
 def _prepare(
     out: Pointer,
     transposed: Pointer,
@@ -65,7 +73,7 @@ def _prepare(
     bias: Pointer,
     gradients: Pointer,
     scale: Pointer,
-    peak: Pointer,
+    amax: Pointer,
     rows: Value,
     row_blocks: Value,
     columns: Value,
@@ -88,7 +96,7 @@ def _prepare(
         sums = tl.sum(value, 0, keep_dims=True)
         tl.store(parts + tl.program_id(1) * columns + column, sums, is_column)
     if scale is not None:
-        tl.atomic_max(peak, tl.max(tl.abs(value)), sem="relaxed")
+        tl.atomic_max(amax, tl.max(tl.abs(value)), sem="relaxed")
         value *= 1 / tl.load(scale)
         value = tl.clamp(value, -LARGEST, LARGEST, propagate_nan=tl.PropagateNan.ALL)
         value = value.to(out.dtype.element_ty)
@@ -102,51 +110,62 @@ def prepare(
     rounding: Rounding | None = None,
     with_sums: bool = False,
 ) -> Operand:
-    (rows, columns), tile = values.shape, _TO_8_BITS if rounding else _TO_16_BITS
+    """Make an operand of `values` in one pass, and sum its columns if `with_sums`."""
+    rows, columns = values.shape
+    tile = _TO_8_BITS if rounding else _TO_16_BITS
     down = blocks(rows, tile.rows)
-    dtype, scale, peak = rounding or (values.dtype, None, None)
+    dtype, scale, amax = rounding or (values.dtype, None, None)
     bias, is_tanh, gradients = gelu or (None, False, None)
     out = torch.empty_like(values, dtype=dtype)
     transposed = out.new_empty(columns, down * tile.rows) if rounding else None
     parts = values.new_empty(down, columns, dtype=torch.float32) if with_sums else None
     _prepare[(blocks(columns, tile.columns), down)](
-        *(out, transposed, parts, values, bias, gradients, scale, peak, rows, down, columns),
-        *(is_tanh, torch.finfo(dtype).max if rounding else 0),
+        out,
+        transposed,
+        parts,
+        values,
+        bias,
+        gradients,
+        scale,
+        amax,
+        rows,
+        down,
+        columns,
+        IS_TANH=is_tanh,
+        LARGEST=torch.finfo(dtype).max if rounding else 0,
         **tile.launch,
     )
     return Operand(out, transposed, scale, None if parts is None else parts.sum(dim=0))
 
 
-# Each scale follows the largest value of recent steps, with room for that to grow.
-_FADING = 0.95
-_FORWARD_TYPE, _FORWARD_ROOM = torch.float8_e4m3fn, 2
-_BACKWARD_TYPE, _BACKWARD_ROOM = torch.float8_e5m2, 16
-_SMALLEST_SCALE = 1e-30
-
-
 class Linears(Protocol):
     """The linear layers of one block during one pass, each known by its number."""
 
-    def inputs(self, number: int, values: torch.Tensor, gelu: Gelu | None = None) -> Operand: ...
+    def inputs(self, number: int, values: torch.Tensor, gelu: Gelu | None = None) -> Operand:
+        """Prepare a layer's inputs."""
 
     def gradients(
         self, number: int, values: torch.Tensor, gelu: Gelu | None = None, with_sums: bool = False
-    ) -> Operand: ...
+    ) -> Operand:
+        """Prepare the gradients of a layer's outputs."""
 
     def forward(
         self, number: int, inputs: Operand, bias: torch.Tensor | None = None
-    ) -> torch.Tensor: ...
+    ) -> torch.Tensor:
+        """Return a layer's outputs."""
 
     def to_inputs(
         self, number: int, gradients: Operand, add_to: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """Overwrites `add_to`."""
+        """Return the gradients of a layer's inputs, added in place to `add_to` if it is given."""
 
     def to_weights(self, gradients: Operand, inputs: Operand) -> torch.Tensor:
-        """In 32 bits."""
+        """Return the gradients of a layer's weights, in 32 bits."""
 
 
 class Linears16:
+    """A block's linear layers in 16 bits."""
+
     def __init__(self, weights: Sequence[Sequence[torch.Tensor]], dtype: torch.dtype) -> None:
         """The weights of one layer may come in equal parts, which are stacked."""
         self._weights = [
@@ -184,93 +203,68 @@ class Linears16:
         return matmul_to_fp32(gradients.values.T, inputs.values)
 
 
-class History:
-    """The largest recent values of a block's weights, inputs and gradients."""
-
-    def __init__(self, layers: int, device: torch.device) -> None:
-        self.peaks = torch.zeros(3 * layers, device=device)
-        self.steps = torch.full_like(self.peaks, _FORWARD_ROOM / torch.finfo(_FORWARD_TYPE).max)
-        self.steps[2 * layers :].fill_(_BACKWARD_ROOM / torch.finfo(_BACKWARD_TYPE).max)
-        self.seen: set[int] = set()
-
-    def scales(self) -> torch.Tensor:
-        scales = (self.peaks * self.steps).clamp_(min=_SMALLEST_SCALE)
-        # cuBLAS wants each on a boundary of 16 bytes.
-        return scales[:, None].repeat(1, 4)[:, 0]
-
-
-class Linears8:
-    """Delayed scaling: a tensor is rounded in the pass that makes it, by earlier steps' range."""
+class LinearsFp8:
+    """A block's linear layers in fp8, with each tensor rounded in the pass that makes it."""
 
     def __init__(
-        self, weights: Sequence[Sequence[torch.Tensor]], dtype: torch.dtype, history: History
+        self, weights: Sequence[Sequence[torch.Tensor]], dtype: torch.dtype, history: DelayedScales
     ) -> None:
+        """`history` numbers all layers' weights first, then their inputs, then their gradients."""
         self._dtype, self._history, self._layers = dtype, history, len(weights)
         self._scales = list(history.scales().unbind())
-        self._peaks = history.peaks.mul_(_FADING).unbind()
+        history.decay()
+        self._amax = history.amax.unbind()
         self._weights = [
-            self._round(number, _FORWARD_TYPE, _stacked(parts), None, False)
-            for number, parts in enumerate(weights)
+            self._round(number, _stacked(parts)) for number, parts in enumerate(weights)
         ]
 
     def _round(
-        self, site: int, dtype: torch.dtype, values: torch.Tensor, gelu: Gelu | None, sums: bool
+        self, tensor: int, values: torch.Tensor, gelu: Gelu | None = None, with_sums: bool = False
     ) -> Operand:
-        if site not in self._history.seen:
+        history = self._history
+        rounding = Rounding(history.dtypes[tensor], self._scales[tensor], self._amax[tensor])
+        if tensor not in history.measured:
             # With no earlier step to go by, one pass is made just to find the range.
-            prepare(values, gelu, Rounding(dtype, self._scales[site], self._peaks[site]), sums)
-            self._scales[site] = self._history.scales()[site]
-            self._history.seen.add(site)
-        return prepare(values, gelu, Rounding(dtype, self._scales[site], self._peaks[site]), sums)
+            prepare(values, gelu, rounding, with_sums)
+            history.measured.add(tensor)
+            rounding = rounding._replace(scale=history.scales()[tensor])
+        return prepare(values, gelu, rounding, with_sums)
 
     def inputs(self, number: int, values: torch.Tensor, gelu: Gelu | None = None) -> Operand:
-        return self._round(self._layers + number, _FORWARD_TYPE, values, gelu, False)
+        return self._round(self._layers + number, values, gelu)
 
     def gradients(
         self, number: int, values: torch.Tensor, gelu: Gelu | None = None, with_sums: bool = False
     ) -> Operand:
-        return self._round(2 * self._layers + number, _BACKWARD_TYPE, values, gelu, with_sums)
+        return self._round(2 * self._layers + number, values, gelu, with_sums)
 
     def forward(
         self, number: int, inputs: Operand, bias: torch.Tensor | None = None
     ) -> torch.Tensor:
-        weights = self._weights[number]
-        return _product(inputs, weights, self._dtype, bias, is_forward=True)
+        return scaled_matmul(_upright(inputs), _upright(self._weights[number]), self._dtype, bias)
 
     def to_inputs(
         self, number: int, gradients: Operand, add_to: torch.Tensor | None = None
     ) -> torch.Tensor:
-        weights = _turned(self._weights[number])
-        unpadded = weights._replace(values=weights.values[:, : gradients.values.shape[1]])
-        product = _product(gradients, unpadded, self._dtype)
-        return product if add_to is None else add_to.add_(product)
+        weights, scale = _transposed(self._weights[number])
+        unpadded = Quantized(weights[:, : gradients.values.shape[1]], scale)
+        to_inputs = scaled_matmul(_upright(gradients), unpadded, self._dtype)
+        return to_inputs if add_to is None else add_to.add_(to_inputs)
 
     def to_weights(self, gradients: Operand, inputs: Operand) -> torch.Tensor:
-        return _product(_turned(gradients), _turned(inputs), torch.float32)
+        return scaled_matmul(_transposed(gradients), _transposed(inputs), torch.float32)
 
 
 def _stacked(parts: Sequence[torch.Tensor]) -> torch.Tensor:
     return torch.cat([part.detach() for part in parts]) if len(parts) > 1 else parts[0]
 
 
-def _turned(operand: Operand) -> Operand:
+def _upright(operand: Operand) -> Quantized:
+    assert operand.scale is not None
+    return Quantized(operand.values, operand.scale)
+
+
+def _transposed(operand: Operand) -> Quantized:
     assert operand.transposed is not None
-    return Operand(operand.transposed, scale=operand.scale)
-
-
-def _product(
-    left: Operand,
-    right: Operand,
-    dtype: torch.dtype,
-    bias: torch.Tensor | None = None,
-    is_forward: bool = False,
-) -> torch.Tensor:
-    """`left @ right.T`. Gradients keep the slower, more exact accumulation."""
-    assert left.scale is not None
-    assert right.scale is not None
-    return torch._scaled_mm(
-        *(left.values, right.values.T, left.scale, right.scale),
-        bias=bias,
-        out_dtype=dtype,
-        use_fast_accum=is_forward,
-    )
+    assert operand.scale is not None
+    return Quantized(operand.transposed, operand.scale)

@@ -223,7 +223,9 @@ def _backward(
     weights = [weight for module in _modules_in(arguments) for weight in module.parameters()]
     inputs = [tensor for tensor in (*_tensors_in(arguments), *weights) if tensor.requires_grad]
     with torch.autocast(gradients[0].device.type, enabled=False):
-        return torch.autograd.grad([own for own in outputs if own.requires_grad], inputs, gradients)
+        return torch.autograd.grad(
+            [own for own in outputs if own.requires_grad], inputs, gradients, materialize_grads=True
+        )
 
 
 def signature(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -242,7 +244,7 @@ def signature(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 def _copied(arguments: tuple[Any, ...], widen: bool = False) -> tuple[Any, ...]:
     def copied(value: Any) -> Any:
         if isinstance(value, nn.Module):
-            return copy.deepcopy(value)
+            return copy.deepcopy(value).float() if widen else copy.deepcopy(value)
         if not isinstance(value, torch.Tensor):
             return value
         dtype = torch.float32 if widen and value.is_floating_point() else value.dtype
