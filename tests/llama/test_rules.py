@@ -18,7 +18,7 @@ from trainmark.measure.weak_scaling import plan_for
 from trainmark.plan.options import Options
 from trainmark.plan.resolve import resolve
 from trainmark.records.reader import read_log
-from trainmark.report import official
+from trainmark.report import mlperf_checkers
 from trainmark.train.observers.events import Evaluated, Moment, RunStart
 from trainmark.train.observers.mllog import MLLog
 
@@ -127,10 +127,10 @@ def test_simulated_runs_of_each_config_pass_the_official_checkers(platform, tmp_
         )
         samples = enumerate(reference_samples(own))
         logs = [simulate(own, tmp_path / "log", seed, each) for seed, each in samples]
-        assert (logs[0].ruleset, official.compliance_objections(logs[0])) == ("6.1.0", [])
-        assert official.check_convergence(logs).passed, nodes
+        assert (logs[0].ruleset, mlperf_checkers.compliance_objections(logs[0])) == ("6.1.0", [])
+        assert mlperf_checkers.check_convergence(logs).passed, nodes
     too_soon = [simulate(own, tmp_path / "log", seed, 100_000) for seed in range(10)]
-    assert not official.check_convergence(too_soon).passed
+    assert not mlperf_checkers.check_convergence(too_soon).passed
 
 
 def ten_runs(root, ruleset):

@@ -12,7 +12,7 @@ from support import TOY, log_events, losses, settings
 from trainmark.hardware import page_cache
 from trainmark.plan.options import Options
 from trainmark.plan.resolve import resolve
-from trainmark.report.package_tree import _set_up
+from trainmark.report.package_files import _set_up
 from trainmark.train import run as run_steps
 
 SMALL_MASKRCNN = ["maskrcnn", "--quick", "--loader=torch", "--workers=0", "--json"]

@@ -38,7 +38,7 @@ def _configure_score(parser: Parser) -> None:
 
 def _score(arguments: argparse.Namespace) -> Output:
     from trainmark.report.runs import find_runs
-    from trainmark.report.scores import score_runs
+    from trainmark.report.score import score_runs
 
     runs = find_runs(arguments.paths, arguments.ruleset)
     scores = [score.describe() for score in score_runs(runs, arguments.pool)]
@@ -134,7 +134,7 @@ def _configure_report(parser: Parser) -> None:
 def _report(arguments: argparse.Namespace) -> Output:
     from trainmark.accept.report.files import rewrite_page
     from trainmark.records.acceptance import is_acceptance
-    from trainmark.report.writer import write_report
+    from trainmark.report.pages import write_report
 
     paths, out = arguments.paths, arguments.out
     kept: list[Path] = []

@@ -17,9 +17,8 @@ from trainmark.records.statistics import (
     compare_throughputs,
     unmatched,
 )
-from trainmark.report.grouping import group_runs
-from trainmark.report.runs import Run, find_runs
-from trainmark.report.series import series_of
+from trainmark.report.curves import series_of
+from trainmark.report.runs import Run, find_runs, group_runs
 
 #: A normal distribution's 90th percentile, and its median distance from the middle.
 _P90, _MAD = 1.2816, 0.6745

@@ -3,7 +3,8 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import jinja2
 
 from trainmark import __version__
 from trainmark.files import replacing
+from trainmark.report.charts import Chart
 from trainmark.wording import format_value
 
 
@@ -19,6 +21,30 @@ class Table(NamedTuple):
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
     note: str = ""
+
+
+class Card(NamedTuple):
+    label: str
+    headline: str
+    sentences: list[str]
+    is_good: bool
+
+
+@dataclass(frozen=True)
+class Section:
+    benchmark: str
+    cards: list[Card]
+    comparison: list[Table]
+    #: Only the page has charts, and they are slow to draw.
+    draw: Callable[[], list[Chart]]
+    details: list[Table]
+    #: Settings and commands.
+    appendix: list[Table]
+    csv_rows: list[dict[str, object]]
+
+
+def filled(*tables: Table) -> list[Table]:
+    return [table for table in tables if table.rows]
 
 
 def html_page(template: str, package: str = "trainmark.report", **values: object) -> str:

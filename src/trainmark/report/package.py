@@ -15,11 +15,10 @@ from trainmark.files import make_folder, read_json, refuse_to_replace, safe_name
 from trainmark.plan.rulesets import usage_and_version
 from trainmark.records.likeness import HOSTS, differences
 from trainmark.records.result import Result
-from trainmark.report import official
-from trainmark.report.package_code import Code, choose_code
-from trainmark.report.package_tree import write_tree
+from trainmark.report import mlperf_checkers
+from trainmark.report.package_files import Code, choose_code, write_tree
 from trainmark.report.runs import Run
-from trainmark.report.scores import Score, score_runs
+from trainmark.report.score import Score, score_runs
 from trainmark.report.system_description import answers_template, describe_system
 from trainmark.source import checksum_of, source_digest
 from trainmark.wording import format_value
@@ -170,10 +169,10 @@ def _check_copy(tree: Path, system: str, scores: list[Score], division: str) -> 
     with tempfile.TemporaryDirectory() as name:
         scratch, rules = Path(name), (tree.name, *usage_and_version(scores[0].runs[0].log.ruleset))
         shutil.copytree(tree, scratch / tree.name)
-        code, said = official.run_tool("package_checker", *rules, cwd=scratch)
+        code, said = mlperf_checkers.run_tool("package_checker", *rules, cwd=scratch)
         if code or "FOUND NO ERRORS" not in said:
             raise _objection("package checker", said)
-        code, said = official.run_tool(
+        code, said = mlperf_checkers.run_tool(
             "result_summarizer", *rules, "--csv", "summary.csv", cwd=scratch
         )
         if code or not (scratch / "summary.json").exists():

@@ -7,8 +7,7 @@ from trainmark.records.likeness import differences
 from trainmark.records.measurement import Measurement, size_of
 from trainmark.report import charts
 from trainmark.report.charts import Chart, Line
-from trainmark.report.formats import Table
-from trainmark.report.sections import Card, Section, filled
+from trainmark.report.formats import Card, Section, Table, filled
 from trainmark.wording import describe_tokens, format_moment, format_rate
 
 

@@ -20,7 +20,7 @@ from trainmark.records.acceptance import (
     read_acceptance,
 )
 from trainmark.report.formats import csv_text, write_text
-from trainmark.report.writer import report_target
+from trainmark.report.pages import report_target
 
 REPORT_FILE = "report.html"
 #: All that is written beside `accept.json`.

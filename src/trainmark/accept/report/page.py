@@ -7,8 +7,7 @@ from trainmark.accept.report import node_map, tables
 from trainmark.records.acceptance import Acceptance, Figure
 from trainmark.report import charts
 from trainmark.report.charts import Chart, Line
-from trainmark.report.formats import html_page
-from trainmark.report.sections import filled
+from trainmark.report.formats import filled, html_page
 
 _LONGEST_NAME = 24
 

@@ -8,10 +8,16 @@ from pathlib import Path
 from trainmark.errors import InputError
 from trainmark.files import make_folder, refuse_to_replace
 from trainmark.records.measurement import find_throughputs
-from trainmark.report.formats import csv_text, html_page, markdown_table, markdown_text, write_text
+from trainmark.report.formats import (
+    Section,
+    csv_text,
+    html_page,
+    markdown_table,
+    markdown_text,
+    write_text,
+)
 from trainmark.report.run_sections import run_sections
 from trainmark.report.runs import find_runs
-from trainmark.report.sections import Section
 from trainmark.report.throughput_sections import throughput_sections
 
 _MARKDOWN_OPENING = "# trainmark report\n\nResult not verified by MLCommons Association."

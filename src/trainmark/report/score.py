@@ -1,24 +1,62 @@
 """The MLPerf score of each set of runs, and what keeps a set from being valid."""
 
 import math
+import re
 import statistics
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 from trainmark.errors import InputError, abridge
 from trainmark.files import read_json
+from trainmark.plan.benchmarks import Benchmark, builtin_folders, find_benchmark
 from trainmark.plan.departures import DepartureCode
 from trainmark.plan.rulesets import describe_ruleset
 from trainmark.records.likeness import HOSTS
 from trainmark.records.mllog import TRAITS_KEY
 from trainmark.records.upgrades import seemingly_resumed
-from trainmark.report import official
-from trainmark.report.grouping import disagreements, group_runs, what_differs
-from trainmark.report.runs import Run
-from trainmark.report.targets import lowered_targets
+from trainmark.report import mlperf_checkers
+from trainmark.report.runs import Run, disagreements, group_runs, what_differs
+from trainmark.source import shipped_files
 from trainmark.wording import counted, format_value
+
+#: One entry of a table of targets, as `format_value` words it.
+_TARGET = re.compile(r"(\w+) (-?\d+(?:\.\d+)?(?:e[-+]\d+)?)")
+
+
+def lowered_targets(run: Run) -> dict[str, float]:
+    """Return the benchmark's targets if meeting the run's would not meet them, and else none.
+
+    A run's folder and its log both have its targets among their traits.
+    """
+    targets = _TARGET.findall(run.traits.work.get("targets", ""))
+    benchmark = _mlperf_benchmarks().get(run.benchmark)
+    if not (targets and benchmark):
+        return {}
+    is_quick = (
+        run.config.options.quick if run.config else run.has_departure(DepartureCode.QUICK_RECIPE)
+    )
+    recipe = benchmark.recipe(is_quick)
+    reached = {metric: float(value) for metric, value in targets}
+    if not reached.keys() >= recipe.targets.keys():
+        return recipe.targets
+    return {} if recipe.meets_targets(reached, benchmark.manifest.better) else recipe.targets
+
+
+@cache
+def _mlperf_benchmarks() -> dict[str, Benchmark]:
+    """By the name that logs give them. A site's copy under the same name sets no target."""
+    listed = shipped_files()
+    names = [name for name in builtin_folders() if f"benchmarks/{name}/benchmark.toml" in listed]
+    benchmarks = [find_benchmark(name) for name in names]
+    return {
+        benchmark.manifest.mlperf_name: benchmark
+        for benchmark in benchmarks
+        if benchmark.manifest.mlperf_name
+    }
+
 
 # The rules drop the fastest and the slowest run; for this one benchmark, four of each.
 _DROPPED_AT_EACH_END = {"unet3d": 4}
@@ -31,7 +69,7 @@ class Score:
     runs: list[Run]
     dropped: list[Run]
     unscaled_minutes: float | None
-    convergence: official.Convergence | None
+    convergence: mlperf_checkers.Convergence | None
     problems: list[str]
     #: Where runs finished but their logs break this ruleset, as those of other rounds do.
     mean_outside_rules: float | None = None
@@ -140,7 +178,7 @@ def score_runs(runs: Sequence[Run], pool: bool = False) -> list[Score]:
 
 def _score(runs: list[Run]) -> Score:
     benchmark, ruleset = runs[0].benchmark, runs[0].log.ruleset
-    required = official.required_runs(benchmark, ruleset)
+    required = mlperf_checkers.required_runs(benchmark, ruleset)
     problems = []
     if required is None:
         problems.append(f"{benchmark} is not a benchmark of {describe_ruleset(ruleset)}")
@@ -215,9 +253,11 @@ def _filed_scaling(runs: list[Run]) -> float | None:
 
 def _with_convergence(score: Score) -> Score:
     ruleset = score.runs[0].log.ruleset
-    if not (score.division == "closed" and official.has_convergence_points(ruleset)):
+    if not (score.division == "closed" and mlperf_checkers.has_convergence_points(ruleset)):
         return score
-    convergence = official.check_convergence([run.log for run in score.runs if run.log.events])
+    convergence = mlperf_checkers.check_convergence(
+        [run.log for run in score.runs if run.log.events]
+    )
     failure = [] if convergence.passed else [f"the convergence check failed: {convergence.message}"]
     return replace(score, convergence=convergence, problems=score.problems + failure)
 
