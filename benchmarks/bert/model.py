@@ -1,4 +1,4 @@
-"""transformers' BERT modules, under their own names, run on real tokens only."""
+"""Runs transformers' BERT modules, under their own names, on real tokens only."""
 
 from typing import Any
 
@@ -15,6 +15,8 @@ _TENSOR_CORE_MULTIPLE = 64
 
 
 class PackedBert(nn.Module):
+    """BERT's encoder over sequences that lie end to end, without padding."""
+
     def __init__(self, stock: Any, in_fp8: bool = False) -> None:
         super().__init__()
         self.bert: Any = stock.bert
@@ -26,7 +28,7 @@ class PackedBert(nn.Module):
         self._layer = encoder_layer if has_fused_kernels(self.config) else encoder_layer.eager
 
     def compile_layers(self) -> None:
-        """Two graphs serve every layer and token count; attention is one kernel already."""
+        """Compile the parts around attention. Two graphs serve every layer and token count."""
         self._layer = encoder_layer.eager
         self._style = self._style._replace(
             project=torch.compile(project, fullgraph=True),
@@ -34,7 +36,7 @@ class PackedBert(nn.Module):
         )
 
     def encode(self, batch: Batch, rows: torch.Tensor | None = None) -> torch.Tensor:
-        """The last hidden state of every token, or only of `rows`."""
+        """Return the last hidden state of every token, or only of `rows`."""
         hidden: torch.Tensor = self.bert.embeddings(
             input_ids=batch["tokens"][None],
             token_type_ids=batch["segments"][None],
@@ -48,12 +50,14 @@ class PackedBert(nn.Module):
 
 
 class PretrainingModel(PackedBert):
+    """The encoder with its heads for masked tokens and the next sentence."""
+
     def __init__(self, stock: Any, in_fp8: bool = False) -> None:
         super().__init__(stock, in_fp8)
         self.cls: Any = stock.cls
 
     def forward(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
-        """Vocabulary logits at the masked positions, and next-sentence logits."""
+        """Return vocabulary logits at the masked positions, and next-sentence logits."""
         firsts = batch["starts"][:-1]
         hidden = self.encode(batch, torch.cat([firsts, batch["masked_rows"]]))
         pooled = self.bert.pooler(hidden[: len(firsts), None])
@@ -64,8 +68,6 @@ class PretrainingModel(PackedBert):
         decoder = self.cls.predictions.decoder
         weight, bias = decoder.weight, decoder.bias
         if hidden.is_cuda and (spare := -len(bias) % _TENSOR_CORE_MULTIPLE):
-            weight, bias = (
-                functional.pad(weight, (0, 0, 0, spare)),
-                functional.pad(bias, (0, spare)),
-            )
+            weight = functional.pad(weight, (0, 0, 0, spare))
+            bias = functional.pad(bias, (0, spare))
         return linear(hidden, weight, bias)[:, : len(decoder.bias)]

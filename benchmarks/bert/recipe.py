@@ -17,7 +17,7 @@ from trainmark.plan.recipe import (
 
 
 class EncoderRecipe(Recipe):
-    """What pretraining and fine-tuning share."""
+    """The keys that pretraining and fine-tuning share."""
 
     keys_naming_files: ClassVar[frozenset[str]] = frozenset({"vocabulary"})
 
@@ -40,6 +40,8 @@ class EncoderRecipe(Recipe):
 
 
 class LambPoint(ReferencePoint):
+    """The hyperparameters with which the reference converged at one global batch."""
+
     training_steps: int
     beta_1: float
     beta_2: float
@@ -49,6 +51,8 @@ class LambPoint(ReferencePoint):
 
 
 class BertRecipe(EncoderRecipe):
+    """The keys and schedule of BERT pretraining."""
+
     tunable: ClassVar[frozenset[str]] = frozenset(
         {*LambPoint.model_fields, "epsilon", "vocabulary", "lowercase"}
     )
@@ -57,9 +61,9 @@ class BertRecipe(EncoderRecipe):
     max_predictions: PositiveInt
     #: How many differently masked copies of the text `data prepare` makes.
     duplicates: PositiveInt
-    #: The step at which the rate reaches zero and the run ends.
+    #: The step at which the learning rate reaches zero and the run ends.
     training_steps: Annotated[int, Field(gt=0, le=10**8)]
-    #: The steps over which the rate rises from zero.
+    #: The steps over which the learning rate rises from zero.
     warmup_steps: NonNegativeInt
     #: The step at which the warm-up starts. A negative one skips its beginning.
     start_warmup_step: int
@@ -84,6 +88,7 @@ class BertRecipe(EncoderRecipe):
         return Schedule(train_samples, self.warmup_steps, last, last, evaluations)
 
     def learning_rate_at(self, step: int, schedule: Schedule) -> float:
+        """Return the learning rate: a linear warm-up, and a linear decay to zero."""
         into_warmup = step - self.start_warmup_step
         if into_warmup < self.warmup_steps:
             return self.learning_rate * max(0, into_warmup) / max(1, self.warmup_steps)
@@ -93,10 +98,10 @@ class BertRecipe(EncoderRecipe):
         return step * self.global_batch_size
 
     def rescaled(self, global_batch_size: int) -> Self:
-        own = LambPoint(**{key: getattr(self, key) for key in LambPoint.model_fields})
+        current = LambPoint(**{key: getattr(self, key) for key in LambPoint.model_fields})
         counts = ("training_steps", "warmup_steps", "start_warmup_step")
         return self.replace(
-            **settings_near(self.reference_points or [own], global_batch_size, counts)
+            **settings_near(self.reference_points or [current], global_batch_size, counts)
         )
 
     def starts_from_pretrained(self) -> bool:

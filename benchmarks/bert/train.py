@@ -1,4 +1,7 @@
-"""What BERT pretraining gives the loop."""
+"""How BERT is pretrained: the model, its optimizer, data, loss and evaluation.
+
+The hyperparameters are in benchmark.toml, and the learning-rate schedule is in recipe.py.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -37,6 +40,8 @@ _PROBED_BYTES = 32 << 20
 
 
 class Bert(Workload[BertRecipe, Batch]):
+    """BERT pretraining from MLPerf's checkpoint, by masked tokens and next-sentence prediction."""
+
     auto_tuning = Tunable(operators=True, compile=True, compiles_by_layer=True)
 
     def build_model(self) -> nn.Module:
@@ -113,11 +118,9 @@ class Bert(Workload[BertRecipe, Batch]):
             corpus = self.ranks.from_main(lambda: find_corpus(root, with_train))
         corpus.check_vocabulary(self._architecture.vocab_size, self._vocabulary)
         self._corpus = corpus
-        estimate = self.ranks.from_main(lambda: corpus.estimated_train_samples())
-        train_samples, eval_samples = (
-            estimate or self._count(corpus.train),
-            self._count(corpus.eval),
-        )
+        estimate = self.ranks.from_main(corpus.estimated_train_samples)
+        train_samples = estimate or self._count(corpus.train)
+        eval_samples = self._count(corpus.eval)
         return DataSummary(
             train_samples,
             eval_samples,
@@ -127,11 +130,12 @@ class Bert(Workload[BertRecipe, Batch]):
         )
 
     def _count(self, sources: Sequence[Path | Shard]) -> int:
-        own = sources[self.ranks.rank :: self.ranks.world_size]
-        return int(self.ranks.sum([sum(len(open_shard(source)) for source in own)])[0])
+        """Count the sequences in the shards, each rank a share of them."""
+        share = sources[self.ranks.rank :: self.ranks.world_size]
+        return int(self.ranks.sum([sum(len(open_shard(source)) for source in share)])[0])
 
     def stored_samples(self, count: int) -> list[Extent]:
-        """The start of a few shards: they are read ahead whole, not row by row."""
+        """Return the start of a few shards, since they are read ahead whole and not by row."""
         extents = []
         for path in self._corpus.train[self.ranks.rank :: self.ranks.world_size][:4]:
             if isinstance(path, Path):

@@ -33,7 +33,7 @@ class SquadRecipe(EncoderRecipe):
     max_answer_length: PositiveInt
     #: In 2.0, abstain when the null answer beats the best span by more than this.
     null_threshold: float
-    #: The share of all steps over which the rate rises.
+    #: The share of all steps over which the learning rate rises.
     warmup_share: Fraction
     #: The length of the schedule.
     epochs: Annotated[float, Field(gt=0, le=10_000)]
@@ -61,7 +61,7 @@ class SquadRecipe(EncoderRecipe):
         return self
 
     def with_settings(self, settings: Mapping[str, Any], origin: str) -> Self:
-        """Unless it is set, the target follows the model's size and the data's version."""
+        """Apply settings. Unless it is set, the target follows the model's size and the version."""
         recipe = super().with_settings(settings, origin)
         size = "base" if "-base-" in recipe.model else "large"
         f1 = recipe.default_f1.get(f"{size} {recipe.version}")
@@ -80,10 +80,11 @@ class SquadRecipe(EncoderRecipe):
         parts = range(1, math.ceil(self.epochs * self.evals_per_epoch))
         evaluations = (self.steps_for(n * train_samples / self.evals_per_epoch) for n in parts)
         return Schedule(
-            train_samples, int(total * self.warmup_share), total, total, (*evaluations,)
+            train_samples, int(total * self.warmup_share), total, total, tuple(evaluations)
         )
 
     def learning_rate_at(self, step: int, schedule: Schedule) -> float:
+        """Return the learning rate: a linear warm-up, and a linear decay to zero."""
         assert isinstance(schedule.decay_steps, int)
         if step < schedule.warmup_steps:
             return self.learning_rate * (step + 1) / schedule.warmup_steps

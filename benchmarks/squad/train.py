@@ -1,4 +1,7 @@
-"""What SQuAD fine-tuning gives the loop."""
+"""How BERT is fine-tuned on SQuAD: the model, its optimizer, data, loss and evaluation.
+
+The hyperparameters are in benchmark.toml, and the learning-rate schedule is in recipe.py.
+"""
 
 import itertools
 from collections import defaultdict
@@ -13,7 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from trainmark.benchmarks.bert import weights
-from trainmark.benchmarks.bert.architectures import QUICK, architecture_of, hub_name
+from trainmark.benchmarks.bert.architectures import architecture_of, hub_name
 from trainmark.benchmarks.bert.dali import deliver
 from trainmark.benchmarks.bert.layer import encoder_layer
 from trainmark.benchmarks.bert.vocabulary import find_vocabulary
@@ -61,12 +64,7 @@ class Squad(Workload[SquadRecipe, Batch]):
         has_data = not recipe.engine.synthetic_samples and self.purpose != "measure"
         if has_data:
             check_has_data(self.plan)
-        if (
-            source is None
-            and recipe.pretrained
-            and recipe.model != QUICK
-            and self.purpose == "train"
-        ):
+        if source is None and self.purpose == "train" and recipe.starts_from_pretrained():
             architecture_of(recipe.model)
             source = self.plan.starting_weights or hub_name(recipe.model)
         self._source = source
@@ -83,9 +81,8 @@ class Squad(Workload[SquadRecipe, Batch]):
         self.model_name = self._architecture.name
         self._check_length(self._architecture.max_position_embeddings)
         if pretrained:
-            for name in [
-                name for name in pretrained.tensors if name.startswith(_PRETRAINING_HEADS)
-            ]:
+            heads = [name for name in pretrained.tensors if name.startswith(_PRETRAINING_HEADS)]
+            for name in heads:
                 del pretrained.tensors[name]
         activation = config.get("hidden_act", "gelu")
         with self.device:
@@ -137,11 +134,9 @@ class Squad(Workload[SquadRecipe, Batch]):
         return summary
 
     def _featurise(self) -> tuple[Windows | None, Windows | None, QuestionSet, DataSummary]:
-        vocabulary = None if self._foreign_tokenizer else self._vocabulary
-        tokenizer = (
-            self._foreign_tokenizer
-            or (vocabulary or find_vocabulary(self.recipe, self._source)).tokenizer()
-        )
+        tokenizer = self._foreign_tokenizer
+        if tokenizer is None:
+            tokenizer = (self._vocabulary or find_vocabulary(self.recipe, self._source)).tokenizer()
         tokenizer.encode_special_tokens = True  # "[SEP]" in a context is only text
         is_scored = self.recipe.engine.evaluate or self.purpose == "evaluate"
         dev = load_split(self.plan, "dev") if is_scored else QuestionSet("", ())
@@ -156,9 +151,10 @@ class Squad(Workload[SquadRecipe, Batch]):
             for split in (questions, dev):
                 split.check_version(self.recipe.version)
             train, details["features_cached"] = cached_windows(
-                questions, tokenizer, self.recipe, True
+                questions, tokenizer, self.recipe, training=True
             )
-            details["train_questions"], fingerprint = len(questions), f"{questions.fingerprint}-"
+            details["train_questions"] = len(questions)
+            fingerprint = f"{questions.fingerprint}-"
         windows = cached_windows(dev, tokenizer, self.recipe, training=False)[0] if dev else None
         details["eval_sequences"] = len(windows or ())
         summary = DataSummary(
@@ -194,16 +190,12 @@ class Squad(Workload[SquadRecipe, Batch]):
         questions = self._questions
         assert self._dev is not None
         may_abstain = questions.has_unanswerable or self.recipe.version == "2.0"
-        own = [
-            (
-                questions.questions[number].id,
-                best_answer(
-                    questions.questions[number].context, self._dev, logits, self.recipe, may_abstain
-                ),
-            )
-            for number, logits in self._logits_by_question(model).items()
-        ]
-        answers = [answer for share in self.ranks.gather(own) for answer in share]
+        of_this_rank = []
+        for number, logits in self._logits_by_question(model).items():
+            question = questions.questions[number]
+            answer = best_answer(question.context, self._dev, logits, self.recipe, may_abstain)
+            of_this_rank.append((question.id, answer))
+        answers = [pair for share in self.ranks.gather(of_this_rank) for pair in share]
         self._answers = dict(answers)
         if self.purpose == "evaluate":
             self._write_answers()
@@ -212,7 +204,10 @@ class Squad(Workload[SquadRecipe, Batch]):
         )
 
     def _logits_by_question(self, model: nn.Module) -> dict[int, list[tuple[int, Any]]]:
-        """All windows of a question stay on one rank. Sorting by length leaves little padding."""
+        """Run the model on this rank's questions, and return the logits of each one's windows.
+
+        All windows of a question stay on one rank. Sorting by length leaves little padding.
+        """
         windows, size = self._dev, self.plan.eval_batch_size
         assert windows is not None
         lengths = np.diff(windows.starts)

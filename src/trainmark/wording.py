@@ -1,4 +1,4 @@
-"""How counts, rates, times and settings are put into words."""
+"""Puts counts, throughputs, times and settings into words."""
 
 import ast
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ _LONGEST_STORED_VALUE = 10_000
 
 
 def counted(count: int, noun: str) -> str:
-    """For nouns whose plural adds an s."""
+    """Format a count with its noun, whose plural must add an s."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
@@ -56,13 +56,13 @@ def format_duration(seconds: float) -> str:
 
 
 def format_durations(seconds: Sequence[float]) -> list[str]:
-    """All in the unit that suits the shortest."""
+    """Format durations in one unit, chosen to suit the shortest."""
     shortest = min(seconds, default=0)
     if shortest >= 2 * 86400:
-        return [f"{own / 86400:,.1f} days" for own in seconds]
+        return [f"{duration / 86400:,.1f} days" for duration in seconds]
     if shortest >= 600 or (shortest >= 60 and max(seconds) >= 600):
-        return [f"{own / 60:,.1f} min" for own in seconds]
-    return [f"{own:,.1f} s" for own in seconds]
+        return [f"{duration / 60:,.1f} min" for duration in seconds]
+    return [f"{duration:,.1f} s" for duration in seconds]
 
 
 def format_moment(time_ms: float) -> str:
