@@ -35,13 +35,20 @@ def test_run_and_time_passes_text_as_text_and_closes_with_the_result_line(tmp_pa
     assert re.fullmatch(closing, ran.out.splitlines()[-1])
     assert [path.name for path in tmp_path.iterdir()] == [NASTY]
     config = json.loads((tmp_path / NASTY / "run_0" / "config.json").read_text())
-    assert (config["options"]["org"], config["learning_rate"]) == (NASTY, 0.5)
+    assert config["options"]["org"] == NASTY
+    assert config["learning_rate"] == 0.5
 
 
 def test_variables_become_options():
     variables = {"BENCHMARK": "b", "DGXNGPU": "4", "DATADIR": "-d", "SEED": ""}
     assert run_arguments({**variables, "EXTRA_CONFIG": "a (1, 2) b=3"}) == [
-        *("run", "b", "--data=-d", "--devices=4", "--clear-caches", "--set=a=(1, 2)", "--set=b=3")
+        "run",
+        "b",
+        "--data=-d",
+        "--devices=4",
+        "--clear-caches",
+        "--set=a=(1, 2)",
+        "--set=b=3",
     ]
     with pytest.raises(InputError, match="EXTRA_CONFIG ends before the value of b"):
         run_arguments({**variables, "EXTRA_CONFIG": "a 1 b"})
@@ -68,7 +75,8 @@ def test_setup_picks_the_torch_build_that_the_gpu_needs(tmp_path, gpus, build):
     (tmp_path / "nvidia-smi").chmod(0o755)
     tools = shutil.which("awk").removesuffix("/awk")
     ran = execute([ROOT / "scripts" / "torch_index.sh"], PATH=f"{tmp_path}:{tools}:/bin")
-    assert (ran.code, ran.out.strip().rpartition("/")[2]) == (0, build)
+    assert ran.code == 0
+    assert ran.out.strip().rpartition("/")[2] == build
 
 
 @pytest.mark.parametrize(("fault", "code", "lines"), [("", 3, 1), ("SIGTERM", 5, 0)])

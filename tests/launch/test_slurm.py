@@ -10,14 +10,21 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-from mirror import stand_in_for, write_c4_files, write_coco_archives
+from mirror import stand_in_for, write_c4_files
 
 from slurm_cluster import MARKS, Cluster, running_cluster
-from support import ROOT, log_events, metric_lines
+from support import ROOT, TOY, log_events, metric_lines
 from trainmark.source import BUNDLED
 
 pytestmark = MARKS
-SHORT_BERT = "duplicates 1 eval_every_samples 9600 targets.masked_lm_accuracy 0.05"
+EASY = "targets.top1 0.5"
+ENDLESS = "steps 1000000 eval_every 100000 load_s 0.02"
+#: Stands in for the `sleep` that counts down to the time limit. It ends when the test says so.
+COUNTDOWN = """#!/bin/sh
+echo "$1" >countdown_s
+until [ -e time_is_up ]; do /bin/sleep 0.1; done
+rm time_is_up
+"""
 
 
 @pytest.fixture(scope="module")
@@ -26,9 +33,21 @@ def cluster_folder():
         yield folder
 
 
+@pytest.fixture(scope="module")
+def checkout_with_toy(tmp_path_factory):
+    """A copy of the checkout in which the toy is a built-in benchmark, as run.sub wants."""
+    copy = tmp_path_factory.mktemp("checkout")
+    for folder in ("src", *BUNDLED):
+        shutil.copytree(ROOT / folder, copy / folder, symlinks=True)
+    toy = shutil.copytree(TOY, copy / "benchmarks/toy")
+    script = (ROOT / "benchmarks/bert/run_and_time.sh").read_text()
+    (toy / "run_and_time.sh").write_text(script.replace("run_and_time bert", "run_and_time toy"))
+    return copy
+
+
 @pytest.fixture
-def slurm(cluster_folder, tmp_path):
-    cluster = Cluster(cluster_folder, tmp_path)
+def slurm(cluster_folder, tmp_path, checkout_with_toy):
+    cluster = Cluster(cluster_folder, tmp_path, checkout_with_toy)
     yield cluster
     cluster("scancel", "--me")
     cluster.wait_for(lambda: not cluster("squeue", "--noheader").out)
@@ -39,13 +58,14 @@ def result(run):
 
 
 def test_two_trials_on_two_nodes_reach_the_target_and_are_scored(slurm, tmp_path):
-    job = slurm.submit("squad", "-N2", "-t30", SEED=40, TRAINMARK_CACHE=tmp_path / "cache")
+    job = slurm.submit("toy", "-N2", "-t30", SEED=40, EXTRA_CONFIG=EASY)
     assert slurm.exit_code() == 0, slurm.output
     results = [result(job / f"run_{trial}") for trial in (0, 1)]
-    assert [(own["status"], own["seed"]) for own in results] == [("success", 40), ("success", 41)]
+    assert [trial["status"] for trial in results] == ["success", "success"]
+    assert [trial["seed"] for trial in results] == [40, 41]
     assert [rank["host"] for rank in results[0]["ranks"]] == ["node1", "node2"]
     assert re.search(
-        r"all-reduce .*RESULT,squad,40,.*RESULT,squad,41,.*mean +[\d.]+ min", slurm.output, re.S
+        r"all-reduce .*RESULT,toy,40,.*RESULT,toy,41,.*mean +[\d.]+ min", slurm.output, re.S
     )
     assert not (tmp_path / "injected").exists()
 
@@ -60,12 +80,14 @@ def test_llama_sharded_over_two_nodes_reaches_its_target_after_a_requeue(slurm, 
     slurm.wait_for_steps(run)
     slurm("scancel", "--batch", "--signal=USR1", slurm.job)
     assert slurm.exit_code() == 0, slurm.output
-    assert (result(run)["status"], result(run)["resumed"]) == ("success", True)
-    assert len(list(run.glob("checkpoints/step_*.shards/*.pt"))) == 2
+    assert result(run)["status"] == "success"
+    assert result(run)["resumed"]
+    assert len(list(run.glob("checkpoints/step_*.shards/*.distcp"))) == 2
 
 
 def test_a_preempted_job_resumes_and_repeats_no_finished_trial(slurm):
-    job = slurm.submit("bert", "-N2", "-t30", EXTRA_CONFIG=SHORT_BERT)
+    config = f"{EASY} steps 150 eval_every 150 load_s 0.05"
+    job = slurm.submit("toy", "-N2", "-t30", EXTRA_CONFIG=config)
     slurm.wait_for_steps(job / "run_1")
     first = (job / "run_0/result.json").read_text()
     slurm("scancel", "--batch", "--signal=USR1", slurm.job)
@@ -76,18 +98,21 @@ def test_a_preempted_job_resumes_and_repeats_no_finished_trial(slurm):
     assert slurm.exit_code() == 0, slurm.output
     assert (job / "run_0/result.json").read_text() == first
     assert [result(job / f"run_1/attempt_{n}")["status"] for n in (0, 1)] == ["interrupted"] * 2
-    assert (result(job / "run_1")["status"], result(job / "run_1")["resumed"]) == ("success", True)
+    assert result(job / "run_1")["status"] == "success"
+    assert result(job / "run_1")["resumed"]
     assert [line["step"] for line in metric_lines(job / "run_1")] == list(range(1, 151))
     assert len(log_events(job / "run_1", "run_stop")) == 1
 
 
-def test_near_the_time_limit_the_job_saves_and_requeues_itself(slurm):
-    run = (
-        slurm.submit(
-            "maskrcnn", "-t2", NEXP=1, EXTRA_CONFIG="targets.box_ap 1 training_steps 99999"
-        )
-        / "run_0"
-    )
+def test_near_the_time_limit_the_job_saves_and_requeues_itself(slurm, tmp_path):
+    (tmp_path / "sleep").write_text(COUNTDOWN)
+    (tmp_path / "sleep").chmod(0o755)
+    path = f"{tmp_path}:{os.environ['PATH']}"
+    run = slurm.submit("toy", "-t10", NEXP=1, EXTRA_CONFIG=ENDLESS, PATH=path) / "run_0"
+    slurm.wait_for_steps(run)
+    # It keeps a quarter of the ten minutes, of which a few seconds have passed.
+    assert 440 <= int((tmp_path / "countdown_s").read_text()) <= 450
+    (tmp_path / "time_is_up").touch()
     slurm.wait_for(lambda: "Restarts=1" in slurm("scontrol", "show", "job", slurm.job).out)
     assert result(run)["status"] == "interrupted"
     assert list(run.glob("checkpoints/step_*.pt"))
@@ -106,7 +131,7 @@ def ranks_of(job):
 
 
 def test_a_killed_rank_ends_the_job_on_both_nodes_within_a_minute(slurm):
-    job = slurm.submit("maskrcnn", "-N2", "-t30")
+    job = slurm.submit("toy", "-N2", "-t30", EXTRA_CONFIG=ENDLESS)
     slurm.wait_for_steps(job / "run_0")
     os.kill(min(pid for pid, is_rank_1 in ranks_of(job).items() if is_rank_1), signal.SIGKILL)
     slurm.wait_for(lambda: not ranks_of(job), seconds=60)
@@ -171,20 +196,23 @@ def test_the_walk_through_leads_from_no_data_to_a_package(slurm, tmp_path):
 
 @pytest.mark.parametrize("ending", ["finishes", "is cancelled"])
 def test_a_staged_copy_is_trained_from_and_then_removed(slurm, tmp_path, ending):
-    write_coco_archives(tmp_path)
-    target = "0" if ending == "finishes" else "1"
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set/toy.bin").write_text("staged bytes")
     job = slurm.submit(
-        *("maskrcnn", "-N2", "-t30"),
+        "toy",
+        "-N2",
+        "-t30",
         NEXP=1,
-        DATADIR=tmp_path / "tree",
+        DATADIR=tmp_path / "set",
         STAGEDIR=Path(slurm.folder, "scratch", "my stage"),
-        EXTRA_CONFIG=f"targets.box_ap {target} targets.mask_ap 0",
+        EXTRA_CONFIG=EASY if ending == "finishes" else ENDLESS,
     )
     if ending == "is cancelled":
         slurm.wait_for_steps(job / "run_0")
-        assert len(list(Path(slurm.folder).glob("disks/*/my stage/*/val2017"))) == 2
+        assert len(list(Path(slurm.folder).glob("disks/*/my stage/*/toy.bin"))) == 2
         slurm("scancel", slurm.job)
     assert slurm.exit_code() == (0 if ending == "finishes" else 5), slurm.output
+    assert result(job / "run_0")["data"]["fingerprint"] == "staged bytes"
     assert "my stage/trainmark_" in (job / "run_0/config.json").read_text()
     assert list(Path(slurm.folder).glob("disks/*/my stage/*")) == []
 

@@ -33,7 +33,10 @@ class Toy(Workload):
 
     def open_data(self):
         self.train, self.val = points(self.recipe.train_samples, 1), points(101, 2)
-        fingerprint = self.plan.data.read_text() if self.plan.data else "toy"
+        data = self.plan.data
+        if data and data.is_dir():
+            data /= "toy.bin"
+        fingerprint = data.read_text() if data else "toy"
         return DataSummary(self.recipe.train_samples, 101, fingerprint)
 
     def train_batches(self, first):

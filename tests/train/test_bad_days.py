@@ -25,6 +25,16 @@ from trainmark.processes import STOP_SIGNALS
 FOLDER = Path("results/run_0")
 SLOW = ["--seed=4", *settings(stateful=True, load_s=0.01, targets={})]
 ENDLESS = [*SLOW, *settings(steps=10**6, eval_every=10**5)]
+QUICK_WATCHDOG = """
+import os
+if "RANK" in os.environ:
+    from trainmark.launch import watchdog
+
+    watchdog._POLL_S /= 5
+    watchdog._SILENCE_LIMIT_S /= 5
+    watchdog._HURRIED_LIMIT_S /= 5
+    watchdog._UNWIND_WITHIN_S /= 2
+"""
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="mounts a file system")
 
 
@@ -276,28 +286,34 @@ def test_a_full_disk_gives_one_message_and_a_result(cli, devices):
     assert "No space left on device. Free" in json.loads(Path("result.json").read_text())["message"]
 
 
+@pytest.fixture
+def quick_watchdog(tmp_path, monkeypatch):
+    """In the ranks, a silent rank is given up after 6 s and not 30, or after 2.4 s in a hurry."""
+    (tmp_path / "sitecustomize.py").write_text(QUICK_WATCHDOG)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
+
+
 @pytest.mark.system
-@pytest.mark.minutes(1)
-def test_a_whole_job_can_be_suspended(start):
+def test_a_whole_job_can_be_suspended(start, quick_watchdog):
     job = start("run", TOY, *ENDLESS, "--devices=2")
     job.trains_on()
     os.killpg(job.pid, signal.SIGSTOP)
-    time.sleep(35)
+    time.sleep(8)
     os.killpg(job.pid, signal.SIGCONT)
     job.trains_on(300)
 
 
 @pytest.mark.system
-@pytest.mark.minutes(1)
-@pytest.mark.parametrize(("rank", "number"), [(0, None), (1, signal.SIGTERM)])
-def test_the_rank_that_is_stuck_is_the_one_named(start, rank, number):
+@pytest.mark.parametrize(("rank", "number", "limit_s"), [(0, None, 6), (1, signal.SIGTERM, 2)])
+def test_the_rank_that_is_stuck_is_the_one_named(start, quick_watchdog, rank, number, limit_s):
     job = start("run", TOY, *ENDLESS, "--devices=2")
     job.trains_on()
     os.kill(job.members()[rank], signal.SIGSTOP)
     if number:
         job.send_signal(number)
-    code, message = job.ending(seconds=35 if number else 60)
-    assert (code, message.startswith(f"Rank {rank} has been silent")) == (1, True), message
+    code, message = job.ending(seconds=limit_s + 23)
+    assert code == 1
+    assert message.startswith(f"Rank {rank} has been silent for {limit_s} s")
     assert f"Rank {rank} has been silent" in result()["message"]
 
 
