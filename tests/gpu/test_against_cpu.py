@@ -180,5 +180,8 @@ def test_cuda_graphs_train_as_eager_steps_do(tmp_path):
     (graphed,) = trainmark.run(
         "resnet50", compile=True, settings={"engine.cuda_graphs": True}, **shared
     )
+    assert {kernel["name"]: kernel["chosen"] for kernel in graphed.kernels}[
+        "cuda_graphs"
+    ] == "tuned"
     for result in (graphed, by_default):
         assert losses(result.run_folder) == pytest.approx(losses(eager.run_folder), rel=0.05)

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import shutil
 import time
 import weakref
 from types import SimpleNamespace
@@ -22,7 +23,7 @@ from trainmark.plan.options import Options
 from trainmark.plan.resolve import resolve
 from trainmark.train.parallelism import Replicated
 from trainmark.train.trainer import Trainer
-from trainmark.train.tuning import tuner, whole_step
+from trainmark.train.tuning import requested_graphs, tuner, whole_step
 from trainmark.train.workload import Tunable
 
 #: What the device and the host take for each form of the stem and of the blocks. A step lasts
@@ -116,20 +117,24 @@ def is_host_bound(step, device):
 
 
 @pytest.fixture
-def race(monkeypatch):
+def race(monkeypatch, tmp_path):
     """Gives the trainer, and what then runs in a training step."""
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: machine.now))
     monkeypatch.setattr(tuner, "_RACED_ON", ("cpu",))
+    monkeypatch.setattr(requested_graphs, "_GRAPHED_ON", ("cpu",))
     monkeypatch.setattr(requirements, "compiler", lambda context: "")
     monkeypatch.setattr(torch.compiler, "reset", lambda: None)
     monkeypatch.setattr(whole_step, "gc", SimpleNamespace(collect=lambda: None))
     monkeypatch.setattr(whole_step, "graphed", Replay)
     monkeypatch.setattr(whole_step, "is_host_bound", is_host_bound)
 
+    manifest = shutil.copytree(TOY, tmp_path / "toy") / "benchmark.toml"
+    manifest.write_text(f"static_shapes = true\n{manifest.read_text()}")
+
     def run(costs=(), wrong=(), crashing=(), dropout=0.0, options=(), ranks=1, **search):
         vars(machine).update(costs=dict(costs), wrong=wrong, crashing=crashing, dropout=dropout)
         vars(machine).update(now=0, ran=[], compilations=0, is_replaying=False, is_host_bound=False)
-        plan = resolve(TOY, Options(platform="CPU", **dict(options)))
+        plan = resolve(manifest.parent, Options(platform="CPU", **dict(options)))
         workload = Raced(plan, Ranks(Placement(), torch.device("cpu"), 1), seed=0)
         workload.ranks.world_size = ranks
         trainer = Trainer(workload, tuner.TuningOptions(**search))
@@ -294,3 +299,22 @@ def test_no_compile_and_accumulation_rule_contenders_out(race):
     trainer, ran = race(SLOW_HOST, options=options)
     assert (ran, machine.compilations) == (["plain stem", "plain blocks"], 0)
     assert "accumulated gradients" in trainer.kernels.choices["cuda_graphs"].why
+
+
+GRAPHS_ASKED_FOR = {"settings": {"engine.cuda_graphs": True}}
+
+
+@pytest.mark.parametrize(("kernels", "implementation"), [("auto", "fused"), ("plain", "plain")])
+def test_cuda_graphs_that_were_asked_for_replay_whatever_was_chosen(race, kernels, implementation):
+    trainer, ran = race(options={**GRAPHS_ASKED_FOR, "kernels": kernels})
+    assert ran == [f"{implementation} stem replayed", f"{implementation} blocks replayed"]
+    assert "cuda_graphs" in tuned(trainer)
+    torch.manual_seed(0)
+    torch.testing.assert_close(trainer.model.state_dict(), Network().state_dict())
+
+
+def test_cuda_graphs_that_were_asked_for_are_left_out_if_they_compute_wrongly(race, monkeypatch):
+    monkeypatch.setattr(Replay, "forward", lambda replay, values: 2 * replay.model(values))
+    trainer, ran = race(options=GRAPHS_ASKED_FOR)
+    assert ran == ["fused stem", "fused blocks"]
+    assert "times the allowed one" in trainer.kernels.choices["cuda_graphs"].why

@@ -103,7 +103,7 @@ def test_a_pinned_batch_is_honoured_or_refused(world, fits, recipe, batch, total
         (["--platform=DGX1", "--global-batch-size=100"], "--global-batch-size 96"),
         (["--platform=DGX1", "--precision=bf16"], "--precision fp16"),
         (["--platform=CPU", "--precision=tf32"], "CPU has no tf32"),
-        (["--platform=DGXH100", "--set=engine.cuda_graphs=true"], "--compile"),
+        (["--platform=P100", "--set=engine.cuda_graphs=true"], "no gradient accumulation"),
         (["--platform=P100", "--compile"], "Leave out --compile"),
     ],
 )

@@ -118,8 +118,8 @@ class EngineSettings(Record):
     backend: Literal["nccl", "gloo"] | None = None
     #: Keep the weights themselves in fp16, without loss scaling.
     half_weights: bool = False
-    #: Replay the compiled code as CUDA graphs. This needs `--compile`, static shapes and no
-    #: accumulation.
+    #: Replay the step as CUDA graphs, even where that did not prove faster. This needs static
+    #: shapes and no gradient accumulation.
     cuda_graphs: bool = False
     #: Print a line every so many steps instead of every ten seconds; 0 prints none.
     report_every: NonNegativeInt | None = None

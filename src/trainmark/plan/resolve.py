@@ -80,11 +80,11 @@ def resolve(name: str | Path, options: Options, placement: Placement | None = No
 
     _check_engine(recipe, platform, precision, world_size)
     if recipe.engine.cuda_graphs and not (
-        compile and batching.accumulation == 1 and benchmark.manifest.static_shapes
+        batching.accumulation == 1 and benchmark.manifest.static_shapes
     ):
         raise InputError(
-            "engine.cuda_graphs needs static shapes (resnet50, classifier, spark), --compile, and "
-            "no accumulation, since a replay overwrites the gradients. Add those, or leave it out."
+            "engine.cuda_graphs needs a model of static shapes (resnet50, classifier), and no "
+            "gradient accumulation, since a replay overwrites the gradients. Leave it out."
         )
     notes = recipe.warnings()
     if recipe.global_batch_size != base.global_batch_size:

@@ -18,7 +18,8 @@ from trainmark.plan.options import SEED_LIMIT
 from trainmark.plan.recipe import Footprint
 from trainmark.train.parallelism import choose_parallelism
 from trainmark.train.tensor_shards import keeping_weights
-from trainmark.train.tuning.race import COMPILE
+from trainmark.train.tuning.race import COMPILE, CUDA_GRAPHS
+from trainmark.train.tuning.requested_graphs import with_cuda_graphs
 from trainmark.train.tuning.tuner import Tuner, TuningOptions
 from trainmark.train.workload import Evaluation, Workload
 
@@ -162,9 +163,12 @@ class Trainer:
             torch.compiler.reset()
             self.workload.compile(self.model)
             self.kernels.record(KernelChoice(COMPILE, "tuned", "it was asked for"))
-        if self.kernels.mode == "plain" or not self.workload.auto_tuning.operators:
-            return self.model
-        return Tuner(self.workload, self.model, self.kernels, search).tune()
+        tuned = self.model
+        if self.kernels.mode != "plain" and self.workload.auto_tuning.operators:
+            tuned = Tuner(self.workload, self.model, self.kernels, search).tune()
+        if self._plan.recipe.engine.cuda_graphs and CUDA_GRAPHS not in self.kernels.selection:
+            tuned = with_cuda_graphs(self.workload, self.model, tuned, self.kernels)
+        return tuned
 
     def _compiling_stance(self) -> AbstractContextManager[Any]:
         """A shape that the warm-up did not meet runs eagerly: compiling it would be timed."""

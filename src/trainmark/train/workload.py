@@ -130,7 +130,7 @@ class Workload(ABC, Generic[RecipeT, BatchT]):
 
     def compile(self, model: nn.Module) -> None:
         """Compile the model, or its parts, in place."""
-        model.compile(mode="reduce-overhead" if self.recipe.engine.cuda_graphs else None)
+        model.compile()
 
     def compilable_parts(self, model: nn.Module) -> Mapping[str, Callable[[nn.Module], None]]:
         """What compiles each part of a model in place, for the race before a run.
