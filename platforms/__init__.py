@@ -1,1 +1,1 @@
-"""Hardware descriptions, one TOML file each."""
+"""Named systems, one TOML file each, and the catalogue of GPUs. See README.md."""

@@ -1,4 +1,4 @@
-"""Splits a global batch over devices and accumulation."""
+"""Splits a global batch over devices and gradient accumulation."""
 
 import sys
 from dataclasses import dataclass
@@ -12,6 +12,8 @@ from trainmark.wording import counted
 
 @dataclass(frozen=True)
 class Batching:
+    """How a global batch is made of each device's micro-batches."""
+
     batch_size: int
     accumulation: int
     global_batch_size: int
@@ -27,13 +29,14 @@ def choose_batching(
     largest: int | None = None,
     least: int | None = None,
 ) -> Batching:
-    """`fits` is the largest batch for one device, and `policy` the config's preference.
+    """Choose the micro-batch, the gradient accumulation and the global batch.
 
     What the user pinned is honoured or refused. Otherwise the recipe's global batch is kept
-    where the devices divide it, because its convergence is known. No global batch that is chosen
-    here exceeds `largest`, or lies below `least`.
+    where the devices divide it, because its convergence is known. `fits` is the largest
+    micro-batch for one device, and `policy` is the config's preference. No global batch that is
+    chosen here exceeds `largest`, or lies below `least`.
     """
-    # A platform file may name a smaller batch, and `--scaling rescale` asks for a single pass.
+    # A platform file may name a smaller batch, and `--scaling rescale` asks for no accumulation.
     least = 1 if options.scaling == "rescale" else min(least or 1, recipe_batch)
     scaling = options.scaling or policy or "keep-batch"
     wanted = options.global_batch_size or recipe_batch
@@ -55,6 +58,7 @@ def choose_batching(
 def batching_near(
     wanted: int, world_size: int, fits: int, largest: int | None, least: int | None
 ) -> Batching:
+    """Return the batching nearest to a global batch that the devices may not divide."""
     least_per_device = ceil((least or 1) / world_size)
     nearest = max(least_per_device, round(wanted / world_size))
     accumulation = ceil(nearest / fits)
@@ -66,6 +70,7 @@ def batching_near(
 
 
 def most_per_device(largest: int | None, world_size: int) -> int:
+    """Return each device's share of the largest global batch, which must be a sample or more."""
     if largest is None:
         return sys.maxsize
     if world_size > largest:
@@ -84,6 +89,7 @@ def _split(global_batch_size: int, world_size: int, largest: int, scaling: Scali
 
 
 def largest_divisor(number: int, limit: int) -> int:
+    """Return the largest divisor of `number` that does not exceed `limit`."""
     return next(size for size in range(min(number, limit), 0, -1) if number % size == 0)
 
 

@@ -27,10 +27,14 @@ from trainmark.plan.rulesets import (
     rulesets_with,
 )
 
+_PACKAGE = "trainmark.benchmarks"
+_MANIFEST = "benchmark.toml"
 _WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html|head|body)", re.IGNORECASE)
 
 
 class Download(Record):
+    """One of the files that a benchmark's official data and starting weights come in."""
+
     #: The publisher's address.
     url: Annotated[str, Field(pattern=r"^https?://[^/]+/(.*/)?\w[\w.-]*$")]
     #: The file's size, where that is published.
@@ -50,20 +54,16 @@ class Download(Record):
         return PurePosixPath(urlsplit(self.url).path).name
 
     def is_web_page(self, start: builtins.bytes, content_type: str = "") -> bool:
-        """Whether what came in place of this file is a page, by its first bytes or stated type."""
+        """Return whether a web page came in place of this file, by its first bytes or type."""
         is_page = content_type.startswith("text/html") or _WEB_PAGE.match(start)
         return bool(is_page) and not self.name.endswith((".html", ".htm"))
 
     def address(self, mirror: str | None) -> str:
-        """A mirror's query, such as a signature, stays at the end."""
+        """Return the URL to fetch. A mirror's query, such as a signature, stays at the end."""
         if not mirror:
             return self.url
         parts = urlsplit(mirror)
         return urlunsplit(parts._replace(path=f"{parts.path.rstrip('/')}/{self.name}"))
-
-
-_PACKAGE = "trainmark.benchmarks"
-_MANIFEST = "benchmark.toml"
 
 
 class Memory(Record):
@@ -98,7 +98,7 @@ class Manifest(Record):
     ruleset: str = DEFAULT_RULESET
     #: How many runs make one score.
     runs: PositiveInt = 1
-    #: What a rate counts, in the plural.
+    #: What a throughput counts, in the plural.
     sample_unit: str = "samples"
     #: The names of the figures that an evaluation gives.
     metrics: tuple[str, ...]
@@ -148,8 +148,8 @@ class Manifest(Record):
     dali: bool = True
     #: Other spellings of keys that `--set` accepts.
     aliases: dict[str, str] = Field(default_factory=dict)
-    #: What a pass costs beyond its samples, as a number of samples. It guides the global batch
-    #: on several nodes.
+    #: What a micro-batch costs beyond its samples, as a number of samples. It guides the global
+    #: batch on several nodes.
     pass_cost_samples: NonNegativeFloat = 0
     #: An estimate of GPU memory, with the keys of the next table.
     memory: Memory = Memory()
@@ -177,6 +177,8 @@ class Manifest(Record):
 
 @dataclass(frozen=True)
 class Benchmark:
+    """A benchmark's folder and manifest. Its modules are imported when they are asked for."""
+
     #: What finds it again: a built-in name, or an absolute path.
     locator: str
     folder: Path
@@ -192,27 +194,29 @@ class Benchmark:
         return recipe_class
 
     def under(self, ruleset: str | None) -> Self:
-        """This benchmark, judged by other rules than its own."""
+        """Return this benchmark, judged by the rules that `--ruleset` names."""
         if ruleset is None:
             return self
         chosen, name = find_ruleset(ruleset), self.manifest.mlperf_name
         # Round 0.6 has another format of logs, which is read but not written.
-        holding = [own for own in rulesets_with(name) if round_of(own) > (0, 6)]
+        holding = [known for known in rulesets_with(name) if round_of(known) > (0, 6)]
         if chosen not in holding:
             fix = f"Choose from: {', '.join(holding)}." if holding else "Leave out --ruleset."
             raise InputError(f"{self.name} cannot be run under the ruleset {chosen}. {fix}")
         return replace(self, manifest=self.manifest.replace(ruleset=chosen))
 
     def recipe(self, quick: bool) -> Recipe:
+        """Return the manifest's full or quick recipe, before any config or option changes it."""
         values = {**self.manifest.recipe, **(self.manifest.quick if quick else {})}
         return self.recipe_class.parse(values, self.folder / _MANIFEST)
 
     def load(self, reference: str) -> Any:
+        """Import what the manifest names as `module:name`."""
         module, _, attribute = reference.partition(":")
         return getattr(importlib.import_module(f"{self.make_importable()}.{module}"), attribute)
 
     def make_importable(self) -> str:
-        """The name of its package. A folder outside trainmark gets one in each process."""
+        """Return its package's name. A folder outside trainmark gets a package in each process."""
         if self.locator == self.name:
             return f"{_PACKAGE}.{self.name}"
         package = f"_trainmark_{hashlib.sha256(bytes(self.folder)).hexdigest()[:12]}"
@@ -224,11 +228,13 @@ class Benchmark:
 
 
 def builtin_folders() -> dict[str, Path]:
+    """Return the folder of each benchmark that comes with trainmark."""
     root = Path(str(resources.files(_PACKAGE))).resolve()
     return {path.parent.name: path.parent for path in sorted(root.glob(f"*/{_MANIFEST}"))}
 
 
 def find_benchmark(name_or_folder: str | Path) -> Benchmark:
+    """Read the manifest of a built-in benchmark or of a folder."""
     builtin = builtin_folders()
     text = str(name_or_folder)
     folder = builtin.get(text.lower()) or Path(text).resolve()

@@ -1,4 +1,4 @@
-"""How long MLPerf's reference needed at each global batch, and which batch should be fastest."""
+"""Reads how long MLPerf's reference needed at each global batch, and plans by that."""
 
 import bisect
 import json
@@ -17,12 +17,14 @@ _MOST_STEPS = 2**40
 
 
 def epochs_to_converge(manifest: Manifest) -> dict[int, float]:
-    """By global batch, in the unit of the log's `epoch_num`. Empty outside MLPerf."""
+    """Return the reference's mean `epoch_num` at its target, by global batch, if it has any."""
     rules = resources.files("mlperf_logging") / "rcp_checker" / f"training_{manifest.ruleset}"
     listing = rules / f"rcps_{manifest.mlperf_name}.json"
     points = json.loads(listing.read_bytes()).values() if listing.is_file() else ()
     # The rules leave out the fastest and the slowest reference run.
-    return {own["BS"]: statistics.fmean(sorted(own["Epochs to converge"])[1:-1]) for own in points}
+    return {
+        point["BS"]: statistics.fmean(sorted(point["Epochs to converge"])[1:-1]) for point in points
+    }
 
 
 def nearest_batch(points: dict[int, float], global_batch_size: int) -> int:
@@ -30,7 +32,7 @@ def nearest_batch(points: dict[int, float], global_batch_size: int) -> int:
 
 
 def reference_steps(manifest: Manifest, recipe: Recipe, train_samples: int) -> int | None:
-    """The reference's mean to converge at the nearest batch, in this recipe's steps."""
+    """Return the reference's mean to converge at the nearest batch, in this recipe's steps."""
     points = epochs_to_converge(manifest)
     if not points:
         return None
@@ -42,7 +44,7 @@ def reference_steps(manifest: Manifest, recipe: Recipe, train_samples: int) -> i
 
 
 def relative_time(manifest: Manifest, global_batch_size: int, batch_size: float) -> float:
-    """The work to reach the target, with each pass's fixed cost. Only its ratios count."""
+    """Return the work to reach the target, with each micro-batch's fixed cost, for ratios only."""
     points = epochs_to_converge(manifest)
     sizes = sorted(points)
     # The rules, too, interpolate between their points.
@@ -52,10 +54,12 @@ def relative_time(manifest: Manifest, global_batch_size: int, batch_size: float)
 
 
 def fastest_global_batch(manifest: Manifest, world_size: int, fits: int) -> int:
-    """The one, at or just past a convergence point, that should reach the target soonest."""
+    """Return the batch, at or just past a convergence point, that should converge soonest."""
     points = epochs_to_converge(manifest)
     # Just below a point, its hyperparameters may not be allowed.
     shares = {min(math.ceil(size / world_size), max(points) // world_size) for size in points}
-    times = {own: relative_time(manifest, own * world_size, min(own, fits)) for own in shares}
+    times = {
+        share: relative_time(manifest, share * world_size, min(share, fits)) for share in shares
+    }
     soonest = min(times.values())
     return world_size * min(share for share, time in times.items() if time <= AS_FAST * soonest)

@@ -26,12 +26,15 @@ print(json.dumps([
 
 
 class Gpu(NamedTuple):
+    """One GPU of this machine, as its driver describes it."""
+
     name: str
     memory_gb: float
     compute_capability: float | None
 
 
 def detect_platform() -> Platform:
+    """Describe this machine as a platform. If its GPUs differ, the weakest counts."""
     gpus = visible_gpus()
     if not gpus:
         return Platform(name="CPU", accelerator="cpu", device_name="CPU")
@@ -46,6 +49,7 @@ def detect_platform() -> Platform:
 
 
 def visible_gpus() -> list[Gpu]:
+    """Return the GPUs that this process may use."""
     try:
         pynvml.nvmlInit()
     except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
@@ -91,7 +95,7 @@ def _ask_torch() -> list[Gpu]:
 
 
 def usable_cores() -> int:
-    """The cores this process may run on, within a container's quota."""
+    """Count the cores that this process may run on, within a container's quota."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     with suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()

@@ -5,12 +5,10 @@ import math
 from trainmark.plan.convergence import relative_time
 from trainmark.plan.layout import largest_model_that_fits
 from trainmark.plan.plan import Plan
-from trainmark.plan.platforms import Platform, PlatformConfig, find_platform
+from trainmark.plan.platforms import Platform, PlatformConfig, find_platform, walltime_yardstick
 
 DEFAULT_MINUTES = 60
 _SET_UP_MINUTES = 15
-#: By compute capability, the platform whose allowance stands in for one that has none.
-_YARDSTICKS = {9.0: "DGXH100", 8.0: "DGXA100", 7.0: "DGX1", 0.0: "P100"}
 # A generation's smaller GPUs, such as the L4 or the T4, are that much slower than its largest.
 _UNKNOWN_GPU_FACTOR = 3
 
@@ -70,7 +68,5 @@ def _yardstick(plan: Plan) -> tuple[Platform, PlatformConfig, int]:
         platform, config = find_platform(plan.options.platform, plan.benchmark)
         if config.walltime_minutes:
             return platform, config, 1
-    # AMD's GPUs have no compute capability.
-    capability = plan.platform.compute_capability or 8.0
-    name = next(name for least, name in _YARDSTICKS.items() if capability >= least)
+    name = walltime_yardstick(plan.platform)
     return *find_platform(name, plan.benchmark), _UNKNOWN_GPU_FACTOR

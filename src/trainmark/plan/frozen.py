@@ -1,4 +1,4 @@
-"""The frozen record that all configuration is made of."""
+"""Defines the frozen record that all configuration is made of."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, Self
@@ -17,6 +17,8 @@ Source = Literal["published", "derived"]
 
 
 class Record(BaseModel):
+    """A pydantic model that is frozen, refuses unknown keys, and words its errors for users."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     @classmethod
@@ -45,5 +47,6 @@ class Record(BaseModel):
         return f"{key} cannot be {shown:.80}. {message}" if key else message
 
     def replace(self, origin: object = "The configuration", /, **changes: Any) -> Self:
+        """Return a validated copy with `changes`."""
         values = {key: getattr(self, key) for key in type(self).model_fields}
         return self.parse({**values, **changes}, origin)

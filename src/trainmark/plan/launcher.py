@@ -1,4 +1,4 @@
-"""This process's place in a job that torchrun, srun, mpirun or trainmark itself started."""
+"""Reads what torchrun, srun, mpirun or trainmark's own starter says about this process's job."""
 
 import itertools
 import os
@@ -22,13 +22,15 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 @dataclass(frozen=True)
 class Placement:
+    """A process's place among the ranks of its job."""
+
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
     local_size: int = 1
     #: A `torch.distributed` init method.
     rendezvous: str = ""
-    #: In rank order, where the launcher tells.
+    #: The nodes' names in rank order, where the launcher tells.
     hosts: tuple[str, ...] = ()
     #: Whether the launcher may have given this rank cores of its own.
     may_be_bound: bool = False
@@ -43,13 +45,13 @@ class Placement:
 
 
 def launched_placement(environment: Mapping[str, str] = os.environ) -> Placement | None:
-    """`None` unless a launcher started this process as one of several ranks, or by torchrun."""
+    """Return this process's place, or None unless it is one of several ranks or under torchrun."""
     try:
         # torchrun comes first: under srun, its workers share one SLURM_PROCID.
         if "RANK" in environment and "WORLD_SIZE" in environment:
             placement = _from_torchrun(environment)
         # mpirun comes next: inside a Slurm job, its ranks inherit the variables of its daemons.
-        elif names := next((own for own in _MPI_VARIABLES if own[-1] in environment), None):
+        elif names := _mpi_variables(environment):
             placement = _from_mpi(environment, *(int(environment[name]) for name in names))
             if placement.world_size == 1:
                 return None
@@ -88,13 +90,17 @@ def _local_size(environment: Mapping[str, str], world_size: int) -> int:
         return int(environment["LOCAL_WORLD_SIZE"])
     if "SLURM_STEP_TASKS_PER_NODE" in environment:
         return _tasks_per_node(environment)
-    for names in _MPI_VARIABLES:
-        if names[-1] in environment:
-            return int(environment[names[-1]])
+    if names := _mpi_variables(environment):
+        return int(environment[names[-1]])
     is_pod = "KUBERNETES_SERVICE_HOST" in environment or "PET_NNODES" in environment
     is_one_host = not is_pod and environment.get("MASTER_ADDR", "localhost") in _LOOPBACK
     # Without LOCAL_RANK, nothing has started several ranks on one node.
     return world_size if is_one_host or "LOCAL_RANK" in environment else 1
+
+
+def _mpi_variables(environment: Mapping[str, str]) -> list[str] | None:
+    """Return the variable names of the MPI that started this process, if one did."""
+    return next((names for names in _MPI_VARIABLES if names[-1] in environment), None)
 
 
 def _from_mpi(
@@ -117,7 +123,7 @@ def _from_mpi(
 
 
 def _port(environment: Mapping[str, str], job: int) -> int:
-    """Differs between jobs that share a node, and stays below the ephemeral ports."""
+    """Return a port that differs between the jobs of a node, and is below the ephemeral ones."""
     return int(environment.get("MASTER_PORT", 20000 + job % 12007))
 
 
@@ -137,36 +143,35 @@ def _from_slurm(environment: Mapping[str, str]) -> Placement:
 
 
 def _tasks_per_node(environment: Mapping[str, str]) -> int:
-    """From a list such as `8(x4)`; 0 when the nodes differ."""
+    """Read the ranks on each node from a list such as `8(x4)`. Return 0 if the nodes differ."""
     groups = environment["SLURM_STEP_TASKS_PER_NODE"].split(",")
     counts = {int(group.partition("(")[0]) for group in groups}
     return counts.pop() if len(counts) == 1 else 0
 
 
 def expand_hosts(node_list: str) -> list[str]:
-    """The names in a Slurm host list; containers have no `scontrol` to ask."""
+    """Return the names in a Slurm host list. Containers have no `scontrol` to ask."""
     hosts: list[str] = []
     for pattern in re.findall(r"(?:[^,\[]|\[[^\]]*\])+", node_list):
         parts = re.split(r"\[([^\]]*)\]", pattern)
+        # Every second part was in brackets.
         choices = (_numbers(part) if place % 2 else [part] for place, part in enumerate(parts))
         hosts += map("".join, itertools.product(*choices))
     return hosts
 
 
 def compress_hosts(hosts: Iterable[str]) -> str:
-    """As a Slurm host list, such as `node[01-04,07]`."""
+    """Write names as a Slurm host list, such as `node[01-04,07]`."""
     numbered: dict[str, list[str]] = {}
-    plain = []
+    entries = []
     for host in sorted(set(hosts), key=lambda host: (len(host), host)):
         if match := re.fullmatch(r"(.*?)([0-9]{1,9})", host):
             numbered.setdefault(match[1], []).append(match[2])
         else:
-            plain.append(host)
-    lists = (
-        f"{stem}[{_spans(numbers)}]" if numbers[1:] else stem + numbers[0]
-        for stem, numbers in numbered.items()
-    )
-    return ",".join(sorted([*plain, *lists]))
+            entries.append(host)
+    for stem, numbers in numbered.items():
+        entries.append(f"{stem}[{_spans(numbers)}]" if len(numbers) > 1 else stem + numbers[0])
+    return ",".join(sorted(entries))
 
 
 def _spans(numbers: list[str]) -> str:

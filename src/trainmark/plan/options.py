@@ -1,6 +1,7 @@
-"""What the user asked for. `None` leaves a choice to the platform's config."""
+"""Defines what the user asked for, before anything is resolved."""
 
 import json
+import re
 import tomllib
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,8 @@ SEED_LIMIT = 2**32
 
 
 class Options(Record):
+    """The options of `trainmark run`. `None` leaves a choice to the platform's config."""
+
     platform: str | Path | None = None
     quick: bool = False
     data: Path | None = None
@@ -48,9 +51,14 @@ class Options(Record):
     settings: dict[str, Any] = Field(default_factory=dict)
     ruleset: str | None = None
 
+    @property
+    def leaves_batch_free(self) -> bool:
+        """Whether no option says anything about the batch."""
+        return not (self.scaling or self.batch_size or self.global_batch_size)
+
 
 def parse_settings(assignments: list[str]) -> dict[str, Any]:
-    """Read `--set KEY=VALUE` options. A value is TOML, JSON, a tuple, or else plain text."""
+    """Read `--set KEY=VALUE` options. A value is TOML, JSON, or else plain text."""
     settings = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
@@ -61,11 +69,10 @@ def parse_settings(assignments: list[str]) -> dict[str, Any]:
 
 
 def _parse_value(text: str) -> Any:
+    # NVIDIA's EXTRA_CONFIG writes a list as (12000, 16000).
+    literal = re.sub(r"^\((.*)\)$", r"[\1]", text)
     with suppress(ValueError, RecursionError):
-        return tomllib.loads(f"value = {text}")["value"]
+        return tomllib.loads(f"value = {literal}")["value"]
     with suppress(ValueError, RecursionError):
-        return json.loads(text)
-    if text.startswith("(") and text.endswith(")"):
-        with suppress(ValueError, RecursionError):
-            return json.loads(f"[{text[1:-1].rstrip(', ')}]")
+        return json.loads(literal)
     return text.strip()

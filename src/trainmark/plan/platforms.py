@@ -1,6 +1,10 @@
-"""Platforms describe hardware; a benchmark's config for a platform holds what runs on it."""
+"""Reads `platforms/`: the named systems, and the catalogue of GPUs.
+
+A platform describes hardware. A benchmark's config for a platform says what runs on it.
+"""
 
 import re
+from functools import cache
 from importlib import resources
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -13,28 +17,7 @@ from trainmark.plan.benchmarks import Benchmark, builtin_folders
 from trainmark.plan.frozen import Precision, Record, Scaling, Source
 from trainmark.plan.options import Count
 
-# In TFLOP/s, by a pattern for the driver's name. The first that matches counts.
-_PEAKS: dict[str, dict[Precision, float]] = {
-    r"MIG|Laptop|H100 NVL|H200 NVL|4090 D": {},
-    r"P100-PCIE": {"fp16": 18.7},
-    r"P100-SXM2": {"fp16": 21.2},
-    r"V100-PCIE": {"fp32": 14, "fp16": 112},
-    r"V100-SXM\d": {"fp32": 15.7, "fp16": 125},
-    r"A100": {"fp32": 19.5, "tf32": 156, "fp16": 312, "bf16": 312},
-    r"H100 PCIe": {"fp32": 51.2, "tf32": 378, "fp16": 756, "bf16": 756, "fp8": 1513},
-    r"H100 80GB HBM3|H200": {"fp32": 66.9, "tf32": 494.7, "fp16": 989, "bf16": 989, "fp8": 1979},
-    r"B200": {"fp16": 2250, "bf16": 2250, "fp8": 4500},
-    r"L40S": {"fp16": 362, "bf16": 362, "fp8": 733},
-    r"RTX 4090": {"fp16": 165.2, "bf16": 165.2, "fp8": 330.3},
-    r"MI300X": {"fp16": 1307.4, "bf16": 1307.4},
-}
-
-
-def peak_flops(device_name: str, precision: Precision) -> float | None:
-    for pattern, rates in _PEAKS.items():
-        if re.search(rf"\b({pattern})\b", device_name):
-            return rates[precision] * 1e12 if precision in rates else None
-    return None
+PLATFORMS_FOLDER = Path(str(resources.files("trainmark.platforms")))
 
 
 class PlatformConfig(Record):
@@ -44,8 +27,8 @@ class PlatformConfig(Record):
     source: Source = "derived"
     #: Where published values come from, or how derived ones were found.
     reference: str = ""
-    #: The largest batch that one device takes in one pass. If unset, it is estimated from the
-    #: device's memory.
+    #: The largest micro-batch that one device takes. If unset, it is estimated from the device's
+    #: memory.
     batch_size: Count | None = None
     #: The batch of all devices together. The recipe is rescaled to it before `recipe` is applied.
     global_batch_size: Count | None = None
@@ -64,6 +47,8 @@ class PlatformConfig(Record):
 
 
 class Platform(Record):
+    """A system's hardware, from a platform file or as detected."""
+
     #: The name that results show. If unset, it is the file's name.
     name: str
     #: The kind of device. AMD's GPUs also count as `cuda`, as they do in PyTorch.
@@ -96,11 +81,11 @@ class Platform(Record):
         return "fp16" if self.compute_capability >= 7 else "fp32"
 
     def check_supports(self, precision: Precision, compile: bool) -> None:
+        """Raise `InputError` if the device lacks this precision, or cannot compile."""
         device = self.device_name or self.name
         before_ampere = self.compute_capability is not None and self.compute_capability < 8
-        if (precision == "tf32" and self.accelerator == "cpu") or (
-            precision in ("tf32", "bf16") and before_ampere
-        ):
+        lacks_tf32 = before_ampere or self.accelerator == "cpu"
+        if (precision == "tf32" and lacks_tf32) or (precision == "bf16" and before_ampere):
             raise InputError(
                 f"{device} has no {precision}: that needs a GPU of compute capability 8.0. "
                 f"Use --precision {self.fastest_precision}."
@@ -118,8 +103,8 @@ class Platform(Record):
 
 
 def builtin_platforms() -> dict[str, Path]:
-    root = Path(str(resources.files("trainmark.platforms")))
-    return {path.stem: path for path in sorted(root.glob("*.toml"))}
+    """Return the file of each named system."""
+    return {path.stem: path for path in sorted(PLATFORMS_FOLDER.glob("*.toml"))}
 
 
 def find_builtin_platform(name: str) -> Platform:
@@ -133,6 +118,7 @@ def _read_platform(path: Path) -> Platform:
 def find_platform(
     name_or_file: str | Path, benchmark: Benchmark
 ) -> tuple[Platform, PlatformConfig]:
+    """Return the platform that `--platform` names, and the benchmark's config for it."""
     text = str(name_or_file)
     builtin = builtin_platforms()
     known = builtin.get(text.upper().replace("-", "").replace("_", "").replace(" ", ""))
@@ -151,3 +137,56 @@ def find_platform(
     if known and config_path.is_file():
         return platform, PlatformConfig.parse(read_toml(config_path), config_path)
     return platform, platform.benchmarks.get(benchmark.name, PlatformConfig())
+
+
+class CataloguedGpu(Record):
+    """One `[[gpus]]` table of the catalogue."""
+
+    #: Whole words of the name that the driver reports.
+    names: tuple[str, ...]
+    #: For dense matmuls.
+    peak_tflops: dict[Precision, PositiveFloat] = Field(default_factory=dict)
+    source: str
+
+
+class Catalogue(Record):
+    """The contents of `platforms/gpus/catalogue.toml`, whose comments explain the keys."""
+
+    partial_devices: tuple[str, ...]
+    walltime_yardsticks: tuple[str, ...]
+    gpus: tuple[CataloguedGpu, ...]
+
+
+@cache
+def _catalogue() -> Catalogue:
+    path = PLATFORMS_FOLDER / "gpus/catalogue.toml"
+    return Catalogue.parse(read_toml(path), path)
+
+
+def is_in_device_name(words: str, device_name: str) -> bool:
+    """Return whether a device's name has these whole words, as A100-SXM4 has A100."""
+    return re.search(rf"\b{re.escape(words)}\b", device_name) is not None
+
+
+def peak_flops(device_name: str, precision: Precision) -> float | None:
+    """Return a GPU's peak FLOP/s in dense matmuls, or None if the catalogue does not give it."""
+    catalogue = _catalogue()
+    if any(is_in_device_name(word, device_name) for word in catalogue.partial_devices):
+        return None
+    peaks_by_name = {name: gpu.peak_tflops for gpu in catalogue.gpus for name in gpu.names}
+    matches = [name for name in peaks_by_name if is_in_device_name(name, device_name)]
+    if not matches:
+        return None
+    teraflops = peaks_by_name[max(matches, key=len)].get(precision)
+    return teraflops * 1e12 if teraflops else None
+
+
+def walltime_yardstick(platform: Platform) -> str:
+    """Return the named system whose time allowance stands in for a platform that has none."""
+    # AMD's GPUs have no compute capability, and count as the generation that brought bf16.
+    capability = platform.compute_capability or 8.0
+    names = _catalogue().walltime_yardsticks
+    for name in names:
+        if capability >= (find_builtin_platform(name).compute_capability or 0):
+            return name
+    return names[-1]

@@ -1,11 +1,12 @@
-"""Other people's figures, to stand beside ours."""
+"""Reads other people's times and throughputs, which are shown beside ours as context."""
 
-import re
 import tomllib
 from collections.abc import Mapping
-from importlib import resources
 from typing import Any, NamedTuple
 
+from trainmark.plan.platforms import PLATFORMS_FOLDER, is_in_device_name
+
+#: The key of a throughput, by the number of GPUs.
 _COLUMNS = {1: "one", 8: "eight"}
 CITATION = (
     "These are MLPerf® Training results of the closed division, each of the version named. They "
@@ -16,6 +17,8 @@ CITATION = (
 
 
 class PublishedTime(NamedTuple):
+    """One MLPerf result of the closed division."""
+
     benchmark: str
     gpu: str
     gpus: int
@@ -23,6 +26,7 @@ class PublishedTime(NamedTuple):
     round: str
     submitter: str
     system: str
+    #: How its work differs from that of our benchmark, in words.
     differs: str = ""
     #: The built-in platform that it ran on, or that it stands in for.
     platform: str | None = None
@@ -37,36 +41,37 @@ class PublishedTime(NamedTuple):
 
 
 def published_times(benchmark: str | None, platform: str, device_name: str) -> list[PublishedTime]:
-    """Those of one platform or kind of GPU. The benchmark has MLPerf's name."""
-    times = (PublishedTime(**entry) for entry in published("times"))
+    """Return the times on one platform or kind of GPU. The benchmark has MLPerf's name."""
+    times = (PublishedTime(**entry) for entry in _table("times"))
     return [
         time
         for time in times
         if time.benchmark == benchmark
-        and (time.platform == platform or re.search(rf"\b{time.gpu}\b", device_name))
+        and (time.platform == platform or is_in_device_name(time.gpu, device_name))
     ]
 
 
-def published(kind: str) -> list[dict[str, Any]]:
-    listing = resources.files("trainmark.plan") / "published.toml"
-    entries: list[dict[str, Any]] = tomllib.loads(listing.read_text())[kind]
-    return entries
-
-
 def published_rates(result: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """For the same kind of GPU, count, model and precision."""
+    """Return the throughputs for a result's kind of GPU, GPU count, model and precision."""
+    column = _COLUMNS.get(result["device_count"])
+    if column is None:
+        return []
     precision = "mixed" if result["precision"] in ("fp16", "bf16") else result["precision"]
-    benchmark = result["benchmark"].replace("classifier", "resnet50")
+    work = (result["benchmark"].replace("classifier", "resnet50"), result["model"], precision)
     return [
         {
-            "samples_per_s": entry[_COLUMNS[result["device_count"]]],
+            "samples_per_s": entry[column],
             "gpu": f"{entry['gpu']}-{entry['memory_gb']}GB",
             "batch_size": entry["batch"],
             "source": f"NVIDIA/DeepLearningExamples, {entry['source']}",
         }
-        for entry in published("rates")
-        if (entry["benchmark"], entry["model"], entry["precision"])
-        == (benchmark, result["model"], precision)
-        and result["device_count"] in _COLUMNS
-        and re.search(rf"\b{entry['gpu']}\b", result["device_name"])
+        for entry in _table("throughputs")
+        if (entry["benchmark"], entry["model"], entry["precision"]) == work
+        and is_in_device_name(entry["gpu"], result["device_name"])
     ]
+
+
+def _table(name: str) -> list[dict[str, Any]]:
+    with (PLATFORMS_FOLDER / "gpus/published.toml").open("rb") as file:
+        entries: list[dict[str, Any]] = tomllib.load(file)[name]
+    return entries

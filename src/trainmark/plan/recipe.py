@@ -1,4 +1,4 @@
-"""The hyperparameters of a benchmark, and the step counts that follow from them."""
+"""Defines the hyperparameters of a benchmark, and the step counts that follow from them."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Mapping
@@ -22,7 +22,7 @@ _USUAL_DIRECTIONS: dict[str, Direction] = {"loss": "less"}
 
 @dataclass(frozen=True)
 class Schedule:
-    """Counts of optimizer steps. The run ends at `max_steps`, with an evaluation."""
+    """A run's phases, in optimizer steps. The run ends at `max_steps`, with an evaluation."""
 
     train_samples: int
     warmup_steps: int
@@ -95,7 +95,7 @@ def without_placement_keys(settings: Mapping[str, Any]) -> dict[str, Any]:
 class EngineSettings(Record):
     """Rarely needed ways to run, reached as `--set engine.KEY=VALUE`."""
 
-    #: Train on made-up epochs of this many samples instead of on data.
+    #: Train on synthetic data, in epochs of this many samples.
     synthetic_samples: PositiveInt | None = None
     #: Set it to false to skip every evaluation.
     evaluate: bool = True
@@ -128,7 +128,7 @@ class EngineSettings(Record):
 
 
 class Recipe(Record):
-    """A benchmark subclasses this with its own keys. It must not import torch."""
+    """A benchmark's hyperparameters. A subclass adds its keys, and must not import torch."""
 
     #: Keys that the closed division may change.
     tunable: ClassVar[frozenset[str]] = frozenset()
@@ -143,7 +143,7 @@ class Recipe(Record):
     model: str
     #: The samples in one optimizer step, over all devices.
     global_batch_size: PositiveInt
-    #: The rate at the end of the warm-up.
+    #: The learning rate at the end of the warm-up.
     learning_rate: PositiveFloat
     #: The size of the training set that `plan` assumes. A run counts its data.
     train_samples: PositiveInt
@@ -159,21 +159,22 @@ class Recipe(Record):
     engine: EngineSettings = EngineSettings()
 
     @abstractmethod
-    def schedule(self, train_samples: int) -> Schedule: ...
+    def schedule(self, train_samples: int) -> Schedule:
+        """Return the steps of the warm-up, the decay, the evaluations and the end."""
 
     @abstractmethod
     def learning_rate_at(self, step: int, schedule: Schedule) -> float:
-        """The rate of the update that follows `step` finished ones."""
+        """Return the learning rate of the update that follows `step` finished ones."""
 
     def rescaled(self, global_batch_size: int) -> Self:
-        """This recipe for another global batch. The default scales the rate by square root."""
+        """Return this recipe for another global batch, its learning rate scaled by square root."""
         factor = (global_batch_size / self.global_batch_size) ** 0.5
         return self.replace(
             global_batch_size=global_batch_size, learning_rate=self.learning_rate * factor
         )
 
     def for_weights(self, source: str) -> Self:
-        """This recipe for `--weights` when `--model` is not given, if their name implies one."""
+        """Return this recipe with the model that `--weights` imply, if their name implies one."""
         return self
 
     def with_settings(self, settings: Mapping[str, Any], origin: str) -> Self:
@@ -188,20 +189,22 @@ class Recipe(Record):
         return self.parse(values, origin)
 
     def epoch_number(self, step: int, schedule: Schedule) -> float:
-        """The log's `epoch_num` after `step` steps: whole in the step that ends an epoch."""
+        """Return the log's `epoch_num` after `step` steps, whole in a step that ends an epoch."""
         epochs, surplus = divmod(step * self.global_batch_size, schedule.train_samples)
         if surplus < self.global_batch_size and (epochs or not surplus):
             return epochs
         return round(epochs + surplus / schedule.train_samples, 6)
 
     def steps_for(self, samples: float) -> int:
+        """Return the steps that cover this many samples, rounded up."""
         return int(-(-samples // self.global_batch_size))
 
     def epoch_ends(self, epochs: int, train_samples: int) -> tuple[int, ...]:
+        """Return the step in which each epoch ends."""
         return tuple(self.steps_for(epoch * train_samples) for epoch in range(1, epochs + 1))
 
     def steps_at_every(self, samples: int, last_step: int) -> tuple[int, ...]:
-        """The step in which each multiple of `samples` falls."""
+        """Return the step in which each multiple of `samples` falls."""
         stride = max(samples, self.global_batch_size)
         due = range(stride, last_step * self.global_batch_size + 1, stride)
         if len(due) > _MOST_EVALUATIONS:
@@ -267,15 +270,15 @@ class Recipe(Record):
         return self.starts_from_pretrained()
 
     def log_values(self, schedule: Schedule, batch_size: int) -> dict[str, Any]:
-        """The hyperparameters as the MLPerf log names them."""
+        """Return the hyperparameters as the MLPerf log names them."""
         return {"opt_base_learning_rate": self.learning_rate}
 
     def rule_violations(self, batch_size: int) -> list[str]:
-        """Tunable values that the closed division does not allow."""
+        """Describe the tunable values that the closed division does not allow."""
         return []
 
     def warnings(self) -> list[str]:
-        """Settings that are allowed but likely to waste the run."""
+        """Describe the settings that are allowed but likely to waste the run."""
         return []
 
     def meets_targets(
@@ -335,7 +338,7 @@ def nearest_point(points: Iterable[Point], global_batch_size: int) -> Point:
 def settings_near(
     points: Iterable[Point], global_batch_size: int, step_counts: Iterable[str] = ()
 ) -> dict[str, Any]:
-    """The nearest point's values, its rate moved to this batch by square root.
+    """Return the nearest point's values, its learning rate moved to this batch by square root.
 
     The values named in `step_counts` are stretched to cover the same samples.
     Decay, momentum and warm-up were tuned together at each point, so they are not interpolated.
@@ -355,6 +358,7 @@ def least_batch(points: Iterable[ReferencePoint]) -> int | None:
 
 
 def beyond_reference(points: Iterable[ReferencePoint], global_batch_size: int) -> list[str]:
+    """Return the rule that a global batch above all the points breaks, if it does."""
     largest = max((point.global_batch_size for point in points), default=0)
     if global_batch_size > largest:
         return [f"the rules have no convergence point above a global batch of {largest:,}"]

@@ -1,4 +1,4 @@
-"""The rounds of the MLPerf Training and HPC rules that mlperf-logging can check."""
+"""Lists the rounds of the MLPerf Training and HPC rules that mlperf-logging can check."""
 
 import re
 from functools import cache
@@ -8,18 +8,18 @@ from mlperf_logging.benchmark_meta import get_allowed_benchmarks
 
 from trainmark.errors import InputError
 
-#: Also that of every run folder that names none.
+#: The ruleset of a manifest or a run folder that names none.
 DEFAULT_RULESET = "3.1.0"
 _HPC = "hpc_"
 
 
 def known_rulesets() -> tuple[str, ...]:
-    """Those of MLPerf Training, from the oldest to the newest."""
+    """Return the rulesets of MLPerf Training, from the oldest to the newest."""
     return _versions("training")
 
 
 def scored_rulesets() -> tuple[str, ...]:
-    """Also those of MLPerf HPC, such as `hpc_3.0.0`, whose logs are read but not written."""
+    """Return those of Training and of HPC, such as `hpc_3.0.0`, whose logs are only read."""
     return (*known_rulesets(), *(_HPC + version for version in _versions("hpc")))
 
 
@@ -35,7 +35,7 @@ def is_hpc(ruleset: str) -> bool:
 
 
 def usage_and_version(ruleset: str) -> tuple[str, str]:
-    """The two arguments by which mlperf-logging knows a ruleset."""
+    """Return the two arguments by which mlperf-logging knows a ruleset."""
     return "hpc" if is_hpc(ruleset) else "training", ruleset.removeprefix(_HPC)
 
 
@@ -44,11 +44,12 @@ def benchmarks_of(ruleset: str) -> list[str]:
 
 
 def round_of(ruleset: str) -> tuple[int, ...]:
+    """Return a ruleset's round as numbers that sort, such as (5, 1)."""
     return tuple(map(int, ruleset.removeprefix(_HPC).split(".")[:2]))
 
 
 def find_ruleset(name: str) -> str:
-    """Also by the round's own name, such as v5.1."""
+    """Return the ruleset that `--ruleset` names, which may be spelled as a round, like v5.1."""
     number = name.strip().lower().removeprefix("training_").removeprefix("v")
     number = re.sub(r"^hpc[_ -]?v?", _HPC, number)
     for ruleset in (number, f"{number}.0"):
@@ -61,12 +62,12 @@ def find_ruleset(name: str) -> str:
 
 
 def rulesets_with(benchmark: object) -> list[str]:
-    """The benchmark has MLPerf's name."""
+    """Return the rulesets that have a benchmark, which goes by MLPerf's name."""
     return [ruleset for ruleset in scored_rulesets() if benchmark in benchmarks_of(ruleset)]
 
 
 def usual_ruleset(benchmark: object) -> str:
-    """For a log that names none."""
+    """Return the ruleset to assume for a log that names none."""
     holding = rulesets_with(benchmark)
     return holding[-1] if holding and DEFAULT_RULESET not in holding else DEFAULT_RULESET
 
