@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 from trainmark.data.weights.reading import Tensors, load_exactly
 from trainmark.launch.ranks import Ranks
 from trainmark.plan.plan import Plan
-from trainmark.plan.sharded_recipe import ShardedRecipe
 
 
 class TrainingState(NamedTuple):
@@ -180,8 +179,8 @@ class Sharded(Parallelism):
 
 def choose_parallelism(plan: Plan, ranks: Ranks) -> Parallelism:
     engine = plan.recipe.engine
-    if plan._is_sharded and isinstance(plan.recipe, ShardedRecipe):
-        return Sharded(plan.recipe.shard_devices or 1)
+    if plan.layout.is_sharded:
+        return Sharded(plan.layout.shard_size)
     if engine.data_parallel and ranks.device.type == "cuda":
         return DataParallel(engine.data_parallel)
     if engine.zero and ranks.world_size > 1:

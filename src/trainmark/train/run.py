@@ -317,7 +317,7 @@ def _judge(trial: Trial, ending: Ending, data: DataSummary) -> Ending:
             f" That is {LIMIT_IN_WORDS}, so the run was stopped. "
             f"{guard.how_to_extend} --max-steps {2 * step}"
         )
-    can_grow = "training_steps" in plan.recipe._changeable and step == schedule.max_steps
+    can_grow = "training_steps" in plan.recipe.keys_free_on_resume and step == schedule.max_steps
     if status == "not_converged" and can_grow:
         message += f" {guard.how_to_extend} --set training_steps={step + step // 5}"
     if status == "interrupted":
@@ -357,7 +357,7 @@ def _verify_data(trial: Trial) -> None:
 def _save_weights(trial: Trial, trainer: Trainer, storage: _Storage, status: Status) -> None:
     plan, is_main, retention = trial.plan, trial.ranks.is_main, storage.checkpoints.retention
     are_worthless = status == "diverged" or plan.recipe.engine.synthetic_samples
-    if are_worthless or not (is_main or plan._is_sharded):
+    if are_worthless or not (is_main or plan.layout.is_sharded):
         return
     if is_main:
         retention.make_room(storage.weights_bytes)

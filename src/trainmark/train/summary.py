@@ -18,7 +18,7 @@ from trainmark.train.state import RunState
 
 def describe_rank(plan: Plan, clock: Clock, steps: int) -> dict[str, Any]:
     """Ranks keep step with each other, so only the forward pass shows a rank's own speed."""
-    samples = steps * plan.batch_size * plan.accumulation / plan.recipe._devices_per_sample()
+    samples = steps * plan.batch_size * plan.accumulation / plan.layout.context_parallel_size
     return {
         "host": socket.gethostname(),
         "phases_s": clock.phases_s,
@@ -49,7 +49,7 @@ def summarise(
         ending = Departure(DepartureCode.UNSUCCESSFUL, f"the run ended as {status}")
         departures = [*departures, ending]
     tuned = [kernel["name"] for kernel in kernels if kernel["chosen"] == "tuned"]
-    tokens = plan.recipe._tokens_per_sample()
+    tokens = plan.recipe.count_sample_tokens()
     return Result(
         benchmark=plan.benchmark.name,
         status=status,

@@ -59,8 +59,8 @@ class Progress(Observer):
         plan, self._max_steps = self._plan, start.schedule.max_steps
         self._target_step = _target_step(start)
         resumed = f", resumed after step {start.at.step:,}" if start.at.step else ""
-        split = plan.recipe._devices_per_sample()
-        holders = counted(plan._data_ranks, "group" if split > 1 else "device")
+        split = plan.layout.context_parallel_size
+        holders = counted(plan.layout.data_parallel_size, "group" if split > 1 else "device")
         holders += f" of {split} devices" * (split > 1)
         self.noted(
             f"{plan.benchmark.manifest.title} on {plan.platform.name}: global batch "
@@ -94,7 +94,7 @@ class Progress(Observer):
     def _describe(self, step: Stepped) -> str:
         at, unit = step.at, self._plan.benchmark.manifest.sample_unit
         rate = at.samples / at.elapsed_s
-        tokens = self._plan.recipe._tokens_per_sample()
+        tokens = self._plan.recipe.count_sample_tokens()
         in_tokens = f" ({format_rate(rate * tokens)} tokens/s)" if tokens else ""
         return (
             f"step {at.step:,}/{self._max_steps:,}  loss {step.loss:.4g}  "
