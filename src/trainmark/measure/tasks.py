@@ -13,8 +13,8 @@ from trainmark.launch.task import Task
 from trainmark.measure.diagnosis import Diagnosis, StageTimes, diagnose
 from trainmark.measure.doctor import DiskNeeds, DoctorCheck, DoctorReport
 from trainmark.measure.sweep import Pace, Sweep, Variant, relate_measurements
+from trainmark.plan.launcher import trial_limit_s
 from trainmark.plan.plan import Plan
-from trainmark.plan.walltime import trial_limit_s
 from trainmark.records.measurement import FailedMeasurement, Measurement
 
 if TYPE_CHECKING:
