@@ -5,10 +5,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from trainmark.cli.command import table
+from trainmark.plan.convergence import LIMIT_IN_WORDS
 from trainmark.plan.plan import Plan
 from trainmark.plan.published import CITATION, PublishedTime
 from trainmark.plan.starting_weights import needs_starting_weights, usual_place
-from trainmark.plan.step_limit import LIMIT_IN_WORDS
 from trainmark.wording import counted, format_value
 
 Rows = list[tuple[str, str]]

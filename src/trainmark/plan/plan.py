@@ -8,6 +8,7 @@ from typing import Any, Self
 from pydantic import SerializeAsAny
 
 from trainmark.plan.benchmarks import Benchmark, find_benchmark
+from trainmark.plan.convergence import step_limit
 from trainmark.plan.departures import (
     Departure,
     describe_departures,
@@ -18,7 +19,6 @@ from trainmark.plan.layout import Layout, Site, layout_of
 from trainmark.plan.options import Options
 from trainmark.plan.platforms import Platform
 from trainmark.plan.recipe import Recipe, Schedule
-from trainmark.plan.step_limit import step_limit
 
 FORMAT_VERSION = 1
 

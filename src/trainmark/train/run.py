@@ -16,6 +16,7 @@ from trainmark.kernels.choice import KernelSelection, stored_selection
 from trainmark.launch.inventory import describe_system
 from trainmark.launch.ranks import JoinedRanks
 from trainmark.launch.signals import StopRequest
+from trainmark.plan.convergence import LIMIT_IN_WORDS
 from trainmark.plan.departures import (
     RESUMED,
     Departure,
@@ -25,7 +26,6 @@ from trainmark.plan.departures import (
 from trainmark.plan.forecast import steps_to_converge
 from trainmark.plan.plan import Plan
 from trainmark.plan.recipe import Schedule
-from trainmark.plan.step_limit import LIMIT_IN_WORDS
 from trainmark.records.likeness import run_traits
 from trainmark.records.reader import read_system
 from trainmark.records.result import Result, Status
