@@ -7,10 +7,9 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from trainmark.plan import detection
-from trainmark.plan.forecast import steps_to_converge
+from trainmark.plan.estimates import convergence_warnings, steps_to_converge
 from trainmark.plan.options import Options
 from trainmark.plan.platforms import builtin_platforms
-from trainmark.plan.prospects import convergence_warnings
 from trainmark.plan.resolve import resolve
 
 LEAST_BATCHES = {"maskrcnn": 8, "bert": 256, "resnet50": 408, "llama31_8b": 16}

@@ -4,7 +4,7 @@ import bisect
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
-from trainmark.plan.forecast import steps_to_converge
+from trainmark.plan.estimates import steps_to_converge
 from trainmark.plan.plan import Plan
 from trainmark.wording import format_duration
 

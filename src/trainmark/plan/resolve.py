@@ -11,14 +11,13 @@ from trainmark.plan.benchmarks import Benchmark, find_benchmark
 from trainmark.plan.convergence import epochs_to_converge, fastest_global_batch
 from trainmark.plan.departures import departures
 from trainmark.plan.detection import detect_platform
-from trainmark.plan.estimates import memory_warnings
+from trainmark.plan.estimates import convergence_warnings, memory_warnings
 from trainmark.plan.frozen import Loader, Precision
 from trainmark.plan.launcher import Placement
 from trainmark.plan.layout import Site, choose_sharded_batching, laid_out
 from trainmark.plan.options import Options
 from trainmark.plan.plan import Plan
 from trainmark.plan.platforms import Platform, PlatformConfig, find_platform
-from trainmark.plan.prospects import convergence_warnings
 from trainmark.plan.recipe import Recipe
 from trainmark.wording import counted
 

@@ -8,11 +8,10 @@ from trainmark.errors import InputError
 from trainmark.masking import is_masked, masked_values
 from trainmark.plan.benchmarks import find_benchmark
 from trainmark.plan.departures import DepartureCode
-from trainmark.plan.estimates import memory_warnings
+from trainmark.plan.estimates import convergence_warnings, memory_warnings
 from trainmark.plan.launcher import Placement
 from trainmark.plan.options import Options
 from trainmark.plan.plan import Plan
-from trainmark.plan.prospects import convergence_warnings
 from trainmark.plan.recipe import PLACEMENT_KEYS, without_placement_keys
 from trainmark.plan.resolve import resolve
 from trainmark.wording import counted, format_value

@@ -23,7 +23,7 @@ from trainmark.plan.departures import (
     DepartureCode,
     as_departure,
 )
-from trainmark.plan.forecast import steps_to_converge
+from trainmark.plan.estimates import steps_to_converge
 from trainmark.plan.plan import Plan
 from trainmark.plan.recipe import Schedule
 from trainmark.records.likeness import run_traits
