@@ -3,9 +3,9 @@ import torch
 
 from trainmark import api
 from trainmark.launch.ranks import Ranks
+from trainmark.plan.estimates import known_footprint
 from trainmark.plan.launcher import Placement
 from trainmark.plan.options import Options
-from trainmark.plan.room import known_footprint
 from trainmark.train.trainer import Trainer
 from trainmark.train.workload import make_workload
 

@@ -12,10 +12,9 @@ from trainmark.cli.plan_text import alerts, describe_plan
 from trainmark.plan.departures import (
     describe_departures,
 )
-from trainmark.plan.estimates import trial_minutes
+from trainmark.plan.estimates import disk_gb, trial_minutes
 from trainmark.plan.plan import Plan
 from trainmark.plan.published import PublishedTime, published_times
-from trainmark.plan.room import disk_gb
 from trainmark.records.result import Result
 from trainmark.wording import (
     describe_kernels,

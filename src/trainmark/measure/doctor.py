@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 from trainmark.plan.benchmarks import builtin_folders, find_benchmark
+from trainmark.plan.estimates import known_footprint, peak_bytes
 from trainmark.plan.frozen import Precision
-from trainmark.plan.room import known_footprint, peak_bytes
 from trainmark.records.statistics import find_stragglers
 
 

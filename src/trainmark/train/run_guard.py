@@ -16,9 +16,9 @@ from trainmark.hardware.device import synchronize
 from trainmark.launch.failures import Failure
 from trainmark.launch.ranks import JoinedRanks
 from trainmark.plan.checkpoint_names import step_of
+from trainmark.plan.estimates import peak_bytes, saves_periodically
 from trainmark.plan.plan import Plan
 from trainmark.plan.recipe import Footprint
-from trainmark.plan.room import peak_bytes, saves_periodically
 from trainmark.records.reader import read_result
 from trainmark.records.run_folder import RunFolder
 from trainmark.records.run_sets import SetPlace
