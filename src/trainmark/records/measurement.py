@@ -9,14 +9,15 @@ from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, model_v
 from trainmark.files import MEBIBYTE, read_json_masked, visible_entries
 from trainmark.plan.frozen import Record
 from trainmark.plan.launcher import compress_hosts
-from trainmark.records.likeness import work_among
+from trainmark.records.likeness import HOSTS, Traits, measurement_traits
+from trainmark.records.reader import refuse_newer
 from trainmark.records.result import Result, Status
 from trainmark.records.statistics import scaling_efficiency
-from trainmark.wording import format_value
+from trainmark.records.upgrades import upgrade_result
 
 _LIMIT_BYTES = 256 * MEBIBYTE
 _MAX_DEPTH = 4
-_SETTINGS = ("model", "device_name", "device_count", "batch_size", "accumulation", "precision")
+_WAYS_OF_RUNNING = ("device_count", "batch_size", "accumulation", "precision", "loader", "compiled")
 
 
 class StepTimes(Record):
@@ -92,25 +93,19 @@ class Measurement(Result):
         return str(self.ranks[self.slowest_rank]["host"])
 
     @property
-    def work(self) -> dict[str, str]:
-        """The traits that say what was computed."""
-        what = {
-            "model": self.model + " (quick recipe)" * ("--quick" in self.command),
-            "data": (self.data or {}).get("fingerprint"),
-        }
-        return work_among(self.benchmark, self.settings | what)
-
-    @property
-    def traits(self) -> dict[str, str]:
-        values = {
-            **{key: getattr(self, key) for key in (*_SETTINGS, "loader", "compiled", "transport")},
-            "tuned kernels": ", ".join(self.tuned_kernels) or None,
-            "data": (self.data or {}).get("fingerprint"),
-            **self.settings,
-            "hosts": compress_hosts(str(rank.get("host")) for rank in self.ranks),
+    def traits(self) -> Traits:
+        """All that could make it differ from another measurement."""
+        model = f"{self.model} (quick recipe)" if "--quick" in self.command else self.model
+        asked = {**self.settings, "model": model, "data": (self.data or {}).get("fingerprint")}
+        ways_of_running = {key: getattr(self, key) for key in _WAYS_OF_RUNNING}
+        ways_of_running["tuned kernels"] = ", ".join(self.tuned_kernels) or None
+        system = {
+            "device_name": self.device_name,
+            "transport": self.transport,
+            HOSTS: compress_hosts(str(rank.get("host")) for rank in self.ranks),
             **self.versions,
         }
-        return {key: format_value(value) for key, value in values.items() if value is not None}
+        return measurement_traits(self.benchmark, asked, ways_of_running, system)
 
     def efficiency_against(self, base: "Measurement") -> float:
         """Return the scaling efficiency from `base`'s number of devices to this one's."""
@@ -151,7 +146,7 @@ def read_measurements(path: Path) -> tuple[list[Measurement], list[FailedMeasure
 
 def _timed(entries: Iterable[tuple[Path, dict[str, Any]]]) -> list[Measurement]:
     return [
-        Measurement.parse(entry, file)
+        Measurement.parse(upgrade_result(entry), file)
         for file, entry in entries
         if entry.get("status") == "success" and entry.get("steps")
     ]
@@ -160,6 +155,8 @@ def _timed(entries: Iterable[tuple[Path, dict[str, Any]]]) -> list[Measurement]:
 def _entries(path: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
     for file in _files(path, 0):
         values = read_json_masked(file, _LIMIT_BYTES)
+        refuse_newer(values, file)
+        # A sweep has its measurements under `runs`.
         entries = values.get("runs", [values]) if isinstance(values, dict) else []
         for entry in entries if isinstance(entries, list) else []:
             if isinstance(entry, dict) and _is_measurement(entry):
@@ -173,8 +170,9 @@ def _is_measurement(entry: dict[str, Any]) -> bool:
 
 
 def _files(path: Path, depth: int) -> Iterator[Path]:
+    """Yield the JSON file that the user named, or the `throughput*.json` files in a folder."""
     if path.is_dir():
         for entry in visible_entries(path) if depth < _MAX_DEPTH else []:
             yield from _files(Path(entry), depth + 1)
-    elif path.suffix == ".json" and (not depth or path.name.startswith("throughput")):
+    elif path.suffix == ".json" and (depth == 0 or path.name.startswith("throughput")):
         yield path

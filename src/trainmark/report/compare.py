@@ -1,4 +1,4 @@
-"""Turns runs, `throughput` results or an acceptance into the rates that `compare` compares."""
+"""Reads runs, `throughput` results or an acceptance, and compares their throughputs."""
 
 import statistics
 from collections import defaultdict
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from trainmark.errors import InputError, abridge
 from trainmark.records.acceptance import Acceptance, is_acceptance, read_acceptance, subjects_of
-from trainmark.records.likeness import differences
+from trainmark.records.likeness import differences, group_alike
 from trainmark.records.measurement import Measurement, read_measurements, size_of
 from trainmark.records.statistics import (
     ComparisonProblem,
@@ -20,20 +20,23 @@ from trainmark.records.statistics import (
 from trainmark.report.curves import series_of
 from trainmark.report.runs import Run, find_runs, group_runs
 
-#: A normal distribution's 90th percentile, and its median distance from the middle.
+#: In standard deviations: a normal distribution's 90th percentile, and its median deviation.
 _P90, _MAD = 1.2816, 0.6745
 
 
-class _Side(NamedTuple):
+class _Contents(NamedTuple):
+    """What one side of the comparison holds."""
+
     #: What kind of thing the path holds.
     kind: str
-    subjects: list[PooledThroughput]
+    throughputs: list[PooledThroughput]
     failures: list[ComparisonProblem]
 
 
 def compare_paths(
     old: Path, new: Path, tolerance: float
 ) -> tuple[list[ThroughputChange], list[ComparisonProblem]]:
+    """Return how each throughput has changed, and all that failed or could not be compared."""
     before, after = _read_side(old, "old"), _read_side(new, "new")
     if before.kind != after.kind:
         raise InputError(
@@ -46,40 +49,40 @@ def compare_paths(
             f"has {abridge(sorted(_benchmarks(after)))}. Measure the same benchmark."
         )
     any_size = not is_acceptance(old)
-    rows = compare_throughputs(before.subjects, after.subjects, tolerance, any_size)
-    return rows, [*failures, *unmatched(before.subjects, after.subjects, any_size)]
+    rows = compare_throughputs(before.throughputs, after.throughputs, tolerance, any_size)
+    return rows, [*failures, *unmatched(before.throughputs, after.throughputs, any_size)]
 
 
-def _benchmarks(side: _Side) -> set[str]:
-    return {subject.benchmark for subject in side.subjects}
+def _benchmarks(contents: _Contents) -> set[str]:
+    return {pooled.benchmark for pooled in contents.throughputs}
 
 
-def _read_side(path: Path, side: Side) -> _Side:
+def _read_side(path: Path, side: Side) -> _Contents:
     if not path.exists():
         raise InputError(f"{path} does not exist. Name runs, throughput results or an acceptance.")
     if is_acceptance(path):
         acceptance = read_acceptance(path)
-        subjects = subjects_of(acceptance.figures, acceptance.nodes)
-        return _Side("an acceptance", subjects, _failed_checks(acceptance, side))
-    timed, untimed = read_measurements(path)
-    if timed or untimed:
+        throughputs = subjects_of(acceptance.figures, acceptance.nodes)
+        return _Contents("an acceptance", throughputs, _failed_checks(acceptance, side))
+    timed, not_timed = read_measurements(path)
+    if timed or not_timed:
         failures = [
             ComparisonProblem(
                 side, failed.benchmark, size_of(failed), failed.status, failed.message
             )
-            for failed in untimed
+            for failed in not_timed
         ]
-        found = _Side("throughput results", _of_throughputs(timed), failures)
+        found = _Contents("throughput results", _pool_measurements(timed), failures)
     else:
         found = _side_of_runs(find_runs([path]), side)
-    _refuse_unlike_sets(path, found.subjects)
+    _refuse_unlike_sets(path, found.throughputs)
     return found
 
 
-def _refuse_unlike_sets(path: Path, subjects: list[PooledThroughput]) -> None:
+def _refuse_unlike_sets(path: Path, throughputs: list[PooledThroughput]) -> None:
     by_size = defaultdict(list)
-    for subject in subjects:
-        by_size[subject.benchmark, subject.size].append(subject.traits)
+    for pooled in throughputs:
+        by_size[pooled.benchmark, pooled.size].append(pooled.traits)
     for (benchmark, _), traits in by_size.items():
         if len(traits) > 1:
             raise InputError(
@@ -97,9 +100,9 @@ def _failed_checks(acceptance: Acceptance, side: Side) -> list[ComparisonProblem
     ]
 
 
-def _side_of_runs(runs: list[Run], side: Side) -> _Side:
-    subjects = [
-        _of_runs(sound)
+def _side_of_runs(runs: list[Run], side: Side) -> _Contents:
+    throughputs = [
+        _pool_runs(sound)
         for group in group_runs(runs, pool=True)
         if (sound := [run for run in group if not _has_failed(run)])
     ]
@@ -107,11 +110,11 @@ def _side_of_runs(runs: list[Run], side: Side) -> _Side:
         ComparisonProblem(side, _name(run), _size(run), run.flaw.replace("_", " "), _ending(run))
         for run in filter(_has_failed, runs)
     ]
-    return _Side("runs", subjects, failures)
+    return _Contents("runs", throughputs, failures)
 
 
 def _has_failed(run: Run) -> bool:
-    """A run that `--max-steps` has cut short did all that was asked of it."""
+    """Say whether a run ended badly. One that `--max-steps` cut short did all that was asked."""
     if not run.result:
         return bool(run.flaw)
     max_steps = run.config.options.max_steps if run.config else None
@@ -131,51 +134,56 @@ def _ending(run: Run) -> str:
     return f"{run.path.name}: {run.result.message}" if run.result else run.path.name
 
 
-def _of_throughputs(results: list[Measurement]) -> list[PooledThroughput]:
-    alike: dict[object, list[Measurement]] = {}
-    for own in results:
-        alike.setdefault((own.benchmark, *own.traits.items()), []).append(own)
-    subjects = []
-    for first, *others in alike.values():
-        # Separate starts differ more than the repeats of one.
-        rates = [own.samples_per_s for own in (first, *others)]
-        repeats, times = rates if others else first.repeat_samples_per_s, first.step_time_s
-        subjects.append(
+def _pool_measurements(measurements: list[Measurement]) -> list[PooledThroughput]:
+    pooled = []
+    for group in group_alike(measurements, lambda measured: (measured.benchmark, measured.traits)):
+        first = group[0]
+        throughputs = [measured.samples_per_s for measured in group]
+        p50, p90 = first.step_time_s.p50, first.step_time_s.p90
+        pooled.append(
             PooledThroughput(
-                first.benchmark,
-                size_of(first),
-                statistics.harmonic_mean(rates),
-                f"{first.sample_unit}/s",
-                repeats,
-                first.traits,
-                first.work,
-                (times.p90 / times.p50 - 1) / _P90 if times.p50 and times.p90 else 0,
+                benchmark=first.benchmark,
+                size=size_of(first),
+                throughput=statistics.harmonic_mean(throughputs),
+                unit=first.unit,
+                # Separate starts differ more than the repeats of one.
+                repeats=throughputs if len(group) > 1 else first.repeat_samples_per_s,
+                traits=first.traits.merged,
+                work=first.traits.work,
+                step_jitter=(p90 / p50 - 1) / _P90 if p50 and p90 else 0,
             )
         )
-    return subjects
+    return pooled
 
 
-def _of_runs(runs: list[Run]) -> PooledThroughput:
+def _pool_runs(runs: list[Run]) -> PooledThroughput:
     first = runs[0]
-    traits = first.traits.merged
-    # Each system keeps the starting weights at a path of its own.
-    work = {key: value for key, value in first.traits.work.items() if key != "weights"}
     if results := [run.result for run in runs if run.result]:
-        rates = [result.samples_per_s for result in results]
+        repeats = [result.samples_per_s for result in results]
         samples = sum(result.samples_trained for result in results)
-        rate = samples / sum(result.wall_s for result in results)
-        unit, unsteadiness = f"{results[0].sample_unit}/s", _unsteadiness(first)
-        return PooledThroughput(
-            _name(first), _size(first), rate, unit, rates, traits, work, unsteadiness
-        )
-    # A bare log has no rate, but the inverse of its time is one.
-    rates = [60 / run.minutes for run in runs if run.minutes]
-    rate = statistics.harmonic_mean(rates)
-    return PooledThroughput(_name(first), _size(first), rate, "runs/hour", rates, traits, work)
+        throughput = samples / sum(result.wall_s for result in results)
+        unit = f"{results[0].sample_unit}/s"
+    else:
+        # A bare log has no throughput, but the inverse of its time is one.
+        repeats = [60 / run.minutes for run in runs if run.minutes]
+        throughput = statistics.harmonic_mean(repeats)
+        unit = "runs/hour"
+    return PooledThroughput(
+        benchmark=_name(first),
+        size=_size(first),
+        throughput=throughput,
+        unit=unit,
+        repeats=repeats,
+        traits=first.traits.merged,
+        # Each system keeps the starting weights at a different path.
+        work={key: value for key, value in first.traits.work.items() if key != "weights"},
+        step_jitter=_step_jitter(first) if results else 0,
+    )
 
 
-def _unsteadiness(run: Run) -> float:
-    rates = [rate for _, rate in series_of(run).rate]
-    if not (middle := statistics.median(rates or [0])):
+def _step_jitter(run: Run) -> float:
+    """Estimate the standard deviation of the throughput within a run, as a fraction of it."""
+    throughputs = [throughput for _, throughput in series_of(run).rate]
+    if not (median := statistics.median(throughputs or [0])):
         return 0
-    return statistics.median(abs(rate / middle - 1) for rate in rates) / _MAD
+    return statistics.median(abs(throughput / median - 1) for throughput in throughputs) / _MAD

@@ -1,96 +1,127 @@
 """The report's sections for `throughput` results."""
 
 import shlex
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
-from trainmark.records.likeness import differences
+from trainmark.records.likeness import HOSTS, differences
 from trainmark.records.measurement import Measurement, size_of
 from trainmark.report import charts
 from trainmark.report.charts import Chart, Line
 from trainmark.report.formats import Card, Section, Table, filled
 from trainmark.wording import describe_tokens, format_moment, format_rate
 
-
-def throughput_sections(results: Sequence[Measurement]) -> list[Section]:
-    benchmarks = dict.fromkeys(own.benchmark for own in results)
-    return [_section([own for own in results if own.benchmark == name]) for name in benchmarks]
+#: Scaling efficiency is calculated only between measurements that agree in these, and in the work.
+_SAME_FOR_SCALING = ("device_name", "batch_size", "accumulation", "precision", "loader", "settings")
 
 
-def _section(results: list[Measurement]) -> Section:
-    labels = [f"#{number}" for number in range(1, len(results) + 1)]
-    traits = [own.traits for own in results]
+def throughput_sections(measurements: Sequence[Measurement]) -> list[Section]:
+    """Return one section for each benchmark that was measured."""
+    by_benchmark: dict[str, dict[str, Measurement]] = defaultdict(dict)
+    for measured in measurements:
+        labelled = by_benchmark[measured.benchmark]
+        labelled[f"#{len(labelled) + 1}"] = measured
+    return [_section(benchmark, labelled) for benchmark, labelled in by_benchmark.items()]
 
-    def side_by_side(title: str, keys: Sequence[str]) -> Table:
-        rows = [(key, *(own.get(key, "") for own in traits)) for key in keys]
-        return Table(title, ("", *labels), rows)
 
-    commands = [
-        (label, shlex.join(own.command)) for label, own in zip(labels, results, strict=True)
-    ]
+def _section(benchmark: str, labelled: dict[str, Measurement]) -> Section:
+    columns = [measured.traits.merged for measured in labelled.values()]
+    all_keys = dict.fromkeys(key for traits in columns for key in traits)
+
+    def side_by_side(title: str, keys: Iterable[str]) -> Table:
+        rows = [(key, *(traits.get(key, "") for traits in columns)) for key in keys]
+        return Table(title, ("", *labelled), rows)
+
+    fastest = max(labelled.values(), key=lambda measured: measured.samples_per_s)
+    commands = [(label, shlex.join(measured.command)) for label, measured in labelled.items()]
     return Section(
-        benchmark=f"{results[0].benchmark} throughput",
-        cards=[_card(max(results, key=lambda own: own.samples_per_s), len(results))],
-        comparison=[_rates_table(labels, results)],
-        draw=lambda: _charts(labels, results),
-        details=filled(side_by_side("What differs", list(differences(traits)))),
-        appendix=[
-            side_by_side("Settings", list(dict.fromkeys(key for own in traits for key in own))),
-            Table("Commands", ("", "Command"), commands),
-        ],
+        benchmark=f"{benchmark} throughput",
+        cards=[_card(fastest, len(labelled))],
+        comparison=[_throughput_table(labelled, fastest.unit)],
+        draw=lambda: _charts(labelled, fastest.unit),
+        details=filled(side_by_side("What differs", differences(columns))),
+        appendix=[side_by_side("Settings", all_keys), Table("Commands", ("", "Command"), commands)],
         csv_rows=[
-            own.model_dump() | {"system": own.device_name, "run": f"throughput {label}"}
-            for label, own in zip(labels, results, strict=True)
+            measured.model_dump() | {"system": measured.device_name, "run": f"throughput {label}"}
+            for label, measured in labelled.items()
         ],
     )
 
 
-def _card(best: Measurement, count: int) -> Card:
+def _card(fastest: Measurement, count: int) -> Card:
     sentences = [f"This is the fastest of {count} measurements."] if count > 1 else []
-    if tokens := describe_tokens(best.tokens_per_s, best.tokens_per_s_per_device):
+    if tokens := describe_tokens(fastest.tokens_per_s, fastest.tokens_per_s_per_device):
         sentences.append(f"That is {tokens}.")
-    sentences.append("A rate is not a time to train, and not an MLPerf result.")
-    if best.started_ms:
-        sentences.append(f"It began at {format_moment(best.started_ms)} on {best.traits['hosts']}.")
-    headline = f"{format_rate(best.samples_per_s)} {best.sample_unit}/s in total"
-    return Card(f"{best.device_count} x {best.device_name}", headline, sentences, True)
+    sentences.append("Throughput is not a time to train, and not an MLPerf result.")
+    if fastest.started_ms:
+        hosts = fastest.traits.system[HOSTS]
+        sentences.append(f"It began at {format_moment(fastest.started_ms)} on {hosts}.")
+    headline = f"{format_rate(fastest.samples_per_s)} {fastest.unit} in total"
+    return Card(f"{fastest.device_count} x {fastest.device_name}", headline, sentences, True)
 
 
-def _efficiency(result: Measurement, results: Sequence[Measurement]) -> float | None:
-    """Against the fewest devices that did the same work."""
-    keys = ("model", "device_name", "batch_size", "accumulation", "precision", "loader", "settings")
-    alike = [
-        own for own in results if all(getattr(own, key) == getattr(result, key) for key in keys)
+def _efficiency(measured: Measurement, others: Iterable[Measurement]) -> float | None:
+    """Return the scaling efficiency against the fewest devices that did the same work."""
+    smaller = [
+        other
+        for other in others
+        if other.device_count < measured.device_count
+        and all(getattr(other, key) == getattr(measured, key) for key in _SAME_FOR_SCALING)
+        and other.traits.work == measured.traits.work
     ]
-    fewest = min(alike, key=lambda own: own.device_count)
-    if fewest.device_count == result.device_count:
+    if not smaller:
         return None
-    return result.efficiency_against(fewest)
+    return measured.efficiency_against(min(smaller, key=lambda other: other.device_count))
 
 
-def _rates_table(labels: list[str], results: list[Measurement]) -> Table:
-    rows = []
-    for label, own in zip(labels, results, strict=True):
-        rates = map(format_rate, (own.samples_per_s, own.samples_per_s / own.device_count))
-        shares = (own.spread, own.slowdown, own.share_of_peak, _efficiency(own, results))
-        percents = ("" if share is None else f"{share:.1%}" for share in shares)
-        rows.append((label, size_of(own), *rates, *percents))
-    columns = ("", "Devices x batch", f"Total {results[0].sample_unit}/s", "Per device", "Spread")
-    return Table("Rates", (*columns, "Slowdown", "Of peak", "Scaling efficiency"), rows)
+def _throughput_table(labelled: dict[str, Measurement], unit: str) -> Table:
+    def percent(fraction: float | None) -> str:
+        return "" if fraction is None else f"{fraction:.1%}"
 
-
-def _charts(labels: list[str], results: list[Measurement]) -> list[Chart]:
-    unit = f"{results[0].sample_unit}/s, total"
-    over_time = [
-        Line(label, list(zip(own.repeat_ends_s, own.repeat_samples_per_s, strict=False)))
-        for label, own in zip(labels, results, strict=True)
-        if len(own.repeat_ends_s) > 1
+    columns = (
+        "",
+        "Devices x batch",
+        f"Total {unit}",
+        "Per device",
+        "Spread",
+        "Slowdown",
+        "MFU",
+        "Scaling efficiency",
+    )
+    rows = [
+        (
+            label,
+            size_of(measured),
+            format_rate(measured.samples_per_s),
+            format_rate(measured.samples_per_s / measured.device_count),
+            percent(measured.spread),
+            percent(measured.slowdown),
+            percent(measured.share_of_peak),
+            percent(_efficiency(measured, labelled.values())),
+        )
+        for label, measured in labelled.items()
     ]
-    by_setting: dict[str, list[tuple[float, float]]] = {}
-    for own in sorted(results, key=lambda own: own.device_count):
-        setting = f"{own.model}, {own.batch_size} in {own.precision}, {own.device_name}"
-        by_setting.setdefault(setting, []).append((own.device_count, own.samples_per_s))
-    growing = [Line(name, own) for name, own in by_setting.items() if own[0][0] < own[-1][0]]
+    return Table("Throughput", columns, rows)
+
+
+def _charts(labelled: dict[str, Measurement], unit: str) -> list[Chart]:
+    over_time = [
+        Line(label, list(zip(measured.repeat_ends_s, measured.repeat_samples_per_s, strict=False)))
+        for label, measured in labelled.items()
+        if len(measured.repeat_ends_s) > 1
+    ]
+    by_setting: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for measured in sorted(labelled.values(), key=lambda measured: measured.device_count):
+        batch = f"{measured.batch_size} in {measured.precision}"
+        setting = f"{measured.model}, {batch}, {measured.device_name}"
+        by_setting[setting].append((measured.device_count, measured.samples_per_s))
+    over_devices = [
+        Line(setting, points)
+        for setting, points in by_setting.items()
+        if len({device_count for device_count, _ in points}) > 1
+    ]
+    axis = f"{unit}, total"
     return [
-        *charts.size_chart("Scaling", "devices", unit, growing, "{:.0f}".format),
-        *charts.line_chart("Each repeat's rate", unit, over_time, from_zero=True),
+        *charts.size_chart("Scaling", "devices", axis, over_devices, "{:.0f}".format),
+        *charts.line_chart("Throughput of each repeat", axis, over_time, from_zero=True),
     ]
