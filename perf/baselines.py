@@ -177,7 +177,7 @@ def squad(setting: Setting) -> Round:
 
 def llama(setting: Setting) -> Round:
     meter = ours.llama_meter(setting, kernels="plain")
-    inputs = [tokens[:, :-1] for tokens in itertools.islice(meter.made_up.train_batches(0), 2)]
+    inputs = [tokens[:, :-1] for tokens in itertools.islice(meter.synthetic.train_batches(0), 2)]
     batches = [{"input_ids": tokens, "labels": tokens, "use_cache": False} for tokens in inputs]
     return _transformer(setting, transformers.LlamaForCausalLM(meter.trainer.model.config), batches)
 
@@ -186,7 +186,7 @@ def maskrcnn(setting: Setting) -> Round:
     batches = [
         *map(
             _detection_batch,
-            itertools.islice(ours.meter_for("maskrcnn", setting).made_up.train_batches(0), 8),
+            itertools.islice(ours.meter_for("maskrcnn", setting).synthetic.train_batches(0), 8),
         )
     ]
     backbone = resnet_fpn_backbone(backbone_name="resnet50", weights=None, trainable_layers=3)
@@ -248,7 +248,7 @@ def scoring(setting: Setting) -> Round:
 def overhead(setting: Setting) -> Round:
     """The very same step in a bare loop."""
     meter = ours.tiny_meter(setting)
-    trainer, batches = meter.trainer, meter.made_up.train_batches(0)
+    trainer, batches = meter.trainer, meter.synthetic.train_batches(0)
 
     def work() -> None:
         for batch in itertools.islice(batches, setting.steps):

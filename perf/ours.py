@@ -62,7 +62,7 @@ ceiling = resnet
 def bert_batches(setting: Setting, **options: Any) -> tuple[Meter, list[Any]]:
     """One round's batches, so that both sides work on the same sequences in every round."""
     meter = meter_for("bert", setting, model="bert-base-uncased", **options)
-    return meter, list(itertools.islice(meter.made_up.train_batches(0), setting.steps))
+    return meter, list(itertools.islice(meter.synthetic.train_batches(0), setting.steps))
 
 
 def bert(setting: Setting) -> Round:
@@ -84,7 +84,7 @@ def squad_batches(setting: Setting, **options: Any) -> tuple[Meter, list[Any]]:
     meter = meter_for("squad", setting, model="bert-base-uncased", data=data, **options)
     if source:
         meter.workload.open_data()
-    batches = meter.workload.train_batches(0) if source else meter.made_up.train_batches(0)
+    batches = meter.workload.train_batches(0) if source else meter.synthetic.train_batches(0)
     return meter, list(itertools.islice(batches, setting.steps))
 
 
@@ -102,13 +102,13 @@ def llama_meter(setting: Setting, **options: Any) -> Meter:
 
 def llama(setting: Setting) -> Round:
     meter = llama_meter(setting)
-    return _training(meter, meter.made_up.train_batches(0), setting)
+    return _training(meter, meter.synthetic.train_batches(0), setting)
 
 
 def maskrcnn(setting: Setting) -> Round:
     """Without the made-up proposals, which torchvision's model cannot be given."""
     meter = meter_for("maskrcnn", setting)
-    batches = (batch._replace(near_boxes=None) for batch in meter.made_up.train_batches(0))
+    batches = (batch._replace(near_boxes=None) for batch in meter.synthetic.train_batches(0))
     return _training(meter, batches, setting)
 
 
@@ -137,7 +137,7 @@ def tiny_meter(setting: Setting) -> Meter:
 def overhead(setting: Setting) -> Round:
     """The real loop with a run's observers, around a step so small that their cost shows."""
     meter = tiny_meter(setting)
-    plan, batches, state = meter.workload.plan, meter.made_up.train_batches(0), RunState(0, 0)
+    plan, batches, state = meter.workload.plan, meter.synthetic.train_batches(0), RunState(0, 0)
     clock, telemetry = Clock(meter.workload.device), GpuTelemetry(plan, meter.workload.ranks)
     observers = [
         MetricsLog(Path(setting.folder, "metrics.jsonl")),

@@ -15,6 +15,7 @@ from trainmark.measure.selftest import plan_rows, without_secrets
 from trainmark.plan import detection
 from trainmark.plan.detection import Gpu
 from trainmark.plan.options import Options
+from trainmark.records.selftest_report import MachineOutcome
 
 SECRET = "hf_0123456789secret"
 WITH_A_FAULT = """
@@ -68,13 +69,13 @@ def with_faults(cli, tmp_path, monkeypatch):
 @pytest.mark.system
 def test_a_crash_loses_one_row_and_leaves_its_traceback_without_secrets(with_faults):
     ran, rows = with_faults(auto="segfault", plain="exception")
-    assert (ran.code, ran.json["status"]) == (1, "failed")
-    assert ("SIGSEGV" in rows["auto"]["error"], "build_model" in rows["auto"]["traceback"]) == (
-        True,
-        True,
-    )
+    assert ran.code == 1
+    assert ran.json["status"] == "failed"
+    assert "SIGSEGV" in rows["auto"]["error"]
+    assert "build_model" in rows["auto"]["traceback"]
     assert "ValueError: no entry with $HF_TOKEN" in rows["plain"]["error"]
-    assert (rows["compiled"]["samples_per_s"] > 0, rows["compiled"]["wrong"]) == (True, [])
+    assert rows["compiled"]["samples_per_s"] > 0
+    assert rows["compiled"]["wrong"] == []
     assert "aten::addmm" in [kernel["name"] for kernel in rows["compiled"]["costliest_kernels"]]
     assert {"torch", "source_digest"} <= ran.json["machine"]["versions"].keys()
     assert SECRET not in ran.out
@@ -86,7 +87,8 @@ def test_a_crash_loses_one_row_and_leaves_its_traceback_without_secrets(with_fau
 @pytest.mark.system
 def test_wrong_values_exit_with_1_and_get_no_throughput(with_faults):
     ran, rows = with_faults(plain="nan", compiled="wrong")
-    assert (ran.code, "Values are wrong" in ran.err) == (1, True)
+    assert ran.code == 1
+    assert "Values are wrong" in ran.err
     assert [row["wrong"] for row in rows.values()] == [[], ["the loss"], ["compiled"]]
     assert ["samples_per_s" in row for row in rows.values()] == [True, False, False]
 
@@ -97,25 +99,28 @@ def test_a_hang_loses_one_row_and_shows_where_it_was(with_faults, monkeypatch):
     ran, rows = with_faults(plain="hang")
     assert [row["status"] for row in rows.values()] == ["measured", "timed out", "measured"]
     assert "time.sleep(600)" in rows["plain"]["traceback"]
-    assert (ran.code, ran.json["status"], "unchecked" in ran.err) == (0, "incomplete", True)
+    assert ran.code == 0
+    assert ran.json["status"] == "incomplete"
+    assert "unchecked" in ran.err
 
 
 @pytest.fixture
 def only_auto_in_this_process(monkeypatch):
-    def lack_for(plan):
+    def why_impossible(plan):
         return "" if (plan.kernels, plan.precision) == ("auto", "fp32") else "not wanted"
 
     monkeypatch.setattr(selftest, "spawn", lambda task, plan, deadline: execute_here(task, plan))
-    monkeypatch.setattr(selftest, "_lack_for", lack_for)
+    monkeypatch.setattr(selftest, "_why_impossible", why_impossible)
     # It would take pytest's own handler of crashes away.
     monkeypatch.setattr("faulthandler.enable", lambda *arguments, **keywords: None)
 
 
 @pytest.mark.usefixtures("only_auto_in_this_process")
 def test_code_that_went_unchecked_for_lack_of_time_is_no_success(cli, monkeypatch):
-    monkeypatch.setattr("trainmark.measure.selftest_jobs._SHARE_FOR_THE_RACE", 0)
+    monkeypatch.setattr("trainmark.measure.selftest_jobs._FRACTION_FOR_TUNING", 0)
     ran = cli("selftest", "--quick", "--benchmarks=bert", "--json")
-    assert (ran.json["status"], ran.json["rows"][0]["unchecked"]) == ("incomplete", ["linear"])
+    assert ran.json["status"] == "incomplete"
+    assert ran.json["rows"][0]["unchecked"] == ["linear"]
     assert "went unchecked in bert auto" in ran.err
 
 
@@ -128,24 +133,34 @@ def test_a_wrong_operator_is_reported_although_its_row_is_lost_later(cli, monkey
     monkeypatch.setattr("trainmark.train.tuning.whole_step.WholeStep.release_memory", lost)
     ran = cli("selftest", "--quick", "--benchmarks=bert", "--json")
     row = ran.json["rows"][0]
-    assert (ran.code, row["status"], row["wrong"]) == (1, "wrong", ["linear"])
+    assert ran.code == 1
+    assert row["status"] == "wrong"
+    assert row["wrong"] == ["linear"]
     assert "illegal memory access" in row["error"]
 
 
 def test_with_no_time_for_any_row_it_does_not_pass(cli):
     ran = cli("selftest", "--quick", "--minutes=0.01", "--out=self.json")
     rows = json.loads(Path("self.json").read_text())["rows"]
-    assert (ran.code, len(rows), {row["status"] for row in rows}) == (1, 12, {"not run"})
+    assert ran.code == 1
+    assert len(rows) == 12
+    assert {row["status"] for row in rows} == {"not run"}
     assert cli("selftest", "--quick", "--minutes=0.01", "--out=self.json").code == 1
 
 
 def test_a_machine_whose_gpu_is_not_seen_does_not_pass(cli, monkeypatch):
-    measured = {"status": "measured", "samples_per_s": 1, "sample_unit": "images", "kernels": []}
-    measured |= {"operators": [], "implementations": []}
-    monkeypatch.setattr(selftest, "_in_own_process", lambda *arguments: dict(measured))
+    measurement = cli("throughput", TOY, "--steps=1", "--json").json
+
+    def run_job(job_class, outcome_class, plan, limit_s):
+        if outcome_class is MachineOutcome:
+            return MachineOutcome(status="measured")
+        return outcome_class(status="measured", measurement=measurement)
+
+    monkeypatch.setattr(selftest, "_run_job", run_job)
     assert cli("selftest", "--quick").code == 0
     ran = cli("selftest")
-    assert (ran.code, "No GPU was found" in ran.err) == (1, True)
+    assert ran.code == 1
+    assert "No GPU was found" in ran.err
 
 
 @pytest.mark.parametrize("minutes", [0.2, 1, 4, 30, 600])
@@ -182,15 +197,16 @@ def test_bad_options_are_refused_before_anything_runs(cli, option, words):
 
 def test_an_h100_gets_the_batches_of_real_runs_and_the_most_valuable_rows_first(monkeypatch):
     monkeypatch.setattr(detection, "visible_gpus", lambda: [Gpu("NVIDIA H100", 79.6, 9.0)] * 8)
-    rows = [row.describe() for row in plan_rows(None, Options())]
-    assert [(row["benchmark"], row["variant"], row["batch_size"]) for row in rows[:6]] == [
+    rows = plan_rows(None, Options())
+    assert [(row.plan.benchmark.name, row.variant, row.plan.batch_size) for row in rows[:6]] == [
         (benchmark, variant, batch)
         for benchmark, batch in (("resnet50", 400), ("bert", 96), ("maskrcnn", 12))
         for variant in ("auto", "plain")
     ]
-    assert [row["benchmark"] for row in rows if row["precision"] == "fp8"] == ["bert", "llama31_8b"]
-    assert [row["variant"] for row in rows[-4:]] == ["compiled"] * 4
-    assert not any(row["quick"] for row in rows)
+    in_fp8 = [row.plan.benchmark.name for row in rows if row.plan.precision == "fp8"]
+    assert in_fp8 == ["bert", "llama31_8b"]
+    assert [row.variant for row in rows[-4:]] == ["compiled"] * 4
+    assert not any(row.plan.options.quick for row in rows)
 
 
 def test_passwords_in_addresses_are_masked():
@@ -207,9 +223,12 @@ def test_quick_bert_is_measured_in_every_variant(tmp_path):
     command = [*TRAINMARK, "selftest", "--quick", "--benchmarks=bert", "--out=self.json"]
     ran = execute(command, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
     report = json.loads((tmp_path / "self.json").read_text())
-    assert (ran.code, report["status"]) == (0, "success"), ran.err
+    assert ran.code == 0, ran.err
+    assert report["status"] == "success"
     assert [row["variant"] for row in report["rows"] if row["samples_per_s"] > 0] == [
-        *("auto", "plain", "compiled")
+        "auto",
+        "plain",
+        "compiled",
     ]
     losses = [row["first_loss"] for row in report["rows"]]
     assert losses == pytest.approx([losses[1]] * 3, rel=1e-4)

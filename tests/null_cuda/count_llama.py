@@ -29,7 +29,7 @@ def count(case):
     ranks = Ranks(Placement(), *claim_device(plan.replace(devices=1), Placement()))
     torch.cuda.reset_peak_memory_stats()
     meter = Meter(plan, ranks, StopRequest())
-    meter.time_steps(2, meter.made_up.train_batches(0))
+    meter.time_steps(2, meter.synthetic.train_batches(0))
     step = json.loads(Path(profiler.path).read_text())
     tokens = plan.recipe.global_batch_size * plan.recipe.max_length / plan.world_size
     if plan.world_size > 1:

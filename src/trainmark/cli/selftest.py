@@ -1,17 +1,16 @@
-"""`selftest`."""
+"""The `selftest` command."""
 
 import argparse
 import math
-import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from trainmark.cli.arguments import Parser, names, options_of
 from trainmark.cli.command import Command, Output, table
 from trainmark.errors import InputError, abridge
-from trainmark.measure.selftest import plan_rows, run_selftest
+from trainmark.measure.selftest import run_selftest
 from trainmark.plan.launcher import Placement, launched_placement
+from trainmark.records.selftest_report import SelftestReport, SelftestRow, VariantOutcome
 from trainmark.wording import describe_kernels, format_rate
 
 _MOST_MINUTES = 24 * 60
@@ -35,56 +34,53 @@ def _configure(parser: Parser) -> None:
 
 
 def _selftest(arguments: argparse.Namespace) -> Output:
-    deadline = time.monotonic() + 60 * arguments.minutes
     if (launched_placement() or Placement()).world_size > 1:
         raise InputError("selftest checks one GPU. Start a single process, as with `srun -n 1`.")
     options = options_of(arguments)
-    rows = plan_rows(arguments.benchmarks, options)
-    report = run_selftest(rows, arguments.minutes, deadline, options)
-    complaint = _complaint(report, options.out)
-    has_figures = any("samples_per_s" in row for row in report["rows"])
-    exit_code = int(report["status"] == "failed" or not has_figures)
-    return Output(report, _describe(report, options.out), exit_code, complaint)
+    report = run_selftest(arguments.benchmarks, options, arguments.minutes)
+    text = _describe(report, options.out)
+    return Output(report.to_json(), text, report.exit_code, _complaint(report, options.out))
 
 
-def _describe(report: dict[str, Any], out: Path) -> str:
-    shown = [("benchmark", "variant", "precision", "batch", "throughput", "values", "")]
-    for row in report["rows"]:
-        name = row["benchmark"] + " (quick)" * row["quick"]
-        if "samples_per_s" in row:
-            throughput = f"{format_rate(row['samples_per_s'])} {row['sample_unit']}/s"
-            remark = describe_kernels(row["kernels"])
-        else:
-            throughput, remark = row["status"], row["error"].splitlines()[-1]
-        outcome = throughput, _describe_values(row), remark
-        shown.append((name, row["variant"], row["precision"], row["batch_size"], *outcome))
-    device = report["machine"].get("device", {}).get("name", "unknown")
+def _describe(report: SelftestReport, out: Path) -> str:
+    heading = ("benchmark", "variant", "precision", "batch", "throughput", "values", "")
+    device = report.machine.device.get("name", "unknown")
     closing = f"The device is {device}. All figures and any traceback are in {out}."
-    return f"{table(shown)}\n\n{closing}"
+    return f"{table([heading, *map(_describe_row, report.rows)])}\n\n{closing}"
 
 
-def _describe_values(row: dict[str, Any]) -> str:
-    if row.get("wrong"):
-        return f"WRONG: {abridge(row['wrong'])}"
-    if row.get("unchecked"):
-        return f"not checked: {abridge(row['unchecked'])}"
-    if row["status"] != "measured":
+def _describe_row(row: SelftestRow) -> tuple[object, ...]:
+    name = f"{row.benchmark} (quick)" if row.quick else row.benchmark
+    if measurement := row.outcome.measurement:
+        throughput = f"{format_rate(measurement.samples_per_s)} {measurement.unit}"
+        remark = describe_kernels(measurement.kernels)
+    else:
+        throughput = row.outcome.status
+        remark = _last_line(row.outcome.error)
+    values = _describe_values(row.outcome)
+    return name, row.variant, row.precision, row.batch_size, throughput, values, remark
+
+
+def _describe_values(outcome: VariantOutcome) -> str:
+    if outcome.wrong:
+        return f"WRONG: {abridge(outcome.wrong)}"
+    if outcome.unchecked:
+        return f"not checked: {abridge(outcome.unchecked)}"
+    if outcome.status != "measured":
         return "not checked"
-    # The first implementation is the reference, so it says nothing by being right.
-    compared = [*row["operators"], *row["implementations"][1:]]
-    verdict = "right" if any(item["verdict"] == "right" for item in compared) else "finite"
-    failed = [item["name"] for item in compared if item["verdict"] == "failed"]
-    return verdict + f"; did not run: {abridge(failed)}" * bool(failed)
+    verdict = "right" if outcome.compared("right") else "finite"
+    if failed := outcome.compared("failed"):
+        return f"{verdict}; did not run: {abridge(failed)}"
+    return verdict
 
 
-def _complaint(report: dict[str, Any], out: Path) -> str:
-    named = {"the machine's survey": report["machine"]}
-    named |= {
-        f"{row['benchmark']} {row['variant']} {row['precision']}": row for row in report["rows"]
-    }
+def _complaint(report: SelftestReport, out: Path) -> str:
+    status_of = {"the machine's survey": report.machine.status}
+    for row in report.rows:
+        status_of[f"{row.benchmark} {row.variant} {row.precision}"] = row.outcome.status
 
     def listed(*statuses: str) -> str:
-        return abridge(name for name, entry in named.items() if entry["status"] in statuses)
+        return abridge(name for name, status in status_of.items() if status in statuses)
 
     sentences = []
     if wrong := listed("wrong"):
@@ -93,15 +89,19 @@ def _complaint(report: dict[str, Any], out: Path) -> str:
         )
     if failed := listed("failed"):
         sentences.append(f"These failed, and {out} has their errors: {failed}.")
-    if report["machine"]["status"] == "failed":
-        sentences.append(report["machine"]["error"].splitlines()[-1])
+    if report.machine.status == "failed":
+        sentences.append(_last_line(report.machine.error))
     if missing := listed("timed out", "not run"):
         sentences.append(f"Time ran out for {missing}, so they are unchecked. Raise --minutes.")
     if partly := listed("partly checked"):
-        lack = report["machine"].get("compiler_lacks")
+        lack = report.machine.compiler_lacks
         fix = f"On this machine, {lack}." if lack else "Raise --minutes."
-        sentences.append(f"Some tuned code went unchecked in {partly}. {fix}")
+        sentences.append(f"Some compiled or fused code went unchecked in {partly}. {fix}")
     return " ".join(sentences)
+
+
+def _last_line(error: str) -> str:
+    return error.rstrip().rpartition("\n")[2]
 
 
 COMMANDS = (

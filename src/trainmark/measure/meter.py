@@ -26,19 +26,25 @@ class _FirstLoss(Observer):
     value: float | None = None
 
     def stepped(self, step: Stepped) -> None:
-        self.value = step.loss if self.value is None else self.value
+        if self.value is None:
+            self.value = step.loss
 
 
 class Meter:
+    """A plan's model and optimizer on one rank, ready to take timed steps.
+
+    The learning rate stays at its first value, so that synthetic data cannot make the loss diverge.
+    """
+
     def __init__(
-        self, plan: Plan, ranks: Ranks, stop: StopRequest, search: TuningOptions | None = None
+        self, plan: Plan, ranks: Ranks, stop: StopRequest, tuning: TuningOptions | None = None
     ) -> None:
         set_precision(plan.precision)
         self._plan, self._ranks, self._stop = plan, ranks, stop
         self.workload = make_workload(plan, ranks, plan.options.seed or 0, purpose="measure")
-        self.trainer = Trainer(self.workload, search)
+        self.trainer = Trainer(self.workload, tuning)
         self.first_loss = _FirstLoss()
-        self.made_up = SyntheticData(self.workload, plan.recipe.train_samples)
+        self.synthetic = SyntheticData(self.workload, plan.recipe.train_samples)
         self._schedule = plan.schedule(plan.recipe.train_samples)
         self.workload.adjust_optimizer(self.trainer.optimizer, 0, self._schedule)
 
@@ -46,6 +52,7 @@ class Meter:
         return Loop(self.trainer, state, clock, self._schedule, observers, self._stop, None)
 
     def time_steps(self, steps: int, batches: Iterator[Any]) -> tuple[float, Ending | None]:
+        """Train for `steps` steps. Return their seconds, and the ending if they ended early."""
         clock = Clock(self._ranks.device)
         self._ranks.barrier()
         clock.start()
@@ -54,15 +61,20 @@ class Meter:
         return clock.elapsed_s, ending
 
     def steps_that_take(self, seconds: float, batches: Iterator[Any]) -> int:
-        """Whole rounds of the made-up batches, so that every device does the same mix of work."""
-        pool = self.made_up.pool_size
-        pool_s = max(self._ranks.gather(self.time_steps(pool, batches)[0]))
+        """Return how many steps take about `seconds` on the slowest rank.
+
+        It is a multiple of the synthetic batches, so that every device does the same mix of work.
+        """
+        pool = self.synthetic.pool_size
+        rank_s, _ = self.time_steps(pool, batches)
+        pool_s = max(self._ranks.gather(rank_s))
         return pool * max(1, round(seconds / pool_s))
 
     def flops_per_sample(self, batches: Iterator[Any]) -> float:
+        """Count the FLOPs of training on one sample, which MFU is calculated from."""
         size = self._plan.batch_size
         if self._plan.benchmark.manifest.static_shapes:
-            # Any batch gives the same, and the run's own may fit only in tuned forms.
+            # Any batch size gives the same count, and the plan's may fit only with fused kernels.
             size = min(size, COUNTED_BATCH)
             return self.trainer.flops_per_sample([self.workload.synthetic_batch(size, 0)], size)
         count = 8 if self._ranks.device.type == "cuda" else 1
@@ -78,12 +90,14 @@ def reset_peak_memory(device: torch.device) -> None:
 
 
 def peak_memory_bytes(device: torch.device) -> int:
+    """Return the most that a GPU had allocated since the last reset, or the process on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return proc_bytes("/proc/self/status", "VmHWM")
 
 
 def proc_bytes(path: str, key: str) -> int:
+    """Read a size from a file such as /proc/meminfo, or return 0 if it is not there."""
     with suppress(OSError):
         for line in Path(path).read_text().splitlines():
             if line.startswith(f"{key}:"):

@@ -1,16 +1,16 @@
-"""`selftest`: measures one row after another, each in its own process, within a time budget.
+"""Runs `selftest`: one row after another, each in a new process, within a time budget.
 
-Imports no torch, so that nothing that a row does to the GPU can reach this process.
+It imports no torch, so that nothing that a row does to the GPU can reach this process.
 """
 
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from trainmark.errors import InputError, RunError
 from trainmark.files import make_folder, read_json, write_json
@@ -23,156 +23,159 @@ from trainmark.plan.benchmarks import builtin_folders, find_benchmark
 from trainmark.plan.options import Options
 from trainmark.plan.plan import Plan
 from trainmark.plan.platforms import find_platform
+from trainmark.records.selftest_report import (
+    KIND,
+    JobOutcome,
+    MachineOutcome,
+    SelftestReport,
+    SelftestRow,
+    VariantName,
+    VariantOutcome,
+)
 
 if TYPE_CHECKING:
     from trainmark.launch.ranks import JoinedRanks
 
-Variant = Literal["auto", "plain", "compiled"]
-Entry = dict[str, Any]
-_KIND = "trainmark selftest"
+OutcomeT = TypeVar("OutcomeT", bound=JobOutcome)
 _MOST_VALUABLE_FIRST = ("resnet50", "bert", "maskrcnn")
-# A detected GPU would get the largest batch that fits, which no real run gives one GPU.
+#: A detected GPU would get the largest batch that fits, which no real run gives one GPU.
 _LARGEST_BATCH_OF = "DGXH100"
-# A row may take all that is left, but for this much for each later row, and never under half.
-_RESERVED_S, _LONGEST_ROW_S = 45, 15 * 60
-# Less is over before torch has loaded.
+#: A row leaves this much time for each later row, but may always take half of what is left.
+_RESERVED_S = 45
+_LONGEST_ROW_S = 15 * 60
+#: A shorter time is over before torch has loaded.
 _SHORTEST_ROW_S = 8
 _CLOSING_S = 3
 _FREE_TEXT_KEYS = ("error", "traceback", "why", "profile_error")
 _SHORTEST_SECRET = 8
+_STOPPED = "The selftest was stopped before this was done."
 _NO_GPU = (
     "No GPU was found, so the rows are the CPU's. Check nvidia-smi and the container's access to "
     "GPUs, or give --quick to test a CPU."
 )
 
 
-@dataclass(frozen=True)
-class SelftestJob(Task[None]):
-    """Leaves its findings in files, which outlast a crash."""
+class PlannedRow(NamedTuple):
+    """One benchmark in one variant, before it is measured."""
 
-    folder: Path
+    variant: VariantName
+    plan: Plan
+
+    def with_outcome(self, outcome: VariantOutcome) -> SelftestRow:
+        return SelftestRow(
+            benchmark=self.plan.benchmark.name,
+            variant=self.variant,
+            precision=self.plan.precision,
+            model=self.plan.recipe.model,
+            quick=self.plan.options.quick,
+            batch_size=self.plan.batch_size,
+            outcome=outcome,
+        )
+
+
+@dataclass(frozen=True)
+class _Job(Task[None]):
+    """The work of one process. It leaves its outcome in files, which outlast a crash."""
+
+    outcome_file: Path
+    stack_file: Path
     #: A reading of `time.monotonic`, which all processes of a machine share.
     deadline: float
 
-    @property
-    def entry_file(self) -> Path:
-        return self.folder / "entry.json"
 
-    @property
-    def stack_file(self) -> Path:
-        return self.folder / "stack.txt"
-
-
-class DescribeMachine(SelftestJob):
+class _DescribeMachine(_Job):
     def perform(self, plan: Plan, ranks: "JoinedRanks") -> None:
         from trainmark.measure.selftest_jobs import describe_machine, leaving_a_stack
 
         with leaving_a_stack(self.stack_file, self.deadline):
-            describe_machine(plan, ranks, self.entry_file)
+            describe_machine(plan, ranks, self.outcome_file)
 
 
-class MeasureVariant(SelftestJob):
+class _MeasureVariant(_Job):
     def perform(self, plan: Plan, ranks: "JoinedRanks") -> None:
         from trainmark.measure.selftest_jobs import leaving_a_stack, measure_variant
 
         with leaving_a_stack(self.stack_file, self.deadline):
-            measure_variant(plan, ranks, self.entry_file, self.deadline)
+            measure_variant(plan, ranks, self.outcome_file, self.deadline)
 
 
-class Row(NamedTuple):
-    variant: Variant
-    plan: Plan
-
-    def describe(self) -> Entry:
-        return {
-            "benchmark": self.plan.benchmark.name,
-            "variant": self.variant,
-            "precision": self.plan.precision,
-            "model": self.plan.recipe.model,
-            "quick": self.plan.options.quick,
-            "batch_size": self.plan.batch_size,
-        }
-
-
-def plan_rows(names: Sequence[str] | None, options: Options) -> list[Row]:
+def plan_rows(names: Sequence[str] | None, options: Options) -> list[PlannedRow]:
     """List the rows, the most valuable first: what a run would choose, its baseline, the rest."""
     if not names:
         known = dict.fromkeys([*_MOST_VALUABLE_FIRST, *builtin_folders()])
         names = [name for name in known if find_benchmark(name).manifest.mlperf_name]
     locators = dict.fromkeys(find_benchmark(name).locator for name in names)
     plans = [_plan_on_one_device(locator, options) for locator in locators]
-    rows = {variant: [_row(variant, plan) for plan in plans] for variant in get_args(Variant)}
-    paired = [row for pair in zip(rows["auto"], rows["plain"], strict=True) for row in pair]
-    in_fp8 = [
-        Row("auto", _plan_on_one_device(plan.locator, options.replace(precision="fp8")))
-        for plan in plans
-        if plan.benchmark.manifest.fp8 and _has_fp8(plan) and not options.precision
-    ]
-    return [*paired, *in_fp8, *rows["compiled"]]
+    rows = []
+    for plan in plans:
+        rows.append(PlannedRow("auto", plan))
+        rows.append(PlannedRow("plain", _without_fused_kernels(plan, compiled=False)))
+    for plan in plans:
+        if _has_fp8(plan) and not options.precision:
+            in_fp8 = _plan_on_one_device(plan.locator, options.replace(precision="fp8"))
+            rows.append(PlannedRow("auto", in_fp8))
+    for plan in plans:
+        rows.append(PlannedRow("compiled", _without_fused_kernels(plan, compiled=True)))
+    return rows
 
 
 def _plan_on_one_device(locator: str, options: Options) -> Plan:
     plan = plan_for(locator, options)
     largest = find_platform(_LARGEST_BATCH_OF, plan.benchmark)[1].batch_size
-    if options.platform or plan.options.quick or plan.batch_size <= (largest or plan.batch_size):
-        return plan
-    return plan_for(locator, options.replace(batch_size=largest))
+    is_detected_gpu = not (options.platform or plan.options.quick)
+    if is_detected_gpu and largest and plan.batch_size > largest:
+        return plan_for(locator, options.replace(batch_size=largest))
+    return plan
+
+
+def _without_fused_kernels(plan: Plan, compiled: bool) -> Plan:
+    options = plan.options.replace(kernels="plain", compile=compiled)
+    return plan.replace(options=options, compile=compiled, may_compile=False)
 
 
 def _has_fp8(plan: Plan) -> bool:
-    return not _lack_for(plan.replace(precision="fp8"))
+    return plan.benchmark.manifest.fp8 and not _why_impossible(plan.replace(precision="fp8"))
 
 
-def _lack_for(plan: Plan) -> str:
-    """The first sentence of the platform's objection, if it has one."""
+def _why_impossible(plan: Plan) -> str:
+    """Return the first sentence of the platform's objection to the plan, if it has one."""
     try:
         plan.platform.check_supports(plan.precision, plan.compile)
-    except InputError as lack:
-        return str(lack).partition(". ")[0] + "."
+    except InputError as objection:
+        return str(objection).partition(". ")[0] + "."
     return ""
 
 
-def _row(variant: Variant, plan: Plan) -> Row:
-    if variant == "auto":
-        return Row(variant, plan)
-    is_compiled = variant == "compiled"
-    options = plan.options.replace(kernels="plain", compile=is_compiled)
-    return Row(variant, plan.replace(options=options, compile=is_compiled, may_compile=False))
+def run_selftest(names: Sequence[str] | None, options: Options, minutes: float) -> SelftestReport:
+    """Check and time these benchmarks within `minutes`, rewriting `options.out` after each row."""
+    deadline = time.monotonic() + 60 * minutes
+    planned = plan_rows(names, options)
+    out = _claim_file(options.out)
+    rows = [row.with_outcome(VariantOutcome(status="not run", error=_STOPPED)) for row in planned]
+    machine = MachineOutcome(status="not run", error=_STOPPED)
+    write_json(out, SelftestReport(minutes, machine, rows).to_json())
 
+    eager = next(row.plan for row in planned if row.variant == "plain")
+    machine = _run_job(_DescribeMachine, MachineOutcome, eager, _limit_s(deadline, len(planned)))
+    if eager.platform.accelerator == "cpu" and not (options.quick or options.platform):
+        machine = machine.model_copy(update={"status": "failed", "error": _NO_GPU})
+    write_json(out, SelftestReport(minutes, machine, rows).to_json())
 
-def run_selftest(rows: Sequence[Row], minutes: float, deadline: float, options: Options) -> Entry:
-    """Rewrite `options.out` after each row. `deadline` is a reading of `time.monotonic`."""
-    out, may_use_cpu = _claimed(options.out), options.quick or options.platform
-    waiting = {"status": "not run", "error": "The selftest was stopped before this was done."}
-    report: Entry = {
-        "format_version": 1,
-        "kind": _KIND,
-        "minutes": minutes,
-        "machine": waiting,
-        "rows": [row.describe() | waiting for row in rows],
-    }
-
-    def save() -> None:
-        report["status"] = _status(report)
-        write_json(out, report)
-
-    save()
-    plain = next(row.plan for row in rows if row.variant == "plain")
-    report["machine"] = _in_own_process(DescribeMachine, plain, _limit_s(deadline, len(rows)))
-    if plain.platform.accelerator == "cpu" and not may_use_cpu:
-        report["machine"] |= {"status": "failed", "error": _NO_GPU}
-    save()
-    for number, row in enumerate(rows):
-        limit_s = _limit_s(deadline, later_rows=len(rows) - number - 1)
+    for number, row in enumerate(planned):
         name = f"{row.plan.benchmark.name}, {row.variant}, {row.plan.precision}"
-        print(f"Row {number + 1} of {len(rows)}: {name}", file=sys.stderr, flush=True)
-        report["rows"][number] = row.describe() | _measured(row, limit_s)
-        save()
-    return report
+        print(f"Row {number + 1} of {len(planned)}: {name}", file=sys.stderr, flush=True)
+        if objection := _why_impossible(row.plan):
+            outcome = VariantOutcome(status="not possible", error=objection)
+        else:
+            limit_s = _limit_s(deadline, later_rows=len(planned) - number - 1)
+            outcome = _run_job(_MeasureVariant, VariantOutcome, row.plan, limit_s)
+        rows[number] = row.with_outcome(outcome)
+        write_json(out, SelftestReport(minutes, machine, rows).to_json())
+    return SelftestReport(minutes, machine, rows)
 
 
-def _claimed(out: Path) -> Path:
-    """Refuse to replace anything but an empty file or an earlier selftest."""
+def _claim_file(out: Path) -> Path:
+    """Return the path to write, unless it holds anything but an earlier selftest's file."""
     out = out.expanduser().resolve()
     if out.exists() and not (out.is_file() and _is_replaceable(out)):
         raise InputError(f"{out} exists, and is not a selftest's file. Give --out a new file name.")
@@ -185,53 +188,56 @@ def _is_replaceable(file: Path) -> bool:
         stored = read_json(file)
     except InputError:
         return not file.stat().st_size
-    return isinstance(stored, dict) and stored.get("kind") == _KIND
+    return isinstance(stored, dict) and stored.get("kind") == KIND
 
 
 def _limit_s(deadline: float, later_rows: int) -> float:
+    """Return how many seconds the next job may take."""
     left_s = deadline - _CLOSING_S - time.monotonic()
     reserved_s = min(left_s / 2, later_rows * _RESERVED_S)
     return min(left_s, _LONGEST_ROW_S, max(left_s - reserved_s, _SHORTEST_ROW_S))
 
 
-def _measured(row: Row, limit_s: float) -> Entry:
-    if lack := _lack_for(row.plan):
-        return {"status": "not possible", "error": lack}
-    return _in_own_process(MeasureVariant, row.plan, limit_s)
-
-
-def _in_own_process(job: Callable[[Path, float], SelftestJob], plan: Plan, limit_s: float) -> Entry:
+def _run_job(
+    job_class: type[_Job], outcome_class: type[OutcomeT], plan: Plan, limit_s: float
+) -> OutcomeT:
+    """Run a job in a new process, and return what it found before it ended, however it did."""
     if limit_s < _SHORTEST_ROW_S:
-        return {"status": "not run", "error": "No time was left. Raise --minutes."}
+        return outcome_class(status="not run", error="No time was left. Raise --minutes.")
     started = time.monotonic()
     with tempfile.TemporaryDirectory(prefix="trainmark-") as folder:
-        task = job(Path(folder), started + limit_s)
-        try:
-            spawn(task, plan, task.deadline)
-            ending = {}
-        except OutOfTimeError:
-            error = f"It did not end within {limit_s:,.0f} s. Raise --minutes."
-            ending = {"status": "timed out", "error": error}
-        except (InputError, RunError) as failure:
-            if failure.exit_code not in (InputError.exit_code, RunError.exit_code):
-                raise  # a signal, which is meant for the whole selftest
-            ending = {"status": "failed", "error": str(failure)}
-        if ending and task.stack_file.exists() and (stack := task.stack_file.read_text()):
-            ending["traceback"] = stack
-        entry = _joined(read_json(task.entry_file) if task.entry_file.exists() else {}, ending)
-    shown: Entry = without_secrets(entry | {"seconds": round(time.monotonic() - started, 1)})
-    return shown
+        job = job_class(Path(folder, "outcome.json"), Path(folder, "stack.txt"), started + limit_s)
+        failure = _spawn_job(job, plan, limit_s)
+        values = read_json(job.outcome_file) if job.outcome_file.exists() else {}
+        stack = job.stack_file.read_text() if job.stack_file.exists() else ""
+    if failure and "measurement" in values:
+        values["profile_error"] = failure.error
+    elif failure:
+        # Wrong values that were found before the process was lost matter more than its loss.
+        values["status"] = "wrong" if values.get("wrong") else failure.status
+        values["error"] = failure.error
+        if stack:
+            values["traceback"] = stack
+    values["seconds"] = round(time.monotonic() - started, 1)
+    return outcome_class.parse(without_secrets(values), "The selftest's process")
 
 
-def _joined(written: Entry, bad_ending: Entry) -> Entry:
-    """What a process found before it was lost still counts, and wrong values above all."""
-    if bad_ending and "samples_per_s" in written:
-        return written | {"profile_error": bad_ending["error"]}
-    return written | bad_ending | ({"status": "wrong"} if written.get("wrong") else {})
+def _spawn_job(job: _Job, plan: Plan, limit_s: float) -> JobOutcome | None:
+    """Run the job to its end, and return how it failed, if it did."""
+    try:
+        spawn(job, plan, job.deadline)
+    except OutOfTimeError:
+        error = f"It did not end within {limit_s:,.0f} s. Raise --minutes."
+        return JobOutcome(status="timed out", error=error)
+    except (InputError, RunError) as failure:
+        if failure.exit_code not in (InputError.exit_code, RunError.exit_code):
+            raise  # a signal, which is meant for the whole selftest
+        return JobOutcome(status="failed", error=str(failure))
+    return None
 
 
 def without_secrets(value: Any, is_free_text: bool = False) -> Any:
-    """In errors, put each environment variable's name for its value, and mask addresses."""
+    """Replace environment variables' values in errors by their names, and mask addresses."""
     if isinstance(value, dict):
         return {key: without_secrets(item, key in _FREE_TEXT_KEYS) for key, item in value.items()}
     if isinstance(value, list):
@@ -242,11 +248,3 @@ def without_secrets(value: Any, is_free_text: bool = False) -> Any:
         if len(secret) >= _SHORTEST_SECRET:
             value = value.replace(secret, f"${name}")
     return masked(value)
-
-
-def _status(report: Entry) -> str:
-    """`incomplete` means that what was measured held, but that the rest went unchecked."""
-    statuses = {entry["status"] for entry in (report["machine"], *report["rows"])}
-    if statuses & {"wrong", "failed"}:
-        return "failed"
-    return "success" if statuses <= {"measured", "not possible"} else "incomplete"

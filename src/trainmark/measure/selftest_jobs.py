@@ -29,20 +29,25 @@ from trainmark.measure.meter import Meter
 from trainmark.measure.sweep import Pace
 from trainmark.measure.throughput import measure_throughput
 from trainmark.plan.plan import Plan
+from trainmark.records.selftest_report import (
+    JobOutcome,
+    JobStatus,
+    KernelCost,
+    MachineOutcome,
+    VariantOutcome,
+)
 from trainmark.train.tensor_shards import keeping_weights
 from trainmark.train.tuning.tuner import BUDGET_S, TuningOptions
 from trainmark.train.tuning.whole_step import Implementation, WholeStep
 
 #: These name the machine or its owner, so they stay out of a file that is meant to be sent.
 _PRIVATE_KEYS = ("host", "rank", "cpus", "serial")
-_KEPT_FIGURES = (
-    *("samples_per_s", "sample_unit", "tokens_per_s", "spread", "step_time_s", "share_of_peak"),
-    *("peak_memory_gb", "first_loss", "typical_readings", "throttled_by", "kernels"),
-)
-_REPEATS, _REPEAT_S = 3, {"cuda": 2.0, "cpu": 0.5}
-_COSTLIEST_KERNELS, _KERNEL_NAME_CHARACTERS = 30, 200
-# The last lap of the race may be a long compilation, and the timing comes after that.
-_SHARE_FOR_THE_RACE = 1 / 3
+_REPEATS = 3
+_REPEAT_S = {"cuda": 2.0, "cpu": 0.5}
+_COSTLIEST_KERNELS = 30
+_KERNEL_NAME_CHARACTERS = 200
+#: Of a row's time. The tuner's last try may be a long compilation, and the timing follows it.
+_FRACTION_FOR_TUNING = 1 / 3
 _STACK_AHEAD_S = 1
 
 
@@ -68,24 +73,30 @@ def leaving_a_stack(file: Path, deadline: float) -> Iterator[None]:
 
 
 def describe_machine(plan: Plan, ranks: Ranks, out: Path) -> None:
+    """Write the software, the node and the device to `out`, with the device's raw speeds."""
     device, software = ranks.device, versions()
     with suppress(ImportError):
         software["triton"] = import_module("triton").__version__
     card = describe_device(ranks.rank, device)
     if device.type == "cuda" and not torch.version.hip:
         card |= GpuHealth(str(torch.cuda.get_device_properties(device).uuid)).readings()
-    entry: dict[str, Any] = {
-        "status": "measured",
-        "versions": software,
-        "node": _without_private(describe_node()),
-        "device": _without_private(card),
-        "compiler_lacks": toolchain.missing() or None,
-        "matmul_tflops": {plan.precision: probes.matmul_flops(device, plan.precision) / 1e12},
-        "copy_gb_per_s": probes.copy_bandwidth(device) / 1e9,
-    }
-    if not probes.multiplies_correctly(device):
-        entry |= {"status": "wrong", "wrong": ["a matmul of whole numbers"]}
-    write_json(out, entry)
+    outcome = MachineOutcome(
+        status="measured",
+        versions=software,
+        node=_without_private(describe_node()),
+        device=_without_private(card),
+        compiler_lacks=toolchain.missing() or None,
+        matmul_tflops={plan.precision: probes.matmul_flops(device, plan.precision) / 1e12},
+        copy_gb_per_s=probes.copy_bandwidth(device) / 1e9,
+    )
+    if probes.multiplies_correctly(device):
+        _write(out, outcome)
+    else:
+        _write(out, outcome, status="wrong", wrong=["a matmul of whole numbers"])
+
+
+def _write(out: Path, outcome: JobOutcome, **changes: Any) -> None:
+    write_json(out, outcome.model_copy(update=changes).model_dump(exclude_unset=True))
 
 
 def _without_private(values: dict[str, Any]) -> dict[str, Any]:
@@ -93,45 +104,64 @@ def _without_private(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def measure_variant(plan: Plan, ranks: Ranks, out: Path, deadline: float) -> None:
-    """Write the row again after each part, so that a crash or a time-out keeps the earlier ones."""
+    """Check the plan's values, measure its throughput and profile a step.
+
+    `out` is written again after each part, so that a crash or a time-out keeps the earlier ones.
+    """
     started = time.monotonic()
-    budget_s = min(BUDGET_S, (deadline - started) * _SHARE_FOR_THE_RACE)
-    search = TuningOptions(None, budget_s, lambda kernels: write_json(out, _verdicts(kernels)))
-    meter = Meter(plan, ranks, StopRequest(), search)
+    budget_s = min(BUDGET_S, (deadline - started) * _FRACTION_FOR_TUNING)
+    tuning = TuningOptions(None, budget_s, lambda kernels: _write(out, _check_outcome(kernels)))
+    meter = Meter(plan, ranks, StopRequest(), tuning)
     if plan.compile:
         _compare_with_eager(meter)
-    entry = _verdicts(meter.trainer.kernels)
-    entry["set_up_s"] = round(time.monotonic() - started, 1)
-    if plan.compile and (last := entry["implementations"][-1])["verdict"] != "right":
-        # There is nothing to give way to, and the speed of wrong code means nothing.
+    set_up_s = round(time.monotonic() - started, 1)
+    outcome = _check_outcome(meter.trainer.kernels).model_copy(update={"set_up_s": set_up_s})
+    if plan.compile and (last := outcome.implementations[-1])["verdict"] != "right":
+        # There is nothing to fall back on, and the speed of wrong code means nothing.
         error = last.get("why") or "The compiled step gives other values than the eager one."
-        write_json(out, entry | {"status": "wrong" if entry["wrong"] else "failed", "error": error})
+        _write(out, outcome, status="wrong" if outcome.wrong else "failed", error=error)
         return
-    write_json(out, entry)
+    _write(out, outcome)
 
-    pace = Pace(meter.made_up.pool_size + 2, 1, _REPEATS, _REPEAT_S[ranks.device.type])
-    result = measure_throughput(meter, pace, [])
-    if result.status != "success":
-        wrong = [*entry["wrong"], "the loss"]
-        write_json(out, entry | {"status": "wrong", "wrong": wrong, "error": result.message})
+    pace = Pace(
+        warmup_steps=meter.synthetic.pool_size + 2,
+        steps=1,
+        repeats=_REPEATS,
+        repeat_s=_REPEAT_S[ranks.device.type],
+    )
+    measurement = measure_throughput(meter, pace, command=[])
+    if measurement.status != "success":
+        wrong = [*outcome.wrong, "the loss"]
+        _write(out, outcome, status="wrong", wrong=wrong, error=measurement.message)
         return
-    entry |= result.model_dump(include={*_KEPT_FIGURES})
-    write_json(out, entry)
-    write_json(out, entry | {"costliest_kernels": _costliest_kernels(meter)})
+    _write(out, outcome, measurement=measurement)
+    _write(out, outcome, measurement=measurement, costliest_kernels=_costliest_kernels(meter))
 
 
-def _verdicts(kernels: KernelDispatcher) -> dict[str, Any]:
-    """Code that this GPU could run, but for the time or a compiler, is `unchecked`."""
-    evidence = kernels.describe_checks()
-    found = [*evidence["operators"], *evidence["implementations"]]
-    wrong = [item["name"] for item in found if item["verdict"] == "wrong"]
-    hindrances = OUT_OF_TIME, toolchain.missing()
-    unchecked = [item["name"] for item in found if item.get("why") in hindrances]
-    status = "wrong" if wrong else "partly checked" if unchecked else "measured"
-    return {"status": status, "wrong": wrong, "unchecked": unchecked, **evidence}
+def _check_outcome(kernels: KernelDispatcher) -> VariantOutcome:
+    """Sum up the self-check so far. Code that lacked only time or a compiler is `unchecked`."""
+    checks = kernels.describe_checks()
+    operators, implementations = checks["operators"], checks["implementations"]
+    hindrances = (OUT_OF_TIME, toolchain.missing())
+    all_checks = [*operators, *implementations]
+    wrong = [check["name"] for check in all_checks if check["verdict"] == "wrong"]
+    unchecked = [check["name"] for check in all_checks if check.get("why") in hindrances]
+    status: JobStatus = "measured"
+    if wrong:
+        status = "wrong"
+    elif unchecked:
+        status = "partly checked"
+    return VariantOutcome(
+        status=status,
+        wrong=wrong,
+        unchecked=unchecked,
+        operators=operators,
+        implementations=implementations,
+    )
 
 
 def _compare_with_eager(meter: Meter) -> None:
+    """Check the compiled step against the eager one, and note both among the step checks."""
     trainer = meter.trainer
     put_weights_back = keeping_weights(trainer.model)
     step = WholeStep(meter.workload, trainer.model, trainer.kernels.context)
@@ -145,9 +175,9 @@ def _compare_with_eager(meter: Meter) -> None:
     put_weights_back()
 
 
-def _costliest_kernels(meter: Meter) -> list[dict[str, Any]]:
-    """Of one step: the GPU's kernels, or on a CPU torch's operations."""
-    batches = meter.made_up.train_batches(0)
+def _costliest_kernels(meter: Meter) -> list[KernelCost]:
+    """Profile one step, and list the GPU's costliest kernels, or on a CPU torch's operations."""
+    batches = meter.synthetic.train_batches(0)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # above all of the profiler's own messages
     with profile() as profiled:
         meter.time_steps(1, batches)
@@ -158,10 +188,8 @@ def _costliest_kernels(meter: Meter) -> list[dict[str, Any]]:
     else:
         costs = [(event.self_cpu_time_total, event.key, event.count) for event in events]
     return [
-        {
-            "name": name[:_KERNEL_NAME_CHARACTERS],
-            "ms": round(microseconds / 1000, 3),
-            "calls": calls,
-        }
+        KernelCost(
+            name=name[:_KERNEL_NAME_CHARACTERS], ms=round(microseconds / 1000, 3), calls=calls
+        )
         for microseconds, name, calls in sorted(costs, reverse=True)[:_COSTLIEST_KERNELS]
     ]

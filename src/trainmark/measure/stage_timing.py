@@ -46,7 +46,7 @@ class StageTimer:
             if plan.data or plan.options.quick:
                 self._with_data(meter, times)
             else:
-                times.together_s = self._together(meter, meter.made_up.train_batches(0))
+                times.together_s = self._together(meter, meter.synthetic.train_batches(0))
         del meter
         gc.collect()
         if mixed := self._mixed_precision():
@@ -88,7 +88,7 @@ class StageTimer:
 
     def _compute(self, meter: Meter) -> tuple[float, float]:
         """Time a forward and backward pass without the all-reduce, and the optimizer's step."""
-        trainer, batches = meter.trainer, meter.made_up.train_batches(0)
+        trainer, batches = meter.trainer, meter.synthetic.train_batches(0)
         self._announce(f"compute alone, in {meter.workload.plan.precision}")
         update_s = 0.0
 

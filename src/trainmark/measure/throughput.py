@@ -141,7 +141,7 @@ def _with_batch(plan: Plan, size: int) -> Plan:
 def measure_throughput(meter: Meter, pace: Pace, command: list[str]) -> Measurement:
     """Time the meter's training steps, on the plan's data or else on synthetic data."""
     plan = meter.workload.plan
-    source = meter.workload if plan.data else meter.made_up
+    source = meter.workload if plan.data else meter.synthetic
     try:
         with closing(meter.workload):
             timing = _Timing(meter, RunState(meter.workload.seed, 0, data=source.open_data()))
