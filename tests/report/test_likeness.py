@@ -66,8 +66,8 @@ def test_runs_that_differ_are_shown_apart_with_what_differs(cli, runs, tmp_path,
 @pytest.mark.parametrize(
     ("options", "basis"),
     [
-        (["--max-steps=2"], "rate; other work"),
-        (["--set=steps=10"], "rate; other work"),
+        (["--max-steps=2"], "throughput; other work"),
+        (["--set=steps=10"], "throughput; other work"),
         (["--batch-size=6"], "time to train"),
     ],
 )

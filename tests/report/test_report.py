@@ -116,6 +116,6 @@ def test_the_page_shows_every_chart_in_chromium_with_no_network(comparison):
     assert (title, verdict) == ("trainmark report", "Reached the target in 3.0 s")
     assert [chart.split(",")[0] for chart in charts] == [
         *("Quality: top1", "Training loss", "Throughput", "Where the time went"),
-        *("Each rank's own speed", "GPU utilisation", "GPU power"),
+        *("Each rank's throughput", "GPU utilisation", "GPU power"),
     ]
     assert not re.search(r"https?:|src=\"(?!data:)", (comparison / "page.html").read_text())

@@ -1,4 +1,7 @@
-"""`compare`, `score`, `package` and `report`. Their libraries load only when they are called."""
+"""The commands `compare`, `score`, `package` and `report`.
+
+Each imports its libraries only when it is called, so that `--help` stays quick.
+"""
 
 import argparse
 import os
@@ -13,16 +16,11 @@ from trainmark.wording import format_rate
 
 if TYPE_CHECKING:
     from trainmark.records.statistics import ThroughputChange
+    from trainmark.report.package import Package
 
 
 def _add_paths(parser: Parser, kinds: str = "run folders, mllog files, or folders of them") -> None:
-    parser.add_argument(
-        "paths",
-        nargs="+",
-        type=Path,
-        metavar="PATH",
-        help=kinds,
-    )
+    parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help=kinds)
     parser.add_argument(
         "--pool", action="store_true", help="average like runs although their hosts or dates differ"
     )
@@ -43,13 +41,11 @@ def _score(arguments: argparse.Namespace) -> Output:
     runs = find_runs(arguments.paths, arguments.ruleset)
     scores = [score.describe() for score in score_runs(runs, arguments.pool)]
     bad = [run["path"] for score in scores for run in score["runs"] if run["objections"]]
-    failed = arguments.check and bool(bad)
-    return Output(
-        {"format_version": 1, "scores": scores},
-        "\n\n".join(map(_describe_score, scores)),
-        int(failed),
-        f"The compliance check failed for {abridge(bad)}." if failed else "",
-    )
+    values = {"format_version": 1, "scores": scores}
+    text = "\n\n".join(map(_describe_score, scores))
+    if arguments.check and bad:
+        return Output(values, text, 1, f"The compliance check failed for {abridge(bad)}.")
+    return Output(values, text)
 
 
 def _describe_score(score: dict[str, Any]) -> str:
@@ -105,18 +101,20 @@ def _package(arguments: argparse.Namespace) -> Output:
     parts = [_describe_package(made, answers) for made in packages]
     if left_out:
         parts.append(table(("left out", f"{path} ({why})") for path, why in left_out.items()))
-    values = {"format_version": 1, "status": "success", **packages[0], "packages": packages}
+    described = [made._asdict() for made in packages]
+    values = {"format_version": 1, "status": "success", **described[0], "packages": described}
     values["left_out"] = [{"path": str(path), "reason": why} for path, why in left_out.items()]
     return Output(values, "\n\n".join(parts))
 
 
-def _describe_package(made: dict[str, Any], answers: Path) -> str:
-    rows = [(key, made[key]) for key in ("tree", "archive", "division", "ruleset")]
-    rows += [(benchmark, f"{minutes:.4f} min") for benchmark, minutes in made["minutes"].items()]
-    if extras := made["extra_fields"]:
+def _describe_package(made: "Package", answers: Path) -> str:
+    rows = [(key, getattr(made, key)) for key in ("tree", "archive", "division", "ruleset")]
+    rows += [(benchmark, f"{minutes:.4f} min") for benchmark, minutes in made.minutes.items()]
+    if extras := made.extra_fields:
         rows.append(("extra keys", f"{abridge(extras)}, carried into the system description"))
-    if empty := made["empty_fields"]:
+    if empty := made.empty_fields:
         rows.append(("still empty", f"{abridge(empty)}; fill in {answers} for --system"))
+    rows += [("note", note) for note in made.notes]
     return table(rows)
 
 
@@ -184,20 +182,18 @@ def _compare(arguments: argparse.Namespace) -> Output:
         "rows": [row._asdict() for row in rows],
         "problems": [problem._asdict() for problem in problems],
     }
-    return Output(values, "\n\n".join(parts), int(bool(complaints)), " ".join(complaints))
+    return Output(values, "\n\n".join(parts), 1 if complaints else 0, " ".join(complaints))
 
 
 def _describe_rows(rows: Sequence["ThroughputChange"]) -> list[str]:
     shown = [("benchmark", "size", "old", "new", "", "new/old", "95% range", "verdict")]
-    shown += [
-        (
-            *(row.benchmark, row.size, format_rate(row.old), format_rate(row.new), row.unit),
-            *(f"{row.ratio:.3f}", f"{row.low:.3f} to {row.high:.3f}", row.verdict),
-        )
-        for row in rows
-    ]
+    for row in rows:
+        old, new = format_rate(row.old), format_rate(row.new)
+        ratio, span = f"{row.ratio:.3f}", f"{row.low:.3f} to {row.high:.3f}"
+        shown.append((row.benchmark, row.size, old, new, row.unit, ratio, span, row.verdict))
     changes = dict.fromkeys(change for row in rows for change in row.changed)
-    parts = [table(shown), table(("changed", own) for own in changes) or "No setting has changed."]
+    changed = table(("changed", change) for change in changes)
+    parts = [table(shown), changed or "No setting has changed."]
     if not all(row.spread_is_measured for row in rows):
         parts.append("One side has no repeats, so its spread is an estimate. Repeat it to be sure.")
     return parts

@@ -1,6 +1,7 @@
 """Lists the rounds of the MLPerf Training and HPC rules that mlperf-logging can check."""
 
 import re
+from collections.abc import Iterable
 from functools import cache
 from importlib import resources
 
@@ -74,3 +75,26 @@ def usual_ruleset(benchmark: object) -> str:
 
 def describe_ruleset(ruleset: str) -> str:
     return f"the MLPerf {ruleset.replace(_HPC, 'HPC ').removesuffix('.0')} rules"
+
+
+def is_round_over(ruleset: str) -> bool:
+    """Return whether a later round of MLPerf Training has replaced this one.
+
+    mlperf-logging holds no dates, so its newest round counts as open.
+    """
+    return ruleset in known_rulesets()[:-1]
+
+
+def describe_closed_round(ruleset: str, benchmarks: Iterable[str]) -> str:
+    """Say that a round is over, and which of these benchmarks the newest round has."""
+    newest = known_rulesets()[-1]
+    sentences = [
+        f"MLPerf Training {ruleset.removesuffix('.0')} is over, so this package cannot be "
+        f"submitted. The newest round that mlperf-logging knows is {newest.removesuffix('.0')}."
+    ]
+    for benchmark in benchmarks:
+        if benchmark in benchmarks_of(newest):
+            sentences.append(f"To enter it with {benchmark}, run with --ruleset {newest}.")
+        else:
+            sentences.append(f"It no longer has {benchmark}.")
+    return " ".join(sentences)

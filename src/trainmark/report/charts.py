@@ -1,4 +1,7 @@
-"""The report's charts, as SVG images in which no text is markup."""
+"""Draws the report's charts, as SVG images in which no text is markup.
+
+Each function returns a list of one chart, which is empty if there is nothing to draw.
+"""
 
 import base64
 import io
@@ -27,6 +30,8 @@ _LABEL_LENGTH = 44
 
 
 class Chart(NamedTuple):
+    """A titled picture. `source` is a `data:` address, so that the page needs no other file."""
+
     title: str
     source: str
 
@@ -58,6 +63,7 @@ def _finish(title: str, axes: Axes) -> Chart:
 
 
 def _short(label: str) -> str:
+    """Cut a label to a length that fits, and drop what cannot be printed."""
     printable = "".join(character if character.isprintable() else " " for character in label)
     return printable if len(printable) <= _LABEL_LENGTH else printable[: _LABEL_LENGTH - 1] + "…"
 
@@ -69,7 +75,7 @@ def line_chart(
     target: float | None = None,
     from_zero: bool = False,
 ) -> list[Chart]:
-    """An empty list if there is nothing to draw."""
+    """Draw values over time, with a dashed line at `target`."""
     lines = [line for line in lines if line.points]
     if not lines:
         return []
@@ -80,10 +86,8 @@ def line_chart(
         handles = {}
         for label, points in lines:
             times, values = zip(*points, strict=True)
-            colour, marker = (
-                _COLOURS[labels.index(label) % len(_COLOURS)],
-                "o" if len(points) < 30 else "",
-            )
+            colour = _COLOURS[labels.index(label) % len(_COLOURS)]
+            marker = "o" if len(points) < 30 else ""
             (handles[_short(label)],) = axes.plot(
                 [time / scale for time in times], values, color=colour, lw=1.2, marker=marker, ms=3
             )
@@ -103,7 +107,7 @@ def line_chart(
 def size_chart(
     title: str, sizes: str, unit: str, lines: Sequence[Line], name: Callable[[float], str]
 ) -> list[Chart]:
-    """Over sizes that double or more from one to the next. `name` puts a size into words."""
+    """Draw values over sizes, on a logarithmic axis. `name` puts a size into words."""
     lines = [line for line in lines if len(line.points) > 1]
     if not lines:
         return []
@@ -123,12 +127,13 @@ def size_chart(
 
 
 def phase_chart(title: str, bars: Sequence[tuple[str, Mapping[str, float]]]) -> list[Chart]:
+    """Draw one stacked bar for each run, with each phase's share of its wall time."""
     if not bars:
         return []
     with _drawing(max(2.2, min(10, 1.2 + 0.28 * len(bars)))) as axes:
         starts = [0.0] * len(bars)
         for phase, colour in _PHASE_COLOURS.items():
-            shares = [100 * own.get(phase, 0) / (sum(own.values()) or 1) for _, own in bars]
+            shares = [100 * times.get(phase, 0) / (sum(times.values()) or 1) for _, times in bars]
             axes.barh(
                 range(len(bars)), shares, 0.6, starts, color=colour, label=phase.replace("_", " ")
             )
@@ -140,13 +145,14 @@ def phase_chart(title: str, bars: Sequence[tuple[str, Mapping[str, float]]]) -> 
 
 
 def rank_chart(title: str, unit: str, groups: Mapping[str, Sequence[float]]) -> list[Chart]:
+    """Draw one bar for each rank of each group."""
     if not groups:
         return []
     with _drawing(2.2) as axes:
         width, bars = 0.8 / len(groups), []
-        for number, rates in enumerate(groups.values()):
-            places = [rank - 0.4 + width * (number + 0.5) for rank in range(len(rates))]
-            bars.append(axes.bar(places, rates, width, color=_COLOURS[number % len(_COLOURS)])[0])
+        for number, values in enumerate(groups.values()):
+            places = [rank - 0.4 + width * (number + 0.5) for rank in range(len(values))]
+            bars.append(axes.bar(places, values, width, color=_COLOURS[number % len(_COLOURS)])[0])
         ranks = max(map(len, groups.values()))
         axes.set_xticks(range(0, ranks, max(1, ranks // 16)))
         axes.set(xlabel="rank", ylabel=_short(unit), xlim=(-0.8, ranks - 0.2))

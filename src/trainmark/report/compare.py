@@ -17,7 +17,7 @@ from trainmark.records.statistics import (
     compare_throughputs,
     unmatched,
 )
-from trainmark.report.curves import series_of
+from trainmark.report.curves import curves_of
 from trainmark.report.runs import Run, find_runs, group_runs
 
 #: In standard deviations: a normal distribution's 90th percentile, and its median deviation.
@@ -183,7 +183,7 @@ def _pool_runs(runs: list[Run]) -> PooledThroughput:
 
 def _step_jitter(run: Run) -> float:
     """Estimate the standard deviation of the throughput within a run, as a fraction of it."""
-    throughputs = [throughput for _, throughput in series_of(run).rate]
+    throughputs = [throughput for _, throughput in curves_of(run).throughput]
     if not (median := statistics.median(throughputs or [0])):
         return 0
     return statistics.median(abs(throughput / median - 1) for throughput in throughputs) / _MAD

@@ -1,4 +1,7 @@
-"""Writes text into HTML, Markdown and CSV, so that it stays text in each."""
+"""The parts of a report, and how they are written as HTML, Markdown and CSV.
+
+All parts hold plain text, which each format escapes so that it stays text.
+"""
 
 import csv
 import io
@@ -17,6 +20,8 @@ from trainmark.wording import format_value
 
 
 class Table(NamedTuple):
+    """A titled table, with an optional note below it."""
+
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[str]]
@@ -24,6 +29,8 @@ class Table(NamedTuple):
 
 
 class Card(NamedTuple):
+    """The verdict on one set of runs or one measurement, at the top of the page."""
+
     label: str
     headline: str
     sentences: list[str]
@@ -32,6 +39,8 @@ class Card(NamedTuple):
 
 @dataclass(frozen=True)
 class Section:
+    """All that a report says about one benchmark."""
+
     benchmark: str
     cards: list[Card]
     comparison: list[Table]
@@ -44,6 +53,7 @@ class Section:
 
 
 def filled(*tables: Table) -> list[Table]:
+    """Return those of the tables that have rows."""
     return [table for table in tables if table.rows]
 
 
@@ -59,10 +69,12 @@ def html_page(template: str, package: str = "trainmark.report", **values: object
 
 
 def markdown_text(value: str) -> str:
+    """Return `value` on one line, with Markdown's special characters escaped."""
     return re.sub(r"([\\`*\[\]<>|&~!#$]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(str(value).split()))
 
 
 def markdown_table(table: Table) -> list[str]:
+    """Return the lines of a table, with its heading and note."""
     rows = (table.columns, ["---"] * len(table.columns), *table.rows)
     lines = ["", f"### {markdown_text(table.title)}", ""]
     lines += [f"| {' | '.join(map(markdown_text, row))} |" for row in rows]
@@ -70,6 +82,7 @@ def markdown_table(table: Table) -> list[str]:
 
 
 def csv_text(columns: Sequence[str], rows: Iterable[dict[str, object]]) -> str:
+    """Return a CSV file that has `columns` of each row."""
     buffer = io.StringIO()
     writer = csv.writer(buffer)
     writer.writerow(columns)
@@ -78,7 +91,7 @@ def csv_text(columns: Sequence[str], rows: Iterable[dict[str, object]]) -> str:
 
 
 def _inert(value: object) -> object:
-    """A spreadsheet would run text that begins like a formula."""
+    """Return a CSV cell. Text that a spreadsheet would run as a formula gets a quote in front."""
     if isinstance(value, dict | list | tuple):
         value = format_value(value) if value else ""
     if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value):
@@ -87,5 +100,6 @@ def _inert(value: object) -> object:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Replace a file with `text` in one step."""
     with replacing(path) as partial:
         partial.write_bytes(text.encode(errors="replace"))

@@ -22,19 +22,22 @@ _NAMES_A_RULE_FILE = ("submission_benchmark", "submission_division", "opt_name")
 
 
 class Convergence(NamedTuple):
+    """The outcome of the official check against the reference convergence points (RCPs)."""
+
     passed: bool
     message: str
     scaling: float
 
 
 def required_runs(benchmark: str, ruleset: str) -> int | None:
-    """`None` for a benchmark that the ruleset does not have."""
+    """Return how many runs a set must have, or `None` if the ruleset lacks the benchmark."""
     usage, _ = usage_and_version(ruleset)
     is_known = benchmark in benchmarks_of(ruleset)
     return int(get_result_file_counts(usage)[benchmark]) if is_known else None
 
 
 def compliance_objections(log: Log) -> list[str]:
+    """Return what the official compliance checker finds wrong with a log, a line for each."""
     for key in _NAMES_A_RULE_FILE:
         for event in log.all(key):
             if not (isinstance(event.value, str) and re.fullmatch(r"\w+", event.value)):
@@ -57,7 +60,10 @@ def compliance_objections(log: Log) -> list[str]:
 
 
 def is_unmeetable(objection: str, log: Log) -> bool:
-    """The open division's rules for this benchmark hold a placeholder that no honest run meets."""
+    """Return whether no honest run could avoid this objection.
+
+    The open division's rules for Llama 3.1 8B hold a placeholder: they want a loss below 1.0.
+    """
     named = log.value("submission_benchmark"), log.value("submission_division")
     return named == ("llama31_8b", "open") and "v['value'] < 1.0" in objection
 
@@ -72,6 +78,7 @@ def _one_line(message: str) -> str:
 
 
 def check_convergence(logs: Sequence[Log]) -> Convergence:
+    """Check that a set did not converge faster than the reference allows."""
     from mlperf_logging.rcp_checker import rcp_checker
 
     with tempfile.TemporaryDirectory() as folder, _silenced():
@@ -89,14 +96,20 @@ def check_convergence(logs: Sequence[Log]) -> Convergence:
 
 
 def _lost_lines(log: Log, logs: Sequence[Log]) -> str:
-    """The checker gives up on a whole set if one damaged log lacks these, so it borrows them."""
+    """Return the events that a damaged log lacks, borrowed from the others of its set.
+
+    Without them the checker gives up on the whole set.
+    """
     lost = [key for key in ("submission_benchmark", "global_batch_size") if not log.all(key)]
     borrowed = {key: event for key in lost for other in logs for event in other.all(key)}
     return "".join(f"{event.text}\n" for event in borrowed.values())
 
 
 def run_tool(tool: str, *arguments: str, cwd: Path) -> tuple[int, str]:
-    """One of the official commands. They write into `cwd`, and some exit 0 on failure."""
+    """Run one of mlperf-logging's commands, and return its exit code and all that it printed.
+
+    These commands write into `cwd`, and some exit with 0 although they have failed.
+    """
     command = [sys.executable, "-P", "-m", f"mlperf_logging.{tool}", *arguments]
     done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, errors="replace")
     return done.returncode, done.stdout + done.stderr
@@ -104,7 +117,7 @@ def run_tool(tool: str, *arguments: str, cwd: Path) -> tuple[int, str]:
 
 @contextmanager
 def _silenced() -> Iterator[None]:
-    """The checkers talk to the root logger, which would also install a handler on it."""
+    """Silence the root logger, to which the checkers write, and keep their handler off it."""
     root, quiet = logging.getLogger(), logging.NullHandler()
     root.addHandler(quiet)
     logging.disable(logging.CRITICAL)

@@ -7,56 +7,72 @@ import tarfile
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from trainmark import __version__
 from trainmark.errors import InputError, RunError, abridge
 from trainmark.files import make_folder, read_json, refuse_to_replace, safe_name
-from trainmark.plan.rulesets import usage_and_version
+from trainmark.plan.rulesets import describe_closed_round, is_round_over, usage_and_version
 from trainmark.records.likeness import HOSTS, differences
 from trainmark.records.result import Result
 from trainmark.report import mlperf_checkers
 from trainmark.report.package_files import Code, choose_code, write_tree
 from trainmark.report.runs import Run
 from trainmark.report.score import Score, score_runs
-from trainmark.report.system_description import answers_template, describe_system
+from trainmark.report.system_description import answers_template, describe_submitted_system
 from trainmark.source import checksum_of, source_digest
 from trainmark.wording import format_value
 
 
 class Submitter(NamedTuple):
-    """What the user says of a submission."""
+    """What the user says about a submission. `answers` is the file that `--system` names."""
 
     org: str
     division: str
     answers: Path | None
 
 
+class Package(NamedTuple):
+    """A submission that was written. `package --json` prints these fields."""
+
+    ruleset: str
+    tree: Path
+    archive: Path
+    division: str
+    system: str
+    #: The official summarizer's score of each benchmark.
+    minutes: dict[str, float]
+    #: The fields of the system description that nobody has filled in.
+    empty_fields: list[str]
+    #: The user's keys that the rules do not ask for.
+    extra_fields: list[str]
+    notes: list[str]
+
+
 def package(
     runs: Sequence[Run], out: Path, submitter: Submitter, pool: bool
-) -> tuple[list[dict[str, Any]], dict[Path, str]]:
-    """Return a package for each ruleset, and why files were left out of the code.
+) -> tuple[list[Package], dict[Path, str]]:
+    """Write a package for each ruleset, and return them and why files were left out of the code.
 
     Where there are several packages, each gets a folder in `out`.
     """
-    if foreign := [run.path for run in runs if not run.is_own]:
+    if foreign := [run.path for run in runs if not run.is_folder]:
         raise InputError(
             f"Not run folders of trainmark: {abridge(foreign)}. Only those can be packaged."
         )
-    rulesets = sorted({run.log.ruleset for run in runs})
-    rounds = {
-        own: _accepted([run for run in runs if run.log.ruleset == own], submitter.division, pool)
-        for own in rulesets
-    }
+    rounds = {}
+    for ruleset in sorted({run.log.ruleset for run in runs}):
+        of_round = [run for run in runs if run.log.ruleset == ruleset]
+        rounds[ruleset] = _accepted(of_round, submitter.division, pool)
     code = choose_code({run.config.locator for run in runs if run.config})
     packages = []
     with tempfile.TemporaryDirectory() as name:
         for ruleset, scores in rounds.items():
             target = out / ruleset if len(rounds) > 1 else out
             packages.append(_build(scores, Path(name, ruleset), target, submitter, code))
-        for ruleset, made in zip(rulesets, packages, strict=True):
-            _deliver(Path(name, ruleset), Path(made["tree"]))
-    is_incomplete = any(made["empty_fields"] for made in packages)
+        for made in packages:
+            _deliver(Path(name, made.ruleset), made.tree)
+    is_incomplete = any(made.empty_fields for made in packages)
     if is_incomplete and not submitter.answers and not os.path.lexists(out / "system.toml"):
         (out / "system.toml").write_text(answers_template())
     return packages, code.left_out
@@ -69,7 +85,9 @@ def _check_is_free(tree: Path) -> None:
 
 
 def _deliver(scratch: Path, tree: Path) -> None:
-    names, out = [path.name for path in sorted(scratch.iterdir())], tree.parent
+    """Move a checked package from `scratch` to its place, where it appears whole."""
+    names = sorted(path.name for path in scratch.iterdir())
+    out = tree.parent
     make_folder(out)
     with tempfile.TemporaryDirectory(prefix=".", dir=out) as staging:
         for name in names:
@@ -82,34 +100,39 @@ def _deliver(scratch: Path, tree: Path) -> None:
 
 def _build(
     scores: list[Score], scratch: Path, out: Path, submitter: Submitter, code: Code
-) -> dict[str, Any]:
+) -> Package:
+    """Write, check and archive one ruleset's package in `scratch`."""
     org, division, answers = submitter
     described_by = next(run for run in scores[0].runs if run.minutes)
-    description, extras = describe_system(described_by, org, division, answers, _notes(scores))
+    departures = list(dict.fromkeys(reason for score in scores for reason in score.departures))
+    description, extras = describe_submitted_system(
+        described_by, org, division, answers, departures
+    )
     system, folder = safe_name(description["system_name"]), safe_name(org)
     _check_is_free(out / folder)
     sets = [score.runs for score in scores]
     write_tree(scratch / folder, system, description | extras, sets, code)
     minutes = _check_copy(scratch / folder, system, scores, division)
     _archive(scratch / folder)
-    return {
-        "ruleset": described_by.log.ruleset,
-        "tree": str(out / folder),
-        "archive": str(out / f"{folder}.tar.gz"),
-        "division": division,
-        "system": system,
-        "minutes": minutes,
-        "empty_fields": [key for key, value in description.items() if not value],
-        "extra_fields": list(extras),
-    }
-
-
-def _notes(scores: list[Score]) -> list[str]:
-    return list(dict.fromkeys(reason for score in scores for reason in score.departures))
+    ruleset = described_by.log.ruleset
+    return Package(
+        ruleset=ruleset,
+        tree=out / folder,
+        archive=out / f"{folder}.tar.gz",
+        division=division,
+        system=system,
+        minutes=minutes,
+        empty_fields=[key for key, value in description.items() if not value],
+        extra_fields=list(extras),
+        notes=[describe_closed_round(ruleset, minutes.keys())] if is_round_over(ruleset) else [],
+    )
 
 
 def _accepted(runs: Sequence[Run], division: str, pool: bool) -> list[Score]:
-    """Every run given is used. Choosing among runs is forbidden, so it is never done here."""
+    """Score the runs, and refuse them unless they make one valid set for each benchmark.
+
+    Every run given is used, because the rules forbid choosing among runs.
+    """
     scores = score_runs(runs, pool)
     # Each benchmark's job may get other nodes of the same system.
     systems = [score.runs[0].traits.system for score in scores]
@@ -120,7 +143,8 @@ def _accepted(runs: Sequence[Run], division: str, pool: bool) -> list[Score]:
             "Package each by itself."
         )
     for score in scores:
-        if others := [own.runs[0].path for own in scores if own.benchmark == score.benchmark][1:]:
+        paths = [other.runs[0].path for other in scores if other.benchmark == score.benchmark]
+        if others := paths[1:]:
             may_pool = score.differs.keys() <= {HOSTS, "date"}
             raise InputError(
                 f"The {score.benchmark} runs mix recipes, data or hosts: {score.runs[0].path} is "
@@ -146,7 +170,7 @@ def _accepted(runs: Sequence[Run], division: str, pool: bool) -> list[Score]:
 
 
 def _check_same_code(result: Result) -> None:
-    """A submission holds this installation's code as the code that made its runs."""
+    """Refuse a run that other code made, since the package publishes this installation's."""
     version, digest = (result.versions.get(key) for key in ("trainmark", "source_digest"))
     if version != __version__:
         raise InputError(
@@ -162,40 +186,42 @@ def _check_same_code(result: Result) -> None:
 
 
 def _check_copy(tree: Path, system: str, scores: list[Score], division: str) -> dict[str, float]:
-    """The package checker runs the compliance, seed, convergence and system checkers.
+    """Run the official tools on a copy of the package, and return each benchmark's score.
 
-    It must come first: it writes the `scaling.json` that the summarizer reads.
+    The package checker runs the compliance, seed, convergence and system checkers. It must come
+    first, because it writes the `scaling.json` that the summarizer reads.
     """
     with tempfile.TemporaryDirectory() as name:
-        scratch, rules = Path(name), (tree.name, *usage_and_version(scores[0].runs[0].log.ruleset))
+        scratch = Path(name)
+        arguments = (tree.name, *usage_and_version(scores[0].runs[0].log.ruleset))
         shutil.copytree(tree, scratch / tree.name)
-        code, said = mlperf_checkers.run_tool("package_checker", *rules, cwd=scratch)
-        if code or "FOUND NO ERRORS" not in said:
-            raise _objection("package checker", said)
-        code, said = mlperf_checkers.run_tool(
-            "result_summarizer", *rules, "--csv", "summary.csv", cwd=scratch
+        exit_code, output = mlperf_checkers.run_tool("package_checker", *arguments, cwd=scratch)
+        if exit_code or "FOUND NO ERRORS" not in output:
+            raise _objection("package checker", output)
+        exit_code, output = mlperf_checkers.run_tool(
+            "result_summarizer", *arguments, "--csv", "summary.csv", cwd=scratch
         )
-        if code or not (scratch / "summary.json").exists():
-            raise _objection("summarizer", said)
+        if exit_code or not (scratch / "summary.json").exists():
+            raise _objection("summarizer", output)
         (summary,) = read_json(scratch / "summary.json")
         for scaling in scratch.glob(f"{tree.name}/results/*/*/scaling.json"):
             shutil.copy(scaling, tree.parent / scaling.relative_to(scratch))
     minutes = {}
     for score in scores:
-        own = score.minutes if division == "closed" else score.unscaled_minutes
+        ours = score.minutes if division == "closed" else score.unscaled_minutes
         theirs = summary.get(score.benchmark)
-        if not (own and isinstance(theirs, float) and abs(theirs / own - 1) < 1e-6):
+        if not (ours and isinstance(theirs, float) and abs(theirs / ours - 1) < 1e-6):
             raise RunError(
                 f"The official summarizer scores {score.benchmark} on {system} as "
-                f"{format_value(theirs)} min, not {format_value(own)}. In the open division it "
+                f"{format_value(theirs)} min, not {format_value(ours)}. In the open division it "
                 "counts a failed run as finished, so make a whole new set. Nothing was written."
             )
         minutes[score.benchmark] = theirs
     return minutes
 
 
-def _objection(tool: str, said: str) -> RunError:
-    lines = said.splitlines()
+def _objection(tool: str, output: str) -> RunError:
+    lines = output.splitlines()
     relevant = [line for line in lines if re.match("ERROR|WARNING", line)] or lines[-5:]
     return RunError(
         "\n".join([f"The official {tool} objects, so nothing was written:", *relevant[:20]])
@@ -203,6 +229,8 @@ def _objection(tool: str, said: str) -> RunError:
 
 
 def _archive(tree: Path) -> None:
+    """Write the checksums of the tree's files, its archive, and the archive's checksum."""
+
     def checksum(path: Path, relative_to: Path) -> str:
         return f"{checksum_of(path)}  {path.relative_to(relative_to)}\n"
 

@@ -1,4 +1,4 @@
-"""Writes the files of a submission."""
+"""Chooses the code that a submission publishes, and writes the submission's files."""
 
 import json
 import os
@@ -30,80 +30,10 @@ from trainmark.source import (
     unlisted_imports,
 )
 
-_UNLISTED, _LINKED, _CHANGED = "not part of trainmark", "a link", "changed since it was listed"
-
-
-class Code(NamedTuple):
-    names: list[str]
-    #: The reason for each path that is not published.
-    left_out: dict[Path, str]
-
-
-def choose_code(locators: Collection[str]) -> Code:
-    """Choose the listed files, and refuse if these benchmarks would not run on them alone."""
-    listed = shipped_files()
-    _check_is_complete(locators, listed)
-    needed = ["data/"]
-    for name in locators:
-        needed += [f"benchmarks/{name}/benchmark.toml", f"benchmarks/{name}/quick/"]
-    names, left_out = [], {path_of(name): _UNLISTED for name in unlisted_entries()}
-    for name, checksum in listed.items():
-        if not os.path.lexists(path_of(name)):
-            continue
-        if not (reason := _why_left_out(name, checksum)):
-            names.append(name)
-        elif name.endswith(".py") or name.startswith(tuple(needed)):
-            raise InputError(_describe_needed(name, reason))
-        else:
-            left_out[path_of(name)] = reason
-    return Code(names, dict(sorted(left_out.items())))
-
-
-def copy_code(code: Code, target: Path) -> None:
-    """Lay the package out as a wheel does, whether it runs from a wheel or from a checkout."""
-    for name in code.names:
-        (target / name).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(path_of(name), target / name, follow_symlinks=False)
-
-
-def _check_is_complete(locators: Collection[str], listed: Collection[str]) -> None:
-    for name in listed:
-        if name.startswith("/") or ".." in name.split("/"):
-            raise InputError(f"{FILE_LIST} names {name}, which lies outside trainmark. Remove it.")
-    for locator in locators:
-        if f"benchmarks/{locator}/benchmark.toml" not in listed:
-            raise InputError(
-                f"A submission must hold the code that ran, but the benchmark {locator} is not "
-                f"part of trainmark. Keep it in benchmarks/, list its files in {FILE_LIST} "
-                "(`git add` them, then `make file-list`), and repeat the runs."
-            )
-    for name, importer in unlisted_imports().items():
-        raise InputError(
-            f"A submission must hold the code that ran, but {importer} imports {path_of(name)}, "
-            f"which is not part of trainmark. If it may be published, add the line {name} to "
-            f"{FILE_LIST}, as `make file-list` does for all that git tracks."
-        )
-
-
-def _why_left_out(name: str, checksum: str) -> str:
-    path = path_of(name)
-    if any(path_of(str(part)).is_symlink() for part in (name, *PurePosixPath(name).parents)):
-        return _LINKED
-    if not path.is_file():
-        return _UNLISTED
-    return _CHANGED if checksum and checksum != checksum_of(path) else ""
-
-
-def _describe_needed(name: str, reason: str) -> str:
-    opening = f"A submission cannot run without {path_of(name)}"
-    if reason == _CHANGED:
-        return (
-            f"{opening}, which has been changed. Undo that or, if it may be published as it is, "
-            f"remove the checksum from its line in {FILE_LIST}."
-        )
-    return f"{opening}, and `package` follows no link. Put the file itself in its place."
-
-
+#: Why a file of the installation is left out.
+_UNLISTED = "not part of trainmark"
+_LINKED = "a link"
+_CHANGED = "changed since it was listed"
 IMPLEMENTATION = "trainmark"
 _README = """\
 # {benchmark} on {system}
@@ -130,9 +60,85 @@ export PYTHONPATH=$PWD/../{implementation}
 """
 
 
+class Code(NamedTuple):
+    """The files of this installation that a package publishes, by their names in the file list."""
+
+    names: list[str]
+    #: The reason for each path that is not published.
+    left_out: dict[Path, str]
+
+
+def choose_code(locators: Collection[str]) -> Code:
+    """Choose the listed files, and refuse if these benchmarks would not run on them alone."""
+    listed = shipped_files()
+    _check_is_complete(locators, listed)
+    needed = ["data/"]
+    for name in locators:
+        needed += [f"benchmarks/{name}/benchmark.toml", f"benchmarks/{name}/quick/"]
+    names, left_out = [], {path_of(name): _UNLISTED for name in unlisted_entries()}
+    for name, checksum in listed.items():
+        if not os.path.lexists(path_of(name)):
+            continue
+        if not (reason := _why_left_out(name, checksum)):
+            names.append(name)
+        elif name.endswith(".py") or name.startswith(tuple(needed)):
+            raise InputError(_describe_needed(name, reason))
+        else:
+            left_out[path_of(name)] = reason
+    return Code(names, dict(sorted(left_out.items())))
+
+
+def _copy_code(code: Code, target: Path) -> None:
+    """Lay the package out as a wheel does, whether it runs from a wheel or from a checkout."""
+    for name in code.names:
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path_of(name), target / name, follow_symlinks=False)
+
+
+def _check_is_complete(locators: Collection[str], listed: Collection[str]) -> None:
+    """Refuse if the code that made the runs is not all in the list of shipped files."""
+    for name in listed:
+        if name.startswith("/") or ".." in name.split("/"):
+            raise InputError(f"{FILE_LIST} names {name}, which lies outside trainmark. Remove it.")
+    for locator in locators:
+        if f"benchmarks/{locator}/benchmark.toml" not in listed:
+            raise InputError(
+                f"A submission must hold the code that ran, but the benchmark {locator} is not "
+                f"part of trainmark. Keep it in benchmarks/, list its files in {FILE_LIST} "
+                "(`git add` them, then `make file-list`), and repeat the runs."
+            )
+    for name, importer in unlisted_imports().items():
+        raise InputError(
+            f"A submission must hold the code that ran, but {importer} imports {path_of(name)}, "
+            f"which is not part of trainmark. If it may be published, add the line {name} to "
+            f"{FILE_LIST}, as `make file-list` does for all that git tracks."
+        )
+
+
+def _why_left_out(name: str, checksum: str) -> str:
+    """Return why a listed file is not published, or an empty string if it is."""
+    path = path_of(name)
+    if any(path_of(str(part)).is_symlink() for part in (name, *PurePosixPath(name).parents)):
+        return _LINKED
+    if not path.is_file():
+        return _UNLISTED
+    return _CHANGED if checksum and checksum != checksum_of(path) else ""
+
+
+def _describe_needed(name: str, reason: str) -> str:
+    opening = f"A submission cannot run without {path_of(name)}"
+    if reason == _CHANGED:
+        return (
+            f"{opening}, which has been changed. Undo that or, if it may be published as it is, "
+            f"remove the checksum from its line in {FILE_LIST}."
+        )
+    return f"{opening}, and `package` follows no link. Put the file itself in its place."
+
+
 def write_tree(
     root: Path, system: str, description: dict[str, Any], sets: list[list[Run]], code: Code
 ) -> None:
+    """Write the folders `systems`, `results` and `benchmarks` of a submission."""
     (root / "systems").mkdir(parents=True)
     write_json(root / "systems" / f"{system}.json", description)
     labels = {
@@ -147,12 +153,12 @@ def write_tree(
         for number, run in enumerate(runs):
             (results / f"result_{number}.txt").write_text(_labelled(run, labels), encoding="utf-8")
         implementations = root / "benchmarks" / benchmark / "implementations"
-        copy_code(code, implementations / IMPLEMENTATION / "trainmark")
+        _copy_code(code, implementations / IMPLEMENTATION / "trainmark")
         _write_recipe(implementations / system, next(run for run in runs if run.minutes), system)
 
 
 def _labelled(run: Run, labels: dict[str, str]) -> str:
-    """The run's log, whole. Only who submits it, and where, is filled in."""
+    """Return the run's whole log, with the submitter, division and status filled in."""
     if not run.log.events:
         return ""
     with run.log.path.open("rb") as file:
@@ -165,6 +171,7 @@ def _labelled(run: Run, labels: dict[str, str]) -> str:
 
 
 def _write_recipe(folder: Path, run: Run, system: str) -> None:
+    """Write the scripts and settings that repeat a run."""
     assert run.config and run.result  # noqa: PT018
     config, versions, name = run.config, run.result.versions, run.result.benchmark
     folder.mkdir()
@@ -207,23 +214,21 @@ def _write_recipe(folder: Path, run: Run, system: str) -> None:
 
 
 def _arguments(config: RunConfig) -> list[str]:
-    """Every resolved value is spelled out, so the result does not depend on any default."""
+    """Return the options that repeat a run. They spell out each value, so no default matters."""
     flags = ("nodes", "devices", "batch_size", "global_batch_size", "precision", "loader")
     recipe = {
         key: value
         for key, value in config.recipe.items()
         if key not in ("global_batch_size", "reference_points")
     }
-    limit = config.options.max_steps
-    compiling = "--compile" if config.compile else "--no-compile"
-    return [
-        "--platform=platform.toml",
-        *(f"--{key.replace('_', '-')}={getattr(config, key)}" for key in flags),
-        *([] if config.may_compile else [compiling]),
-        f"--kernels={config.options.kernels}",
-        *([f"--max-steps={limit}"] if limit else []),
-        *(f"--set={key}={json.dumps(value)}" for key, value in recipe.items()),
-    ]
+    arguments = ["--platform=platform.toml"]
+    arguments += [f"--{key.replace('_', '-')}={getattr(config, key)}" for key in flags]
+    if not config.may_compile:
+        arguments.append("--compile" if config.compile else "--no-compile")
+    arguments.append(f"--kernels={config.options.kernels}")
+    if config.options.max_steps:
+        arguments.append(f"--max-steps={config.options.max_steps}")
+    return arguments + [f"--set={key}={json.dumps(value)}" for key, value in recipe.items()]
 
 
 def _platform_file(config: RunConfig) -> str:
@@ -234,7 +239,11 @@ def _platform_file(config: RunConfig) -> str:
 
 
 def _set_up(versions: dict[str, str]) -> str:
-    """PyPI has only one build of torch, which has no code for some GPUs."""
+    """Return the commands that install the run's dependencies.
+
+    PyPI has only one build of torch, which has no code for some GPUs. So the run's build is taken
+    from PyTorch's index.
+    """
     lines = ["python3 -m venv .venv"]
     release, _, build = versions["torch"].partition("+")
     if re.fullmatch(r"cpu|cu\d+|rocm[\d.]+", build):
@@ -246,6 +255,7 @@ def _set_up(versions: dict[str, str]) -> str:
 
 
 def _requirements(versions: dict[str, str]) -> str:
+    """Return trainmark's requirements, pinned where the run recorded a version."""
     lines = []
     for requirement in metadata.requires("trainmark") or []:
         name = re.split(r"[^\w-]", requirement)[0]

@@ -38,7 +38,10 @@ _CSV_COLUMNS = (
 def write_report(
     paths: Sequence[Path], out: Path, pool: bool = False, ruleset: str | None = None
 ) -> tuple[list[Path], list[Path]]:
-    """Return the files written, and the user's files that stood in the way of a summary."""
+    """Write the report of the runs and measurements under `paths`.
+
+    Return the files written, and the user's files that stood in the way of a summary.
+    """
     out, suffix = report_target(out)
     writers = {".html": _html, ".md": _markdown, ".csv": _csv}
     files, in_the_way = {out: writers[suffix]}, []
@@ -69,7 +72,7 @@ def report_target(out: Path) -> tuple[Path, str]:
 
 
 def _is_replaceable(path: Path) -> bool:
-    """Whether nothing would be lost: there is no file, an empty one, or an earlier report."""
+    """Return whether `path` is free, an empty file or an earlier report."""
     if not os.path.lexists(path):
         return True
     if path.is_symlink() or not path.is_file():
@@ -82,10 +85,10 @@ def _is_replaceable(path: Path) -> bool:
 
 
 def _sections(paths: Sequence[Path], pool: bool, ruleset: str | None) -> list[Section]:
-    timed = {path: find_throughputs(path) for path in paths if path.exists()}
-    runs = find_runs(paths, ruleset, may_be_empty=[path for path, own in timed.items() if own])
-    results = [own for found in timed.values() for own in found]
-    return [*run_sections(runs, pool), *throughput_sections(results)]
+    measured = {path: find_throughputs(path) for path in paths if path.exists()}
+    runs = find_runs(paths, ruleset, may_be_empty=[path for path in measured if measured[path]])
+    measurements = [measurement for found in measured.values() for measurement in found]
+    return [*run_sections(runs, pool), *throughput_sections(measurements)]
 
 
 def _html(sections: list[Section]) -> str:
@@ -105,4 +108,5 @@ def _markdown(sections: list[Section]) -> str:
 
 
 def _csv(sections: list[Section]) -> str:
-    return csv_text(_CSV_COLUMNS.split(), (row for own in sections for row in own.csv_rows))
+    rows = (row for section in sections for row in section.csv_rows)
+    return csv_text(_CSV_COLUMNS.split(), rows)

@@ -1,4 +1,4 @@
-"""The report's sections for runs."""
+"""Makes the report's sections for runs: the verdicts, tables and charts of each benchmark."""
 
 import base64
 import re
@@ -10,15 +10,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from trainmark.files import MEBIBYTE, read_bytes, read_json
+from trainmark.files import MEBIBYTE, read_bytes
 from trainmark.plan.published import CITATION, PublishedTime, published_times
 from trainmark.plan.rulesets import describe_ruleset
 from trainmark.records.likeness import HOSTS
+from trainmark.records.reader import read_table
 from trainmark.records.result import Result
 from trainmark.records.run_folder import RunFolder
+from trainmark.records.statistics import scaling_efficiency
 from trainmark.report import charts
 from trainmark.report.charts import Chart, Line
-from trainmark.report.curves import series_of
+from trainmark.report.curves import Curves, curves_of
 from trainmark.report.formats import Card, Section, Table, filled
 from trainmark.report.mlperf_checkers import required_runs
 from trainmark.report.runs import Run
@@ -34,23 +36,33 @@ from trainmark.wording import (
     format_value,
 )
 
+#: A run that waits for data for more of its time than this is told so.
 _STARVED_SHARE = 0.1
+#: A later time cannot be a date, and anyone's log can hold any number.
 _LATEST_MS = 1e14
+_TELEMETRY = {
+    "utilization": ("GPU utilisation", "%"),
+    "power_w": ("GPU power", "W"),
+    "temperature_c": ("GPU temperature", "°C"),
+}
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 
 @dataclass(frozen=True)
-class Entry:
-    """One set of runs, as the report presents it."""
+class _RunSet:
+    """One set of like runs, as the report presents it."""
 
     label: str
     score: Score
 
     @cached_property
     def results(self) -> list[Result]:
+        """The results of the runs that trained for at least a step."""
         return [run.result for run in self.score.runs if run.result and run.result.steps]
 
     @property
     def first(self) -> Run:
+        """The run that speaks for the set: the first one that finished, if any did."""
         return next((run for run in self.score.runs if run.minutes), self.score.runs[0])
 
     @cached_property
@@ -62,9 +74,24 @@ class Entry:
         return f"{self.results[0].sample_unit}/s" if self.results else "samples/s"
 
     @property
-    def rate(self) -> float | None:
-        seconds = sum(result.wall_s for result in self.results)
-        return sum(result.samples_trained for result in self.results) / seconds if seconds else None
+    def wall_s(self) -> float:
+        return sum(result.wall_s for result in self.results)
+
+    @property
+    def throughput(self) -> float | None:
+        """All the runs' samples over all their wall time."""
+        samples = sum(result.samples_trained for result in self.results)
+        return samples / self.wall_s if self.wall_s else None
+
+    @property
+    def rank_throughputs(self) -> list[float]:
+        """Each rank's throughput in the forward pass, averaged over the runs."""
+        per_run = [
+            [rank.get("forward_samples_per_s") or 0 for rank in result.ranks]
+            for result in self.results
+            if result.ranks
+        ]
+        return [statistics.fmean(of_one_rank) for of_one_rank in zip(*per_run, strict=False)]
 
     @property
     def settings(self) -> dict[str, str]:
@@ -86,60 +113,114 @@ class Entry:
         }
 
 
-def verdict(entry: Entry) -> tuple[str, list[str]]:
-    """A headline, and the sentences that qualify it."""
-    score, runs = entry.score, entry.score.runs
-    finished = sum(bool(run.minutes) for run in runs)
-    did = "reached the target" if not entry.results or entry.results[0].targets else "finished"
-    if entry.has_lowered_target:
-        did = "reached a lowered target"
+def run_sections(runs: Sequence[Run], pool: bool) -> list[Section]:
+    """Return a section for each benchmark. Its sets keep the order in which they were named."""
+    places = {run: place for place, run in enumerate(runs)}
+    scores = score_runs(runs, pool)
+    scores.sort(key=lambda score: min(places[run] for run in score.runs))
+    by_benchmark: dict[str, list[Score]] = {}
+    for score in scores:
+        by_benchmark.setdefault(score.benchmark, []).append(score)
+    return [_section(of_benchmark) for of_benchmark in by_benchmark.values()]
+
+
+def _section(scores: list[Score]) -> Section:
+    sets_per_system = Counter(score.system for score in scores)
+    sets = []
+    for number, score in enumerate(scores, start=1):
+        is_ambiguous = sets_per_system[score.system] > 1
+        sets.append(_RunSet(f"{score.system} #{number}" if is_ambiguous else score.system, score))
+    comparison = filled(
+        _comparison_table(sets),
+        _side_by_side("Settings that differ", sets, [score.differs for score in scores]),
+    )
+    benchmark_tables = [table for run_set in sets for table in _appendix(run_set.first)[0]]
+    return Section(
+        benchmark=scores[0].benchmark,
+        cards=[_card(run_set) for run_set in sets],
+        comparison=comparison if len(sets) > 1 else [],
+        draw=lambda: _charts(sets),
+        details=filled(
+            _runs_table(sets),
+            _published_table(sets),
+            *benchmark_tables,
+            _side_by_side("System", sets, [run_set.system for run_set in sets]),
+        ),
+        appendix=filled(
+            _side_by_side("Configuration", sets, [run_set.settings for run_set in sets]),
+            _commands_table(sets),
+        ),
+        csv_rows=[_csv_row(score, run) for score in scores for run in score.runs],
+    )
+
+
+# The verdict
+
+
+def _card(run_set: _RunSet) -> Card:
+    score = run_set.score
+    achievement = _achievement(run_set)
     if score.minutes:
-        headline = f"{did.capitalize()} in {format_duration(score.minutes * 60)}"
+        headline = f"{achievement.capitalize()} in {format_duration(score.minutes * 60)}"
     else:
-        endings = sorted(
-            {run.flaw or "not compliant" for run in runs if run.flaw or run.objections}
-        )
+        failed = [run for run in score.runs if run.flaw or run.objections]
+        endings = sorted({run.flaw or "not compliant" for run in failed})
         headline = f"No time to train: {', '.join(endings).replace('_', ' ')}"
-    if len(runs) > 1:
-        lines = [f"{finished} of {len(runs)} runs {did}."]
-    else:
-        lines = [f"The run {did}." if finished else f"The run has not {did}."]
-    if score.minutes and len(runs) > 1 and score.models is None:
-        lines[0] += " The time is their mean" + (
-            ", without the fastest and the slowest." if score.dropped else "."
-        )
-    if score.scaling != 1 and not score.filed_scaling:
-        lines[0] += f" It is scaled by {score.scaling:.4f} for converging early."
+    sentences = [_describe_time(score, achievement)]
     if score.remarks:
-        lines.append(f"Note that {'; '.join(score.remarks)}.")
-    if rate := entry.rate:
-        each = format_rate(rate / entry.results[0].device_count)
-        lines.append(
-            f"{format_rate(rate)} {entry.unit} in total, {each} per device, evaluation included."
-        )
-        first = entry.results[0]
-        if first.tokens_per_s:
-            tokens = rate * first.tokens_per_s / first.samples_per_s
-            lines.append(f"That is {describe_tokens(tokens, tokens / first.device_count)}.")
-        waited = sum(own.phases_s["data_wait"] for own in entry.results)
-        if (share := waited / sum(own.wall_s for own in entry.results)) > _STARVED_SHARE:
-            lines.append(
-                f"{share:.0%} of the time went to waiting for data: see trainmark diagnose."
-            )
-    return headline, [*lines, _standing(entry), *_when_and_where(entry)]
+        sentences.append(f"Note that {'; '.join(score.remarks)}.")
+    sentences += _describe_throughput(run_set)
+    sentences.append(_describe_validity(run_set))
+    sentences += _describe_ending(run_set)
+    is_good = bool(score.minutes) and not run_set.has_lowered_target
+    return Card(run_set.label, headline, sentences, is_good)
 
 
-def _when_and_where(entry: Entry) -> list[str]:
-    ends_ms = [run.span_ms[1] for run in entry.score.runs if run.span_ms]
-    # Anyone's log can hold any number.
-    if not (ends_ms and 0 < max(ends_ms) < _LATEST_MS):
+def _achievement(run_set: _RunSet) -> str:
+    """Say what a successful run of this set has done."""
+    if run_set.has_lowered_target:
+        return "reached a lowered target"
+    if run_set.results and not run_set.results[0].targets:
+        return "finished"
+    return "reached the target"
+
+
+def _describe_time(score: Score, achievement: str) -> str:
+    finished = len([run for run in score.runs if run.minutes])
+    if len(score.runs) == 1:
+        text = f"The run {achievement}." if finished else f"The run has not {achievement}."
+    else:
+        text = f"{finished} of {len(score.runs)} runs {achievement}."
+        if score.minutes and score.models is None:
+            without = ", without the fastest and the slowest" if score.dropped else ""
+            text += f" The time is their mean{without}."
+    if score.scaling != 1 and not score.filed_scaling:
+        text += f" It is scaled by {score.scaling:.4f} for converging early."
+    return text
+
+
+def _describe_throughput(run_set: _RunSet) -> list[str]:
+    total = run_set.throughput
+    if not total:
         return []
-    hosts = entry.first.traits.system.get(HOSTS)
-    return [f"It ended at {format_moment(max(ends_ms))}{f' on {hosts}' if hosts else ''}."]
+    first = run_set.results[0]
+    sentences = [
+        f"{format_rate(total)} {run_set.unit} in total, "
+        f"{format_rate(total / first.device_count)} per device, evaluation included."
+    ]
+    if first.tokens_per_s:
+        tokens = total * first.tokens_per_s / first.samples_per_s
+        sentences.append(f"That is {describe_tokens(tokens, tokens / first.device_count)}.")
+    waiting = sum(result.phases_s["data_wait"] for result in run_set.results) / run_set.wall_s
+    if waiting > _STARVED_SHARE:
+        sentences.append(
+            f"{waiting:.0%} of the time went to waiting for data: see trainmark diagnose."
+        )
+    return sentences
 
 
-def _standing(entry: Entry) -> str:
-    score, ruleset = entry.score, entry.first.log.ruleset
+def _describe_validity(run_set: _RunSet) -> str:
+    score, ruleset = run_set.score, run_set.first.log.ruleset
     if required_runs(score.benchmark, ruleset) is None:
         return f"{score.benchmark} is not a benchmark of {describe_ruleset(ruleset)}."
     if reasons := [*score.departures, *score.problems]:
@@ -147,175 +228,149 @@ def _standing(entry: Entry) -> str:
     return f"A valid set in the {score.division} division."
 
 
-def _times(minutes: Sequence[float | None]) -> dict[float | None, str]:
-    known = list(filter(None, minutes))
-    return {
-        None: "",
-        **dict(zip(known, format_durations([60 * own for own in known]), strict=True)),
-    }
+def _describe_ending(run_set: _RunSet) -> list[str]:
+    end_ms = max((run.span_ms[1] for run in run_set.score.runs if run.span_ms), default=0)
+    if not 0 < end_ms < _LATEST_MS:
+        return []
+    hosts = run_set.first.traits.system.get(HOSTS)
+    where = f" on {hosts}" if hosts else ""
+    return [f"It ended at {format_moment(end_ms)}{where}."]
 
 
-def runs_table(entries: Sequence[Entry]) -> Table:
-    rows, times = [], _times([run.minutes for own in entries for run in own.score.runs])
-    for entry in entries:
-        for run in entry.score.runs:
+# The tables
+
+
+def _formatted_times(minutes: Sequence[float | None]) -> dict[float | None, str]:
+    """Map each time to its text, all in one unit. A missing time maps to an empty cell."""
+    known = [time for time in minutes if time]
+    texts = format_durations([60 * time for time in known])
+    return {None: "", **dict(zip(known, texts, strict=True))}
+
+
+def _runs_table(sets: Sequence[_RunSet]) -> Table:
+    times = _formatted_times([run.minutes for run_set in sets for run in run_set.score.runs])
+    rows = []
+    for run_set in sets:
+        for run in run_set.score.runs:
             result, status = run.result, run.flaw or "success"
             rows.append(
                 (
-                    entry.label,
+                    run_set.label,
                     run.path.name,
-                    f"{status}, dropped" if run in entry.score.dropped else status,
+                    f"{status}, dropped" if run in run_set.score.dropped else status,
                     times[run.minutes],
                     format_metrics(result.metrics, {}) if result else "",
-                    f"{format_rate(result.samples_per_s)} {entry.unit}" if result else "",
+                    f"{format_rate(result.samples_per_s)} {run_set.unit}" if result else "",
                     format_value(run.log.value("seed")),
                 )
             )
-    return Table("Runs", ("System", "Run", "Status", "Time", "Quality", "Total rate", "Seed"), rows)
+    columns = ("System", "Run", "Status", "Time", "Quality", "Total throughput", "Seed")
+    return Table("Runs", columns, rows)
 
 
-def commands_table(entries: Sequence[Entry]) -> Table:
-    results = ((entry.label, entry.first.result) for entry in entries)
+def _commands_table(sets: Sequence[_RunSet]) -> Table:
+    results = ((run_set.label, run_set.first.result) for run_set in sets)
     rows = [(label, shlex.join(result.command)) for label, result in results if result]
     return Table("Commands", ("System", "Command"), rows)
 
 
-def comparison_table(entries: Sequence[Entry]) -> Table:
-    """Against the first entry: by time to train where the work is the same, else by rate."""
-    base, rows, times = entries[0], [], _times([own.score.minutes for own in entries])
-    for entry in entries:
-        is_same_work = _is_same_work(base.first, entry.first)
-        speed_up, basis = None, "not comparable"
-        if is_same_work and base.score.minutes and entry.score.minutes:
-            speed_up, basis = base.score.minutes / entry.score.minutes, "time to train"
-        elif base.rate and entry.rate:
-            speed_up, basis = entry.rate / base.rate, "rate" if is_same_work else "rate; other work"
-        growth = _growth(base, entry) if is_same_work else None
+def _comparison_table(sets: Sequence[_RunSet]) -> Table:
+    """Compare each set with the first."""
+    times = _formatted_times([run_set.score.minutes for run_set in sets])
+    rows = []
+    for run_set in sets:
+        speed_up, basis = _speed_up(sets[0], run_set)
+        efficiency = _efficiency(sets[0].first, run_set.first, speed_up) if speed_up else None
         rows.append(
             (
-                entry.label,
-                times[entry.score.minutes],
-                f"{format_rate(entry.rate)} {entry.unit}" if entry.rate else "",
+                run_set.label,
+                times[run_set.score.minutes],
+                f"{format_rate(run_set.throughput)} {run_set.unit}" if run_set.throughput else "",
                 f"{speed_up:.2f}x" if speed_up else "",
                 basis,
-                f"{speed_up / growth:.0%}" if speed_up and growth else "",
+                f"{efficiency:.0%}" if efficiency else "",
             )
         )
-    columns = ("System", "Time to train", "Total rate", "Speed-up", "By", "Scaling efficiency")
+    columns = (
+        "System",
+        "Time to train",
+        "Total throughput",
+        "Speed-up",
+        "By",
+        "Scaling efficiency",
+    )
     return Table("Comparison", columns, rows)
 
 
+def _speed_up(base: _RunSet, other: _RunSet) -> tuple[float | None, str]:
+    """Return the speed-up and its basis: time to train for the same work, and else throughput."""
+    is_same_work = _is_same_work(base.first, other.first)
+    if is_same_work and base.score.minutes and other.score.minutes:
+        return base.score.minutes / other.score.minutes, "time to train"
+    if base.throughput and other.throughput:
+        basis = "throughput" if is_same_work else "throughput; other work"
+        return other.throughput / base.throughput, basis
+    return None, "not comparable"
+
+
 def _is_same_work(one: Run, other: Run) -> bool:
-    """The closed division's work is the same for everyone, however little a log says of it."""
+    # The closed division's work is the same for everyone, however little a log says of it.
     divisions = {run.log.value("submission_division") for run in (one, other)}
     return one.traits.work == other.traits.work or divisions == {"closed"}
 
 
-def _growth(base: Entry, entry: Entry) -> float | None:
-    """How many times the devices, if they are of one kind."""
-    (kind, before), (other_kind, after) = _parts(base.first), _parts(entry.first)
-    return after / before if kind and kind == other_kind and before != after else None
+def _efficiency(base: Run, other: Run, speed_up: float) -> float | None:
+    """Return the scaling efficiency, if the same work ran on more or fewer of the same parts."""
+    base_kind, base_count = _parts(base)
+    kind, count = _parts(other)
+    if kind and kind == base_kind and count != base_count and _is_same_work(base, other):
+        return scaling_efficiency(speed_up, count, base_count)
+    return None
 
 
 def _parts(run: Run) -> tuple[str, int]:
-    """What the system is made of, and how many. A bare log may say `8xNVIDIA DGX H100`."""
+    """Return what the system is made of, and how many. A bare log may say `8xNVIDIA DGX H100`."""
     if run.system:
         return run.system.devices[0].name, len(run.system.devices)
     named = re.fullmatch(r"([1-9]\d{0,5})x(.+)", str(run.log.value("submission_platform")))
     return (named[2], int(named[1])) if named else ("", 0)
 
 
-def side_by_side(title: str, entries: Sequence[Entry], values: Sequence[dict[str, str]]) -> Table:
-    keys = dict.fromkeys(key for own in values for key in own)
-    rows = [(key, *(own.get(key, "") for own in values)) for key in keys]
-    return Table(title, ("", *(entry.label for entry in entries)), rows)
+def _side_by_side(title: str, sets: Sequence[_RunSet], columns: Sequence[dict[str, str]]) -> Table:
+    keys = dict.fromkeys(key for column in columns for key in column)
+    rows = [(key, *(column.get(key, "") for column in columns)) for key in keys]
+    return Table(title, ("", *(run_set.label for run_set in sets)), rows)
 
 
-def published_table(entries: Sequence[Entry]) -> Table:
+def _published_table(sets: Sequence[_RunSet]) -> Table:
     rows: dict[tuple[str, ...], None] = {}
-    for entry in entries:
-        if entry.first.config is None:
+    for run_set in sets:
+        if run_set.first.config is None:
             continue
-        platform = entry.first.config.platform
+        platform = run_set.first.config.platform
         named = platform.get("name", ""), platform.get("device_name", "")
-        for time in published_times(entry.score.benchmark, *named):
-            caveats = f"{time.differs} {_own_caveat(entry, time)}".strip() or "Nothing."
+        for time in published_times(run_set.score.benchmark, *named):
+            caveats = f"{time.differs} {_caveats(run_set, time)}".strip() or "Nothing."
             rows[time.hardware, f"{time.minutes:,} min", time.source, caveats] = None
     columns = ("GPUs", "Time", "Source", "What differs")
     return Table("Published MLPerf times", columns, list(rows), CITATION)
 
 
-def _own_caveat(entry: Entry, time: PublishedTime) -> str:
+def _caveats(run_set: _RunSet, time: PublishedTime) -> str:
+    """Say how this set differs from the run whose time was published."""
     caveats = []
-    if entry.results and entry.results[0].device_count != time.gpus:
+    if run_set.results and run_set.results[0].device_count != time.gpus:
         caveats.append(
-            f"That had {counted(time.gpus, 'GPU')}, not {entry.results[0].device_count}."
+            f"That had {counted(time.gpus, 'GPU')}, not {run_set.results[0].device_count}."
         )
-    if entry.score.division != "closed":
+    if run_set.score.division != "closed":
         caveats.append("This run is not in the closed division, so it cannot be compared.")
     return " ".join(caveats)
 
 
-def rank_rates(entry: Entry) -> list[float]:
-    per_run = [
-        [rank.get("forward_samples_per_s") or 0 for rank in own.ranks] for own in entry.results
-    ]
-    return [statistics.fmean(rates) for rates in zip(*filter(None, per_run), strict=False)]
-
-
-_TELEMETRY = {
-    "utilization": ("GPU utilisation", "%"),
-    "power_w": ("GPU power", "W"),
-    "temperature_c": ("GPU temperature", "°C"),
-}
-_PNG = b"\x89PNG\r\n\x1a\n"
-
-
-def run_sections(runs: Sequence[Run], pool: bool) -> list[Section]:
-    given = {run: place for place, run in enumerate(runs)}
-    scores = sorted(
-        score_runs(runs, pool), key=lambda score: min(map(given.__getitem__, score.runs))
-    )
-    benchmarks = dict.fromkeys(score.benchmark for score in scores)
-    return [_section([own for own in scores if own.benchmark == name]) for name in benchmarks]
-
-
-def _section(scores: list[Score]) -> Section:
-    counts = Counter(score.system for score in scores)
-    entries = [
-        Entry(score.system + f" #{number}" * (counts[score.system] > 1), score)
-        for number, score in enumerate(scores, start=1)
-    ]
-    comparison = filled(
-        comparison_table(entries),
-        side_by_side("Settings that differ", entries, [own.differs for own in scores]),
-    )
-    return Section(
-        benchmark=scores[0].benchmark,
-        cards=[_card(entry) for entry in entries],
-        comparison=comparison if len(entries) > 1 else [],
-        draw=lambda: _charts(entries),
-        details=filled(
-            runs_table(entries),
-            published_table(entries),
-            *(table for entry in entries for table in _extras(entry.first)[0]),
-            side_by_side("System", entries, [entry.system for entry in entries]),
-        ),
-        appendix=filled(
-            side_by_side("Configuration", entries, [entry.settings for entry in entries]),
-            commands_table(entries),
-        ),
-        csv_rows=[_csv_row(score, run) for score in scores for run in score.runs],
-    )
-
-
-def _card(entry: Entry) -> Card:
-    is_good = bool(entry.score.minutes) and not entry.has_lowered_target
-    return Card(entry.label, *verdict(entry), is_good)
-
-
 def _csv_row(score: Score, run: Run) -> dict[str, object]:
-    return (run.result.model_dump() if run.result else {}) | {
+    stored = run.result.model_dump() if run.result else {}
+    return stored | {
         "benchmark": score.benchmark,
         "system": score.system,
         "run": str(run.path),
@@ -330,48 +385,64 @@ def _csv_row(score: Score, run: Run) -> dict[str, object]:
     }
 
 
-def _extras(run: Run) -> tuple[list[Table], list[Chart]]:
+# The charts
+
+
+def _appendix(run: Run) -> tuple[list[Table], list[Chart]]:
+    """Read the tables and pictures that the run's benchmark adds to the report."""
     path = RunFolder(run.path).appendix
-    if not (run.is_own and path.exists()):
+    if not (run.is_folder and path.exists()):
         return [], []
-    contents, pictures = read_json(path), []
+    contents, pictures = read_table(path), []
     for title, name in contents.get("pictures", {}).items():
         picture = read_bytes(run.path / Path(name).name, 16 * MEBIBYTE)
-        if picture.startswith(_PNG):
-            pictures.append(
-                Chart(title, f"data:image/png;base64,{base64.b64encode(picture).decode()}")
-            )
+        if picture.startswith(_PNG_SIGNATURE):
+            encoded = base64.b64encode(picture).decode()
+            pictures.append(Chart(title, f"data:image/png;base64,{encoded}"))
     return [Table(**table) for table in contents.get("tables", [])], pictures
 
 
-def _charts(entries: list[Entry]) -> list[Chart]:
-    curves = [(entry.label, series_of(run)) for entry in entries for run in entry.score.runs]
-    drawn, unit = [], entries[0].unit
-    for metric in dict.fromkeys(name for _, own in curves for name in own.quality):
-        lines = [Line(label, own.quality.get(metric, [])) for label, own in curves]
-        target = next((own.targets[metric] for _, own in curves if metric in own.targets), None)
-        drawn += charts.line_chart(f"Quality: {metric}", metric, lines, target)
-    drawn += charts.line_chart(
-        "Training loss", "loss", [Line(label, own.loss) for label, own in curves]
-    )
-    rates = [Line(label, own.rate) for label, own in curves]
-    drawn += charts.line_chart("Throughput", f"{unit}, total", rates, from_zero=True)
+def _charts(sets: list[_RunSet]) -> list[Chart]:
+    labelled = [(run_set.label, curves_of(run)) for run_set in sets for run in run_set.score.runs]
+    unit = sets[0].unit
+    losses = [Line(label, curves.loss) for label, curves in labelled]
+    throughputs = [Line(label, curves.throughput) for label, curves in labelled]
     phases = [
-        (f"{entry.label}, {run.path.name}", run.result.phases_s)
-        for entry in entries
-        for run in entry.score.runs
+        (f"{run_set.label}, {run.path.name}", run.result.phases_s)
+        for run_set in sets
+        for run in run_set.score.runs
         if run.result and run.result.wall_s
     ]
+    by_rank = {each.label: each.rank_throughputs for each in sets if each.rank_throughputs}
+
+    drawn = _quality_charts(labelled)
+    drawn += charts.line_chart("Training loss", "loss", losses)
+    drawn += charts.line_chart("Throughput", f"{unit}, total", throughputs, from_zero=True)
     drawn += charts.phase_chart("Where the time went", phases)
-    by_rank = {entry.label: own for entry in entries if (own := rank_rates(entry))}
     drawn += charts.rank_chart(
-        "Each rank's own speed, in the forward pass", f"{unit}, per device", by_rank
+        "Each rank's throughput, in the forward pass", f"{unit}, per device", by_rank
     )
-    for quantity, (title, quantity_unit) in _TELEMETRY.items():
+    drawn += _telemetry_charts(labelled, by_set=len(sets) > 1)
+    return drawn + [picture for run_set in sets for picture in _appendix(run_set.first)[1]]
+
+
+def _quality_charts(labelled: list[tuple[str, Curves]]) -> list[Chart]:
+    drawn = []
+    for metric in dict.fromkeys(name for _, curves in labelled for name in curves.quality):
+        lines = [Line(label, curves.quality.get(metric, [])) for label, curves in labelled]
+        targets = (curves.targets[metric] for _, curves in labelled if metric in curves.targets)
+        drawn += charts.line_chart(f"Quality: {metric}", metric, lines, next(targets, None))
+    return drawn
+
+
+def _telemetry_charts(labelled: list[tuple[str, Curves]], by_set: bool) -> list[Chart]:
+    """Draw each GPU's readings, coloured by set or else by rank."""
+    drawn = []
+    for quantity, (title, unit) in _TELEMETRY.items():
         lines = [
-            Line(label if len(entries) > 1 else f"rank {rank}", points)
-            for label, own in curves
-            for rank, points in own.telemetry.get(quantity, {}).items()
+            Line(label if by_set else f"rank {rank}", points)
+            for label, curves in labelled
+            for rank, points in curves.telemetry.get(quantity, {}).items()
         ]
-        drawn += charts.line_chart(title, quantity_unit, lines, from_zero=True)
-    return drawn + [picture for entry in entries for picture in _extras(entry.first)[1]]
+        drawn += charts.line_chart(title, unit, lines, from_zero=True)
+    return drawn

@@ -1,4 +1,4 @@
-"""Sorts runs into the sets that may be averaged."""
+"""Finds the runs under the paths that a user names, and sorts them into sets of like runs."""
 
 import re
 from collections.abc import Container, Iterable, Iterator, Sequence
@@ -30,24 +30,29 @@ from trainmark.report import mlperf_checkers
 _LOG_SUFFIXES = (".txt", ".log", ".out")
 _MAX_DEPTH = 12
 _RESULT_PREFIX = "result_"
+#: A machine that stood idle for longer may well have been changed.
+_LONGEST_PAUSE_MS = 14 * 86_400_000
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
+    """One training run: a run folder of trainmark's, or a bare MLPerf log of anyone's."""
+
     path: Path
     log: Log
-    #: These three exist for trainmark's own runs, and the result only once one has ended.
+    #: Only a run folder has these three, and the result only once the run has ended.
     config: RunConfig | None = None
     system: System | None = None
     result: Result | None = None
 
     @property
-    def is_own(self) -> bool:
+    def is_folder(self) -> bool:
+        """Whether this is a run folder, as opposed to a bare log."""
         return self.path.is_dir()
 
     @cached_property
     def benchmark(self) -> str:
-        """As MLPerf names it."""
+        """The benchmark's name in MLPerf, such as `resnet`."""
         if logged := self.log.value("submission_benchmark"):
             return str(logged)
         if self.set_folder and rulesets_with(self.set_folder.name):
@@ -61,26 +66,27 @@ class Run:
 
     @cached_property
     def _submitted_system(self) -> str | None:
-        """A submission keeps its logs in results/SYSTEM/BENCHMARK.
-
-        MLPerf HPC has a folder `strong` or `weak` between the last two.
-        """
-        above = self.path.parts[:-2]
-        if above[-1:] in (("strong",), ("weak",)) and above[-3:-2] == ("results",):
-            above = above[:-1]
-        return above[-1] if above[-2:-1] == ("results",) and not self.is_own else None
+        """The system's name, if the log lies in a submission's results/SYSTEM/BENCHMARK."""
+        if self.is_folder:
+            return None
+        match self.path.parent.parts:
+            # MLPerf HPC has one folder more.
+            case (*_, "results", system, "strong" | "weak", _) | (*_, "results", system, _):
+                return system
+        return None
 
     @cached_property
     def set_folder(self) -> Path | None:
-        """The folder of a log that is filed as in a submission."""
+        """The folder that holds the log's set, if the log is filed as in a submission."""
         folder = self.path.parent
-        is_result = self.path.name.startswith(_RESULT_PREFIX) and not self.is_own
+        is_result = self.path.name.startswith(_RESULT_PREFIX) and not self.is_folder
         is_filed = self._submitted_system or rulesets_with(folder.name)
         return folder if is_result and is_filed else None
 
     @property
     def is_weak_scaling(self) -> bool:
-        """Its set's pruned logs lie one folder further down."""
+        """Whether the log is one of MLPerf HPC's, under a folder `weak`."""
+        # A set's pruned logs lie one folder further down than the others.
         return is_hpc(self.log.ruleset) and "weak" in self.path.parts[-4:-1]
 
     @property
@@ -96,10 +102,11 @@ class Run:
     def traits(self) -> Traits:
         if self.config is None:
             traits = logged_traits(self.log)
+        elif self.result is None:
+            traits = run_traits(self.config, self.system, fingerprint=None, model=None)
         else:
-            result, data = self.result, (self.result and self.result.data) or {}
-            model = result.model if result else None
-            traits = run_traits(self.config, self.system, data.get("fingerprint"), model)
+            fingerprint = (self.result.data or {}).get("fingerprint")
+            traits = run_traits(self.config, self.system, fingerprint, self.result.model)
         names = {"system": self.system_name, "organisation": self.log.value("submission_org")}
         named = {key: str(value) for key, value in names.items() if value}
         return Traits(
@@ -121,13 +128,13 @@ class Run:
 
     @property
     def span_ms(self) -> tuple[float, float] | None:
-        """From its first event to its last."""
+        """The times of the log's first and last event."""
         times = [event.time_ms for event in self.log.events]
         return (min(times), max(times)) if times else None
 
     @cached_property
     def flaw(self) -> str:
-        """Why the run has no time that counts; empty if it has."""
+        """The reason why the run has no time that counts, or an empty string."""
         starts, stops = self.log.all("run_start"), self.log.all("run_stop")
         if len({event.time_ms for event in starts}) > 1:
             return f"several runs in one file (lines {abridge(event.line for event in starts)})"
@@ -141,6 +148,7 @@ class Run:
 
     @property
     def minutes(self) -> float | None:
+        """The time to train, or `None` if the run has a flaw."""
         if self.flaw:
             return None
         # A resumed run's log spans its wait in the queue; its result sums the time it ran.
@@ -150,13 +158,16 @@ class Run:
 
     @cached_property
     def objections(self) -> list[str]:
-        """Those that are the run's own fault."""
+        """The compliance checker's objections, without those that no honest run can avoid."""
         return [
-            own for own in self.all_objections if not mlperf_checkers.is_unmeetable(own, self.log)
+            objection
+            for objection in self.all_objections
+            if not mlperf_checkers.is_unmeetable(objection, self.log)
         ]
 
     @cached_property
     def all_objections(self) -> list[str]:
+        """The log's unreadable lines, and all that the compliance checker objects to."""
         found = [f"line {number} cannot be read" for number in self.log.unreadable_lines]
         if mlperf_checkers.required_runs(self.benchmark, self.log.ruleset) and self.log.events:
             found += mlperf_checkers.compliance_objections(self.log)
@@ -166,7 +177,11 @@ class Run:
 def find_runs(
     paths: Iterable[Path], ruleset: str | None = None, may_be_empty: Container[Path] = ()
 ) -> list[Run]:
-    """`ruleset` takes the place of each run's own."""
+    """Read the runs under `paths`, which may be run folders, logs or folders of either.
+
+    `ruleset` takes the place of the one that each run recorded. A path without runs is refused,
+    unless it is among `may_be_empty`.
+    """
     ruleset = ruleset and find_ruleset(ruleset)
     runs: dict[Path, Run] = {}
     for path in paths:
@@ -187,7 +202,7 @@ def _without_packaged_copies(runs: list[Run]) -> list[Run]:
     def identity(run: Run) -> object:
         return run.span_ms, str(run.log.value("seed"))
 
-    seen = {identity(run) for run in runs if run.is_own}
+    seen = {identity(run) for run in runs if run.is_folder}
     sets: dict[Path, list[Run]] = {}
     for run in runs:
         if run.set_folder and run.log.events:
@@ -215,7 +230,8 @@ def _runs_in(path: Path, depth: int, ruleset: str | None) -> Iterator[Run]:
     else:
         log = read_log(path, ruleset)
         # A result file that a crash left empty is a failed run, not one to overlook.
-        if log.events or log.unreadable_lines or (depth and path.name.startswith(_RESULT_PREFIX)):
+        is_filed_result = depth > 0 and path.name.startswith(_RESULT_PREFIX)
+        if log.events or log.unreadable_lines or is_filed_result:
             yield Run(path, log)
 
 
@@ -241,14 +257,11 @@ def _read_run_folder(folder: RunFolder, ruleset: str | None) -> Run:
     return Run(folder.path, log, config, system, result)
 
 
-#: A machine that stood idle for longer may well have been changed.
-_LONGEST_PAUSE_MS = 14 * 86_400_000
-
-
 def group_runs(runs: Sequence[Run], pool: bool = False) -> list[list[Run]]:
-    """With `pool`, hosts and dates may differ. A run that died early joins its neighbours.
+    """Sort runs into the sets that may be averaged. With `pool`, hosts and dates may differ.
 
-    The logs in one folder of a submission are one set, as they are to the official summarizer.
+    A run that died early joins its neighbours. The logs in one folder of a submission are one
+    set, as they are to the official summarizer.
     """
     filed: dict[object, list[Run]] = {}
     described, undescribed = [], []
@@ -275,7 +288,7 @@ def group_runs(runs: Sequence[Run], pool: bool = False) -> list[list[Run]]:
 
 
 def _sound_logs_first(run: Run) -> tuple[bool, bool, list[str]]:
-    """The first run speaks for its set."""
+    """Return a sort key that puts whole logs first, since the first run speaks for its set."""
     return not run.log.events, not run.log.all("submission_benchmark"), _natural(run)
 
 
@@ -289,33 +302,31 @@ def disagreements(runs: Sequence[Run]) -> dict[str, list[str]]:
 
 
 def what_differs(groups: Sequence[list[Run]], pool: bool = False) -> list[dict[str, str]]:
-    """For each set, its value of all that tells it from the others of its benchmark."""
-    described = [group[0].traits.compared(pool) for group in groups]
+    """Return, for each set, the traits that tell it from the other sets of its benchmark."""
+    firsts = [group[0] for group in groups]
     apart = []
-    for group, own in zip(groups, described, strict=True):
-        peers = [
-            theirs
-            for other, theirs in zip(groups, described, strict=True)
-            if other[0].benchmark == group[0].benchmark
-        ]
+    for first in firsts:
+        traits = first.traits.compared(pool)
+        peers = [run.traits.compared(pool) for run in firsts if run.benchmark == first.benchmark]
         # The system's name is a set's heading already.
-        values = {key: own.get(key, "none") for key in differences(peers) if key != "system"}
-        if peers.count(own) > 1 and (span := group[0].span_ms):
+        values = {key: traits.get(key, "none") for key in differences(peers) if key != "system"}
+        if peers.count(traits) > 1 and (span := first.span_ms):
             values["date"] = f"{datetime.fromtimestamp(span[0] / 1000):%Y-%m-%d}"
         apart.append(values)
     return apart
 
 
 def _is_described(run: Run) -> bool:
-    if run.is_own:
+    """Return whether the run got far enough to record all its traits."""
+    if run.is_folder:
         return bool(run.config and run.result and run.result.data)
     is_whole = run.log.all("run_stop") and not run.log.unreadable_lines
     return bool(is_whole and run.log.value("submission_benchmark"))
 
 
 def _by_date(runs: list[Run]) -> list[list[Run]]:
-    """Other people's logs are left as their submitters grouped them."""
-    if not (runs[0].is_own or runs[0].log.value(TRAITS_KEY)):
+    """Split like runs at long pauses. Other people's logs stay as they were grouped."""
+    if not (runs[0].is_folder or runs[0].log.value(TRAITS_KEY)):
         return [runs]
     groups: list[list[Run]] = []
     last_end = 0.0
@@ -329,7 +340,7 @@ def _by_date(runs: list[Run]) -> list[list[Run]]:
 
 
 def _may_join(run: Run, other: Run) -> bool:
-    """It agrees in all that it got to say."""
+    """Return whether a run that ended early agrees with `other` in all that it recorded."""
     is_beside = run.path.parent == other.path.parent
     if run.set_folder or (other.set_folder and not is_beside):
         return run.set_folder == other.set_folder and run.benchmark in (other.benchmark, "unknown")
@@ -345,6 +356,7 @@ def _may_join(run: Run, other: Run) -> bool:
 
 
 def _natural(run: Run) -> list[str]:
+    """Return a sort key under which `run_2` comes before `run_10`."""
     return [
         part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", str(run.path))
     ]

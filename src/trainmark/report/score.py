@@ -1,4 +1,4 @@
-"""The MLPerf score of each set of runs, and what keeps a set from being valid."""
+"""Gives each set of runs its MLPerf score, and finds what keeps a set from being valid."""
 
 import math
 import re
@@ -24,40 +24,6 @@ from trainmark.wording import counted, format_value
 
 #: One entry of a table of targets, as `format_value` words it.
 _TARGET = re.compile(r"(\w+) (-?\d+(?:\.\d+)?(?:e[-+]\d+)?)")
-
-
-def lowered_targets(run: Run) -> dict[str, float]:
-    """Return the benchmark's targets if meeting the run's would not meet them, and else none.
-
-    A run's folder and its log both have its targets among their traits.
-    """
-    targets = _TARGET.findall(run.traits.work.get("targets", ""))
-    benchmark = _mlperf_benchmarks().get(run.benchmark)
-    if not (targets and benchmark):
-        return {}
-    is_quick = (
-        run.config.options.quick if run.config else run.has_departure(DepartureCode.QUICK_RECIPE)
-    )
-    recipe = benchmark.recipe(is_quick)
-    reached = {metric: float(value) for metric, value in targets}
-    if not reached.keys() >= recipe.targets.keys():
-        return recipe.targets
-    return {} if recipe.meets_targets(reached, benchmark.manifest.better) else recipe.targets
-
-
-@cache
-def _mlperf_benchmarks() -> dict[str, Benchmark]:
-    """By the name that logs give them. A site's copy under the same name sets no target."""
-    listed = shipped_files()
-    names = [name for name in builtin_folders() if f"benchmarks/{name}/benchmark.toml" in listed]
-    benchmarks = [find_benchmark(name) for name in names]
-    return {
-        benchmark.manifest.mlperf_name: benchmark
-        for benchmark in benchmarks
-        if benchmark.manifest.mlperf_name
-    }
-
-
 # The rules drop the fastest and the slowest run; for this one benchmark, four of each.
 _DROPPED_AT_EACH_END = {"unet3d": 4}
 SCALING_FILE = "scaling.json"
@@ -66,14 +32,16 @@ _LARGEST_SCALING = 1000
 
 @dataclass(frozen=True)
 class Score:
+    """The MLPerf score of one set of like runs. It is valid if it has no `problems`."""
+
     runs: list[Run]
     dropped: list[Run]
     unscaled_minutes: float | None
     convergence: mlperf_checkers.Convergence | None
     problems: list[str]
-    #: Where runs finished but their logs break this ruleset, as those of other rounds do.
+    #: The mean of finished runs whose logs break this ruleset, as those of other rounds do.
     mean_outside_rules: float | None = None
-    #: This set's value of whatever tells it from the other sets of its benchmark.
+    #: The traits that tell this set from the other sets of its benchmark.
     differs: dict[str, str] = field(default_factory=dict)
     #: The factor in the `scaling.json` beside the logs.
     filed_scaling: float | None = None
@@ -101,9 +69,12 @@ class Score:
 
     @property
     def scaling(self) -> float:
+        """The factor by which the mean is scaled for converging sooner than the reference."""
         if self.models is not None:
             return 1.0
-        return self.filed_scaling or (self.convergence.scaling if self.convergence else 1.0)
+        if self.filed_scaling:
+            return self.filed_scaling
+        return self.convergence.scaling if self.convergence else 1.0
 
     @property
     def remarks(self) -> list[str]:
@@ -127,9 +98,11 @@ class Score:
 
     @property
     def minutes(self) -> float | None:
+        """The score, or `None` if too many runs failed or broke the rules."""
         return self.unscaled_minutes and self.unscaled_minutes * self.scaling
 
     def describe(self) -> dict[str, Any]:
+        """Return what `score --json` prints for this set."""
         times = [run.minutes for run in self.runs if run.minutes]
         spread = {
             "min_minutes": min(times, default=None),
@@ -169,6 +142,7 @@ class Score:
 
 
 def score_runs(runs: Sequence[Run], pool: bool = False) -> list[Score]:
+    """Sort the runs into sets, and score each. With `pool`, hosts and dates may differ."""
     groups = group_runs(runs, pool)
     return [
         replace(_score(group), differs=differs)
@@ -204,7 +178,10 @@ def _score(runs: list[Run]) -> Score:
 
 
 def _weak_score(runs: list[Run], required: int) -> Score:
-    """From the first start to the last stop. A run that failed or breaks the rules is left out."""
+    """Score MLPerf HPC's weak scaling, by the time from the first start to the last stop.
+
+    A run that failed or breaks the rules is left out.
+    """
     finished = [run for run in runs if run.minutes]
     compliant = [run for run in finished if not run.objections]
     problems = _problems_of(runs)
@@ -230,20 +207,20 @@ def _span_minutes(runs: list[Run]) -> float:
 def _describe_noncompliant(runs: list[Run]) -> str:
     rules = describe_ruleset(runs[0].log.ruleset)
     objected = abridge(run.path.name for run in runs if run.objections)
-    hint = "" if runs[0].is_own else "; if they are of another round, name it with --ruleset"
+    hint = "" if runs[0].is_folder else "; if they are of another round, name it with --ruleset"
     return f"too many logs are not compliant with {rules}: {objected}{hint}"
 
 
 def _filed_scaling(runs: list[Run]) -> float | None:
     """Read the factor that the package checker or the review committee put beside the logs."""
     path = runs[0].path.with_name(SCALING_FILE)
-    is_beside = all(not run.is_own and run.path.parent == path.parent for run in runs)
+    is_beside = all(not run.is_folder and run.path.parent == path.parent for run in runs)
     if not (is_beside and path.is_file()):
         return None
     contents = read_json(path)
     factor = contents.get("scaling_factor") if isinstance(contents, dict) else None
-    is_number = isinstance(factor, int | float) and not isinstance(factor, bool)
-    if not (is_number and factor and 0 < factor < _LARGEST_SCALING):
+    is_boolean = isinstance(factor, bool)
+    if is_boolean or not (isinstance(factor, int | float) and 0 < factor < _LARGEST_SCALING):
         raise InputError(
             f"{path} must give a scaling_factor above 0 and below {_LARGEST_SCALING:,}, as in "
             '{"scaling_factor": 1.05}. Restore or correct it.'
@@ -252,6 +229,7 @@ def _filed_scaling(runs: list[Run]) -> float | None:
 
 
 def _with_convergence(score: Score) -> Score:
+    """Add the official convergence check to a set in the closed division."""
     ruleset = score.runs[0].log.ruleset
     if not (score.division == "closed" and mlperf_checkers.has_convergence_points(ruleset)):
         return score
@@ -263,15 +241,21 @@ def _with_convergence(score: Score) -> Score:
 
 
 def _trimmed_mean(minutes: dict[Run, float | None]) -> tuple[float | None, list[Run]]:
-    """The mean, unless a run without a time is left in it, and the runs that are dropped."""
+    """Return the mean without the fastest and the slowest run, and the runs that are dropped.
+
+    A run without a time counts as the slowest. If one is left after dropping, the mean is `None`.
+    """
     ranked = sorted(minutes, key=lambda run: minutes[run] or math.inf)
     ends = _DROPPED_AT_EACH_END.get(ranked[0].benchmark, 1)
     dropped = [*ranked[:ends], *ranked[-ends:]] if len(ranked) > 2 * ends else []
     mean = statistics.fmean(minutes[run] or math.inf for run in ranked if run not in dropped)
-    return None if math.isinf(mean) else mean, dropped
+    if math.isinf(mean):
+        return None, dropped
+    return mean, dropped
 
 
 def _problems_of(runs: list[Run]) -> list[str]:
+    """Return what makes a set invalid, whatever its times are."""
     problems = []
     seeds = Counter(
         seed for run in runs for seed in {str(event.value) for event in run.log.all("seed")}
@@ -286,7 +270,7 @@ def _problems_of(runs: list[Run]) -> list[str]:
         problems.append(
             f"the rules allow no pause, but {abridge(resumed)} resumed from a checkpoint"
         )
-    bare_logs = [run.log for run in runs if not run.is_own]
+    bare_logs = [run.log for run in runs if not run.is_folder]
     if paused := [log.path.name for log in seemingly_resumed(bare_logs)]:
         problems.append(
             f"the rules allow no pause, but {abridge(paused)} seems to have been resumed; "
@@ -302,13 +286,56 @@ def _problems_of(runs: list[Run]) -> list[str]:
         problems.append(f"the target is easier than the recipe's {format_value(usual)}")
     if runs[0].set_folder and (unlike := _unlike_traits(whole)):
         problems.append(f"the runs are not alike in {abridge(unlike)}")
-    if unsure := [run.path.name for run in runs if run.is_own and run.minutes and not run.result]:
+    if unsure := [
+        run.path.name for run in runs if run.is_folder and run.minutes and not run.result
+    ]:
         problems.append(f"result.json is missing from {abridge(unsure)}")
     return problems
 
 
 def _unlike_traits(runs: list[Run]) -> list[str]:
-    """Other people's logs may vary in a setting, but a set has one system, and ours one recipe."""
+    """Return the traits in which a filed set's logs must agree, but do not.
+
+    Other people's logs may vary in a setting. But a set has one system, and ours have one recipe.
+    """
     ours = disagreements([run for run in runs if run.log.value(TRAITS_KEY)])
-    systems = {run.system_name for run in runs if run.minutes}
-    return sorted((ours.keys() - {HOSTS}) | ({"system"} if len(systems) > 1 else set()))
+    unlike = ours.keys() - {HOSTS}
+    if len({run.system_name for run in runs if run.minutes}) > 1:
+        unlike.add("system")
+    return sorted(unlike)
+
+
+def lowered_targets(run: Run) -> dict[str, float]:
+    """Return the benchmark's targets if the run was held to easier ones, and else nothing.
+
+    A run's folder and its log both have its targets among their traits.
+    """
+    targets = _TARGET.findall(run.traits.work.get("targets", ""))
+    benchmark = _mlperf_benchmarks().get(run.benchmark)
+    if not (targets and benchmark):
+        return {}
+    if run.config:
+        is_quick = run.config.options.quick
+    else:
+        is_quick = run.has_departure(DepartureCode.QUICK_RECIPE)
+    recipe = benchmark.recipe(is_quick)
+    reached = {metric: float(value) for metric, value in targets}
+    if not reached.keys() >= recipe.targets.keys():
+        return recipe.targets
+    return {} if recipe.meets_targets(reached, benchmark.manifest.better) else recipe.targets
+
+
+@cache
+def _mlperf_benchmarks() -> dict[str, Benchmark]:
+    """Return the built-in MLPerf benchmarks, by the names that logs give them.
+
+    A site's copy of one is left out, so that it cannot set an easier target.
+    """
+    listed = shipped_files()
+    names = [name for name in builtin_folders() if f"benchmarks/{name}/benchmark.toml" in listed]
+    benchmarks = [find_benchmark(name) for name in names]
+    return {
+        benchmark.manifest.mlperf_name: benchmark
+        for benchmark in benchmarks
+        if benchmark.manifest.mlperf_name
+    }

@@ -1,4 +1,4 @@
-"""The system description of a submission: what the runs recorded, and what the user adds."""
+"""Writes a submission's system description, from what the runs recorded and the user adds."""
 
 import difflib
 import unicodedata
@@ -32,18 +32,19 @@ ASKED = {
     "cooling": "air",
     "hw_notes": "anything unusual",
 }
-#: As logs say it, and as system descriptions do from round 4.0 on.
+#: Each status as logs word it, and as system descriptions do from round 4.0 on.
 STATUSES = {
     "onprem": "Available on-premise",
     "cloud": "Available cloud",
     "preview": "Preview",
     "research": "Research, Development, or Internal (RDI)",
 }
+#: The package itself determines these, so the user cannot change them.
 _FIXED = ("submitter", "division", "number_of_nodes", "accelerators_per_node")
 _DEEPEST_NESTING = 8
 
 
-def describe_system(
+def describe_submitted_system(
     run: Run, org: str, division: str, answers: Path | None, departures: list[str]
 ) -> tuple[dict[str, str], dict[str, Any]]:
     """Return the fields that the rules ask for, and the user's other keys as they were given.
@@ -51,11 +52,9 @@ def describe_system(
     Each of the rules' fields is a string, because the summarizer crashes on numbers.
     """
     assert run.system and run.config and run.result  # noqa: PT018
-    node, device, versions = (
-        run.system.nodes[0],
-        run.system.devices[0],
-        run.system.versions,
-    )
+    node, device = run.system.nodes[0], run.system.devices[0]
+    versions = run.system.versions
+
     on_gpu = device.kind == "cuda"
     recorded = {
         "submitter": org,
@@ -73,7 +72,9 @@ def describe_system(
         "accelerator_model_name": device.name if on_gpu else "",
         "accelerator_memory_capacity": f"{device.memory_gb} GiB" if on_gpu else "",
         "framework": f"PyTorch {versions['torch']}",
-        "other_software_stack": ", ".join(f"{name} {own}" for name, own in versions.items()),
+        "other_software_stack": ", ".join(
+            f"{name} {version}" for name, version in versions.items()
+        ),
         "operating_system": f"{node.operating_system}, kernel {node.kernel}",
         "sw_notes": "",
     }
@@ -112,7 +113,7 @@ def _read_answers(path: Path, recorded: Mapping[str, Any]) -> tuple[dict[str, st
 
 
 def _refuse_misspelt(path: Path, extras: Collection[str], unanswered: Collection[str]) -> None:
-    """A TOML file was typed by hand, so a key that is all but one of the rules' is a slip."""
+    """Refuse a key that is nearly one of the rules', since a TOML file is typed by hand."""
     fields = {_plain(field): field for field in unanswered}
     for key in extras:
         if meant := difflib.get_close_matches(_plain(key), fields, n=1, cutoff=0.9):
@@ -138,7 +139,7 @@ def _plain(text: str) -> str:
 
 
 def _as_one_line(value: object) -> str:
-    """Published descriptions give some fields, such as the software stack, as a table or a list."""
+    """Flatten a value. Published descriptions give some fields as a table or a list."""
     if isinstance(value, dict):
         return ", ".join(f"{name} {format_value(part)}" for name, part in value.items())
     if isinstance(value, list):
@@ -147,6 +148,7 @@ def _as_one_line(value: object) -> str:
 
 
 def answers_template() -> str:
+    """Return the `system.toml` that asks the user for what no run can know."""
     lines = [f'{key} = ""  # such as {example}' for key, example in ASKED.items()]
     heading = "# Fill in what you know, then package again with --system and this file."
     return "\n".join([heading, 'status = "onprem"  # or cloud, preview, research', *lines, ""])
