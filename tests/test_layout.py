@@ -12,6 +12,7 @@ from support import ROOT, execute
     [
         ("plan/plan.py", "from trainmark.train import loop"),
         ("train/loop.py", "from trainmark.benchmarks.bert import recipe"),
+        ("benchmarks/llama31_8b/train.py", "from trainmark.train.sharding import Sharding"),
         ("report/scores.py", "import torch"),
         ("cli/aime/command.py", "from trainmark.cli import main"),
         ("benchmarks/spark/train.py", "from trainmark.benchmarks.resnet50 import train"),

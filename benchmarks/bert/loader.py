@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from trainmark import Workload
 from trainmark.benchmarks.bert.architectures import Architecture
 from trainmark.benchmarks.bert.dali import deliver
 from trainmark.benchmarks.bert.shards import Ints, Sample, Shard, open_shard, pieces_of
 from trainmark.data.prefetch import prefetch
 from trainmark.data.sampling import evaluation_batches
 from trainmark.data.text.packing import Batch, HostBatch, balanced_share, longest_first, pack
-from trainmark.train.workload import Workload
 
 # Fitted to the official set's mean of 254 tokens in 512, with many sequences at the full length.
 _FULL_SHARE, _SKEW = 0.235, 1.95

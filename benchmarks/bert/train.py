@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
+from trainmark import DataSummary, Evaluation, Tunable, Workload
 from trainmark.benchmarks.bert import weights
 from trainmark.benchmarks.bert.data import find_corpus, packaged_corpus
 from trainmark.benchmarks.bert.layer import encoder_layer
@@ -34,7 +35,6 @@ from trainmark.plan.departures import (
     DepartureCode,
 )
 from trainmark.train.optimizers import Lamb, split_by_decay
-from trainmark.train.workload import DataSummary, Evaluation, Tunable, Workload
 
 _PROBED_BYTES = 32 << 20
 

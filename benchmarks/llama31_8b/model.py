@@ -15,11 +15,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from trainmark import KernelContext, Operator, kernel_requirements
 from trainmark.benchmarks.llama31_8b import loss
 from trainmark.benchmarks.llama31_8b.recipe import LlamaRecipe
-from trainmark.kernels import requirements
 from trainmark.kernels.linear import Linear
-from trainmark.kernels.operator import KernelContext, Operator
 
 #: Queries, keys and values, each by sequence, token, head and channel.
 Heads = tuple[Tensor, Tensor, Tensor]
@@ -134,7 +133,7 @@ causal_attention = Operator(
     "cudnn_attention",
     _causal_attention,
     f"{__name__}:attend_through_cudnn",
-    requirements.cudnn_attention,
+    kernel_requirements.cudnn_attention,
 )
 
 

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from trainmark import Operator, kernel_requirements
 from trainmark.benchmarks.llama31_8b.loss import SoftmaxLoss, softmax_loss
 from trainmark.benchmarks.llama31_8b.model import (
     Heads,
@@ -18,8 +19,6 @@ from trainmark.benchmarks.llama31_8b.model import (
     before_attention,
     causal_attention,
 )
-from trainmark.kernels import requirements
-from trainmark.kernels.operator import Operator
 
 _TOKEN_AXIS, _HEAD_AXIS = 1, 2
 
@@ -43,7 +42,9 @@ def _as_fused(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _as_operator(name: str, eager: Callable[..., Any]) -> Operator[Any]:
-    return Operator(f"compiled_{name}", eager, f"{__name__}:FUSED.{name}", requirements.compiler)
+    return Operator(
+        f"compiled_{name}", eager, f"{__name__}:FUSED.{name}", kernel_requirements.compiler
+    )
 
 
 EAGER = Stages(before_attention, after_attention, softmax_loss)

@@ -12,16 +12,14 @@ from pydantic import (
     field_validator,
 )
 
+from trainmark import ActivationBytes, ShardedRecipe, ShardingSpec
 from trainmark.benchmarks.llama31_8b.sizes import MOST_LOGITS, SIZES, Size
 from trainmark.errors import suggest
 from trainmark.plan.recipe import (
-    ActivationBytes,
     Fraction,
     LayoutKeys,
     ReferencePoint,
     Schedule,
-    ShardedRecipe,
-    ShardingSpec,
     beyond_reference,
     least_batch,
     settings_near,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from trainmark import DataSummary, Evaluation, Sharding, Tunable, Workload
 from trainmark.benchmarks.llama31_8b import parallelize, weights
 from trainmark.benchmarks.llama31_8b.corpus import open_corpus
 from trainmark.benchmarks.llama31_8b.model import Llama, llama31_config
@@ -22,8 +23,6 @@ from trainmark.hardware.device import COMPUTE_TYPES
 from trainmark.kernels.fp8 import convert_to_fp8
 from trainmark.plan.departures import TRAINED_WEIGHTS
 from trainmark.train.optimizers import split_by_decay
-from trainmark.train.sharding import Sharding
-from trainmark.train.workload import DataSummary, Evaluation, Tunable, Workload
 
 
 class Pretraining(Workload[LlamaRecipe, Tensor]):
@@ -72,7 +71,7 @@ class Pretraining(Workload[LlamaRecipe, Tensor]):
         return to_device(self._own_stretch(tokens), self.device)
 
     def _own_stretch(self, sequences: Tensor) -> Tensor:
-        length = self.recipe.max_length // self._sharding.split
+        length = self.recipe.max_length // self.plan.layout.context_parallel_size
         first = length * self._sharding.context_rank
         return sequences[:, first : first + length + 1].contiguous()
 
@@ -142,7 +141,9 @@ class Pretraining(Workload[LlamaRecipe, Tensor]):
             total += model(batch)[:real].sum()
             scored += real
         loss, stretches = self.ranks.sum([total.item(), scored])
-        return Evaluation({"loss": loss / stretches}, round(stretches / self._sharding.split))
+        return Evaluation(
+            {"loss": loss / stretches}, round(stretches / self.plan.layout.context_parallel_size)
+        )
 
     def save_weights(self, model: nn.Module, folder: Path) -> None:
         assert isinstance(model, Llama)

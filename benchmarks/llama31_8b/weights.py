@@ -11,11 +11,11 @@ import safetensors
 import torch
 from torch import nn
 
+from trainmark import full_tensor, local_rows, local_shard
 from trainmark.benchmarks.llama31_8b.model import Llama
 from trainmark.data.weights.reading import WEIGHTS_FILE, locate_weights, weight_files, write_weights
 from trainmark.errors import InputError, abridge
 from trainmark.files import write_json
-from trainmark.train.tensor_shards import local, own_rows, whole
 
 _DEVIATION = 0.02
 #: These write into the residual stream, and start smaller in a deeper model.
@@ -27,7 +27,7 @@ _ROWS_PER_SEED = 128
 def initialise(model: Llama, seed: int) -> None:
     """Each block of rows has a seed of its own, so any number of ranks draws the same weights."""
     for name, weight in model.named_parameters():
-        own, rows = local(weight), own_rows(weight)
+        own, rows = local_shard(weight), local_rows(weight)
         if weight.ndim == 1:
             own.fill_(1)
             continue
@@ -59,8 +59,8 @@ def load(model: Llama, source: str | Path) -> None:
                 f"another shape: {abridge(unlike)}. Set --model or --quick to match the weights."
             )
         for name, weight in model.named_parameters():
-            if rows := own_rows(weight):
-                local(weight).copy_(stored[name][rows.start : rows.stop])
+            if rows := local_rows(weight):
+                local_shard(weight).copy_(stored[name][rows.start : rows.stop])
 
 
 def _open(path: Path, stack: ExitStack) -> dict[str, Any]:
@@ -87,7 +87,7 @@ def save(model: Llama, folder: Path | None) -> None:
     files: dict[str, str] = {}
     failure = None
     for number, part in enumerate(parts, start=1):
-        tensors = {names[weight]: whole(weight.to(dtype)) for weight in part.parameters()}
+        tensors = {names[weight]: full_tensor(weight.to(dtype)) for weight in part.parameters()}
         file = f"model-{number:05}-of-{len(parts):05}.safetensors"
         files |= dict.fromkeys(tensors, file)
         try:

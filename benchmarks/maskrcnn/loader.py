@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from trainmark import Workload
 from trainmark.benchmarks.maskrcnn import dali
 from trainmark.benchmarks.maskrcnn.batch import SIZE_MULTIPLE, Batch, Targets
 from trainmark.benchmarks.maskrcnn.data import Array, Instances, Split
@@ -23,7 +24,6 @@ from trainmark.data.dali import run_graph
 from trainmark.data.prefetch import prefetch, to_device
 from trainmark.data.sampling import Indices, SampleOrder, permutation
 from trainmark.errors import InputError
-from trainmark.train.workload import Workload
 
 Batches = Generator[Batch, None, None]
 #: The most loader processes beside a GPU: those that read files for DALI, and those that decode.

@@ -7,10 +7,8 @@ import torch
 from torch.nn import functional
 from torchvision import ops
 
+from trainmark import Operator, fill_randomly, kernel_requirements
 from trainmark.benchmarks.maskrcnn import boxes
-from trainmark.kernels import requirements
-from trainmark.kernels.operator import Operator
-from trainmark.kernels.self_check import shake
 
 #: The fused implementations lie in the folder tuned/, beside this file.
 _FUSED = "trainmark.benchmarks.maskrcnn.tuned"
@@ -45,7 +43,7 @@ def _with_random_batch_norm(
 ) -> torch.Tensor:
     """Run with a random shift and scale, since untrained ones would hide faults from the check."""
     if scale is not None:
-        shake(bias, scale)
+        fill_randomly(bias, scale)
     return implementation(maps, weight, bias, residual, scale, *rest)
 
 
@@ -72,7 +70,7 @@ _CONVOLVE = Operator(
     "convolution",
     _convolve,
     f"{_FUSED}.convolution:convolve",
-    requirements.triton_in_16_bits,
+    kernel_requirements.triton_in_16_bits,
     _with_random_batch_norm,
     shape_of=_shape_of,
 )
@@ -125,7 +123,11 @@ def _survivors(found: torch.Tensor, threshold: float) -> torch.Tensor:
 
 # An overlap that rounds across the threshold changes a few boxes in ten thousand.
 survivors = Operator(
-    "suppression", _survivors, f"{_FUSED}.boxes:survivors", requirements.triton, tolerance=2e-3
+    "suppression",
+    _survivors,
+    f"{_FUSED}.boxes:survivors",
+    kernel_requirements.triton,
+    tolerance=2e-3,
 )
 
 
@@ -148,7 +150,7 @@ compare_anchors = Operator(
     "anchor_matching",
     _compare_anchors,
     f"{_FUSED}.boxes:compare_anchors",
-    requirements.triton,
+    kernel_requirements.triton,
     tolerance=1e-6,
 )
 
@@ -194,4 +196,6 @@ def _pool_all(pyramid: list[torch.Tensor], requests: list[Request]) -> list[torc
     return outputs
 
 
-pool_all = Operator("roi_align", _pool_all, f"{_FUSED}.roi_align:pool_all", requirements.triton)
+pool_all = Operator(
+    "roi_align", _pool_all, f"{_FUSED}.roi_align:pool_all", kernel_requirements.triton
+)

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from trainmark import DataSummary, Evaluation, Tunable, Workload
 from trainmark.benchmarks.maskrcnn import dali
 from trainmark.benchmarks.maskrcnn.batch import Batch, Detections
 from trainmark.benchmarks.maskrcnn.data import (
@@ -42,7 +43,6 @@ from trainmark.plan.departures import (
 from trainmark.plan.recipe import Schedule
 from trainmark.progress_bar import occasional_lines
 from trainmark.train.optimizers import Sgd
-from trainmark.train.workload import DataSummary, Evaluation, Tunable, Workload
 
 _REFERENCE_BACKBONE = "R-50.pkl"
 #: As in the reference, biases learn twice as fast, and get no weight decay.

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from trainmark import DataSummary, Workload
 from trainmark.benchmarks.resnet50.model import build_classifier, build_pretrained
 from trainmark.benchmarks.resnet50.recipe import ResNetRecipe
 from trainmark.data.extent import Extent
@@ -20,7 +21,6 @@ from trainmark.data.weights.reading import load_exactly, locate_weights, read_we
 from trainmark.errors import InputError
 from trainmark.plan.departures import TRAINED_WEIGHTS
 from trainmark.plan.plan import Plan
-from trainmark.train.workload import DataSummary, Workload
 
 _IMAGENET_CLASSES = 1000
 

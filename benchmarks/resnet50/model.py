@@ -11,9 +11,8 @@ import torchvision
 from torch import nn
 from torchvision.models.resnet import Bottleneck, ResNet
 
+from trainmark import Operator, kernel_requirements
 from trainmark.errors import InputError, suggest
-from trainmark.kernels import requirements
-from trainmark.kernels.operator import Operator
 
 _BLOCKS_PER_STAGE = {
     "resnet50": [3, 4, 6, 3],
@@ -94,13 +93,13 @@ stem = Operator(
     "stem",
     eager=_stem,
     fused_path="trainmark.benchmarks.resnet50.tuned.blocks:stem",
-    why_unsupported=requirements.triton_in_16_bits,
+    why_unsupported=kernel_requirements.triton_in_16_bits,
 )
 bottleneck = Operator(
     "bottleneck",
     eager=_bottleneck,
     fused_path="trainmark.benchmarks.resnet50.tuned.blocks:bottleneck",
-    why_unsupported=requirements.triton_in_16_bits,
+    why_unsupported=kernel_requirements.triton_in_16_bits,
     call_in_check=_between_relus,
 )
 

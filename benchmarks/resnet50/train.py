@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
+from trainmark import Evaluation, Tunable
 from trainmark.benchmarks.resnet50 import dali
 from trainmark.benchmarks.resnet50.data import LabelledImageWorkload
 from trainmark.benchmarks.resnet50.lars import Lars, split_for_l2_penalty
@@ -25,7 +26,6 @@ from trainmark.data.images.loader import Batch, Batches, ImageLoader
 from trainmark.data.images.sets import ImageSet
 from trainmark.data.images.transform import Transform
 from trainmark.train.optimizers import split_by_decay
-from trainmark.train.workload import Evaluation, Tunable
 
 
 class ResNet(LabelledImageWorkload):

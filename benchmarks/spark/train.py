@@ -13,6 +13,7 @@ from PIL import Image
 from torch import nn
 from torch.optim import Optimizer
 
+from trainmark import DataSummary, Evaluation, Tunable, Workload
 from trainmark.benchmarks.spark import dali
 from trainmark.benchmarks.spark.data import open_images, shard_gaps
 from trainmark.benchmarks.spark.model import Mask, MaskedAutoencoder, reconstruction_loss
@@ -26,7 +27,6 @@ from trainmark.data.sampling import evaluation_batches
 from trainmark.data.weights.reading import load_exactly, locate_weights, read_weights, write_weights
 from trainmark.plan.recipe import Schedule
 from trainmark.train.optimizers import Lamb, split_by_decay
-from trainmark.train.workload import DataSummary, Evaluation, Tunable, Workload
 
 _BETAS = (0.9, 0.95)
 

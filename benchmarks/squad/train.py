@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from trainmark import DataSummary, Evaluation, Tunable, Workload
 from trainmark.benchmarks.bert import weights
 from trainmark.benchmarks.bert.architectures import architecture_of, hub_name
 from trainmark.benchmarks.bert.dali import deliver
@@ -39,7 +40,6 @@ from trainmark.data.text.packing import (
 )
 from trainmark.errors import InputError
 from trainmark.train.optimizers import AdamW, split_by_decay
-from trainmark.train.workload import DataSummary, Evaluation, Tunable, Workload
 
 _PRETRAINING_HEADS = ("cls.", "bert.pooler.")
 # A log-normal fit to the windows of SQuAD 1.1.

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from trainmark import KernelContext
 from trainmark.benchmarks.bert import layer as eager
 from trainmark.benchmarks.bert.layer import Style, dropout_rate
 from trainmark.benchmarks.bert.tuned.attention import Sequences, attend, attend_backward
@@ -15,7 +16,6 @@ from trainmark.benchmarks.bert.tuned.linear import Gelu, Linears, Linears16, Lin
 from trainmark.data.text.packing import Batch
 from trainmark.kernels.dropout import Draw
 from trainmark.kernels.fp8 import DelayedScales
-from trainmark.kernels.operator import KernelContext
 
 _PROJECT, _MERGE, _WIDEN, _NARROW = range(4)
 

@@ -7,8 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
+from trainmark import KernelContext
 from trainmark.kernels.fused.tiles import Pointer, Value, blocks, upload
-from trainmark.kernels.operator import KernelContext
 
 _WORD = tl.constexpr(32)
 _PAIRED_ROWS, _ANCHORS = 128, 1024

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch.nn import functional
 
+from trainmark import KernelContext
 from trainmark.kernels.fused.matmul import multiply
 from trainmark.kernels.fused.tiles import Pointer, Tile, Value, as_maps, as_rows, blocks
-from trainmark.kernels.operator import KernelContext
 
 _TILE = Tile(64, 64)
 

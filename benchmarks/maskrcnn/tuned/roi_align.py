@@ -7,8 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
+from trainmark import KernelContext
 from trainmark.kernels.fused.tiles import Pointer, Value, as_rows, blocks
-from trainmark.kernels.operator import KernelContext
 
 _CHANNELS = 256
 _FINEST_STRIDE = tl.constexpr(4)

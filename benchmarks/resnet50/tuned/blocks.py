@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from trainmark import KernelContext
 from trainmark.benchmarks.resnet50.tuned.batch_norm import norm_relu
 from trainmark.benchmarks.resnet50.tuned.pooled_norm import norm_relu_pool
 from trainmark.benchmarks.resnet50.tuned.projected_norm import project_norm
 from trainmark.kernels.fused.matmul import matmul_to_fp32, multiply
 from trainmark.kernels.fused.tiles import as_maps, as_rows
-from trainmark.kernels.operator import KernelContext
 
 
 def _convolve(convolution: Any, maps: torch.Tensor) -> torch.Tensor:

@@ -160,7 +160,7 @@ def _seeded(form: Callable[..., Any], *arguments: Any) -> Any:
 def _shaken(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     """Norms start as 1 and 0, and biases as 0, which would hide a form that ignores them."""
     modules = _modules_in(arguments)
-    shake(
+    fill_randomly(
         *(tensor for tensor in _tensors_in(arguments) if tensor.requires_grad and tensor.ndim == 1),
         *(weight for module in modules for weight in module.parameters() if weight.ndim == 1),
         *(buffer for module in modules for buffer in module.buffers() if buffer.ndim == 1),
@@ -169,7 +169,7 @@ def _shaken(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 @torch.no_grad()
-def shake(*tensors: torch.Tensor) -> None:
+def fill_randomly(*tensors: torch.Tensor) -> None:
     """Fill tensors with random values, a sixth of them negative, and the same on every call."""
     random = torch.Generator().manual_seed(0)
     for tensor in tensors:

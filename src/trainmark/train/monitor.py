@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from trainmark.launch.ranks import Ranks
-from trainmark.train.tensor_shards import local
+from trainmark.train.tensor_shards import local_shard
 from trainmark.train.trainer import Trainer
 
 # The host reads a step while the GPU has the next two queued, so the queue never runs dry.
@@ -89,7 +89,7 @@ class DivergenceWatch:
         if not trainer.scaler.is_enabled() or self._bad_in_a_row > _SKIPPED_IN_A_ROW:
             return False
         tensors = trainer.model.state_dict().values()
-        spoilt = sum(not local(tensor).isfinite().all() for tensor in tensors)
+        spoilt = sum(not local_shard(tensor).isfinite().all() for tensor in tensors)
         return not trainer.workload.ranks.sum([spoilt])[0]
 
     def _explain(self, cause: str, reading: Reading) -> str:

@@ -1,4 +1,4 @@
-"""Puts a model on its devices through FSDP2, as its plan has laid it out."""
+"""Shards a model over the ranks with FSDP2, as the plan's `Layout` says."""
 
 import functools
 import os
@@ -19,51 +19,64 @@ from trainmark.plan.plan import Plan
 
 
 class Sharding:
-    """Neighbouring ranks share a sample and a copy of the weights, so both stay within a node."""
+    """Applies a plan's layout to a model, and says which part of the batch is this rank's.
+
+    Neighbouring ranks share a sample and a copy of the weights, so that both stay within a node.
+    """
 
     def __init__(self, plan: Plan, ranks: Ranks) -> None:
-        self._plan, self._recipe, self._device = plan, plan.recipe, ranks.device
-        self.split = plan.layout.context_parallel_size
-        #: Which samples are this rank's, and which stretch of each.
-        self.data_rank, self.context_rank = divmod(ranks.rank, self.split)
+        self._plan, self._layout, self._device = plan, plan.layout, ranks.device
+        #: Which samples are this rank's, from 0 to the layout's `data_parallel_size`.
+        self.data_rank = ranks.rank // plan.layout.context_parallel_size
+        #: Which part of each sample is this rank's, from 0 to the `context_parallel_size`.
+        self.context_rank = ranks.rank % plan.layout.context_parallel_size
 
     @property
     def context_group(self) -> dist.ProcessGroup | None:
-        return self._mesh(self.split).get_group("near") if self.split > 1 else None
+        """The ranks that share this rank's samples, or None without context parallelism."""
+        size = self._layout.context_parallel_size
+        return self._mesh(size).get_group("near") if size > 1 else None
 
-    def place(self, model: nn.Module, parts: Iterable[nn.Module]) -> None:
-        """Gives a model on the meta device memory for this rank's rows, and leaves it unfilled."""
-        self._check_has_a_chance(model)
-        if self._plan.layout.is_sharded:
+    def place(self, model: nn.Module, blocks: Iterable[nn.Module]) -> None:
+        """Shard a model on the meta device, and allocate this rank's shards without filling them.
+
+        FSDP gathers each of the `blocks` when it runs, and the rest of the model as one more.
+        """
+        self._refuse_if_far_too_large(model)
+        if self._layout.is_sharded:
             dtype = COMPUTE_TYPES[self._plan.precision]
-            exchanged = dtype if self._plan.layout.reduce_precision == "bf16" else torch.float32
-            # The rotation tables that each layer is given must keep their 32 bits.
-            policy = MixedPrecisionPolicy(dtype, exchanged, cast_forward_inputs=False)
-            mesh = self._mesh(self._plan.layout.shard_size)
-            for part in (*parts, model):
-                fully_shard(part, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+            reduce_dtype = dtype if self._layout.reduce_precision == "bf16" else torch.float32
+            # Inputs such as the tables of rotary embeddings must keep their 32 bits.
+            policy = MixedPrecisionPolicy(dtype, reduce_dtype, cast_forward_inputs=False)
+            mesh = self._mesh(self._layout.shard_size)
+            for module in (*blocks, model):
+                fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
         model.to_empty(device=self._device)
 
     def _mesh(self, near: int) -> DeviceMesh:
         return _mesh(dist.group.WORLD, self._device.type, self._plan.world_size // near, near)
 
-    def _check_has_a_chance(self, model: nn.Module) -> None:
-        weights = sum(own.numel() for own in model.parameters())
-        needed = STATE_BYTES * weights / (self._plan.layout.shard_size)
+    def _refuse_if_far_too_large(self, model: nn.Module) -> None:
+        parameters = sum(weight.numel() for weight in model.parameters())
+        needed = STATE_BYTES * parameters / self._layout.shard_size
         if self._device.type == "cuda":
-            there = torch.cuda.get_device_properties(self._device).total_memory
+            memory = torch.cuda.get_device_properties(self._device).total_memory
         else:
-            there = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // self._plan.devices
-        if needed > there:
+            memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // self._plan.devices
+        if needed > memory:
             raise InputError(
-                f"Training {self._recipe.model} takes {needed / 2**30:.0f} GiB on each device for "
-                f"the weights alone, and there are {there / 2**30:.0f}. {memory_advice(self._plan)}"
+                f"Training {self._plan.recipe.model} takes {needed / 2**30:.0f} GiB on each device "
+                f"for the weights alone, and there are {memory / 2**30:.0f}. "
+                f"{memory_advice(self._plan)}"
             )
 
 
 @functools.lru_cache(maxsize=4)
 def _mesh(world: object, device_type: str, far: int, near: int) -> DeviceMesh:
-    """Kept for as long as `world` is the same, since each new group takes memory on the GPU."""
+    """Return a mesh of `far` groups of `near` neighbouring ranks.
+
+    It is kept for as long as `world` is the same, since each new group takes memory on the GPU.
+    """
     if far == 1:
         return init_device_mesh(device_type, (near,), mesh_dim_names=("near",))
     return init_device_mesh(device_type, (far, near), mesh_dim_names=("far", "near"))

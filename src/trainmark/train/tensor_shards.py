@@ -12,24 +12,25 @@ def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
-def local(tensor: Tensor) -> Tensor:
-    """It shares the tensor's memory."""
+def local_shard(tensor: Tensor) -> Tensor:
+    """Return this rank's shard of `tensor` as a view, or all of it if it is not sharded."""
     return tensor.detach().to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
-def whole(tensor: Tensor) -> Tensor:
-    """All ranks must call this together."""
+def full_tensor(tensor: Tensor) -> Tensor:
+    """Gather the shards of `tensor` into an ordinary tensor. All ranks must call this together."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
-def own_rows(tensor: Tensor) -> range:
+def local_rows(tensor: Tensor) -> range:
+    """Return which rows of the full tensor are in this rank's shard."""
     if not is_sharded(tensor):
         return range(len(tensor))
     mesh = tensor.device_mesh  # type: ignore[attr-defined]
     axis = mesh.ndim - 1
     # As in `torch.chunk`, the last shards may be shorter, or empty.
     first = -(-len(tensor) // mesh.size(axis)) * mesh.get_local_rank(axis)
-    return range(first, first + len(local(tensor)))
+    return range(first, first + len(local_shard(tensor)))
 
 
 def shard_group(tensor: Tensor) -> dist.ProcessGroup:
@@ -41,7 +42,7 @@ def shard_group(tensor: Tensor) -> dist.ProcessGroup:
 
 def keeping_weights(model: nn.Module) -> Callable[[], None]:
     """Copies this rank's weights to the host, and returns what puts them back."""
-    kept = {name: local(own).to("cpu", copy=True) for name, own in model.state_dict().items()}
+    kept = {name: local_shard(own).to("cpu", copy=True) for name, own in model.state_dict().items()}
 
     @torch.no_grad()
     def put_back() -> None:
@@ -50,6 +51,6 @@ def keeping_weights(model: nn.Module) -> Callable[[], None]:
             model.load_state_dict(kept)
             return
         for name, own in now.items():
-            local(own).copy_(kept[name])
+            local_shard(own).copy_(kept[name])
 
     return put_back

@@ -1,4 +1,4 @@
-"""What a benchmark gives the loop."""
+"""The `Workload`, through which a benchmark gives the loop its model and its data."""
 
 import sys
 from abc import ABC, abstractmethod
@@ -20,6 +20,7 @@ from trainmark.plan.departures import (
 )
 from trainmark.plan.plan import Plan
 from trainmark.plan.recipe import Recipe, Schedule
+from trainmark.train.tensor_shards import full_tensor
 
 RecipeT = TypeVar("RecipeT", bound=Recipe)
 BatchT = TypeVar("BatchT")
@@ -28,6 +29,8 @@ Purpose = Literal["train", "evaluate", "measure"]
 
 @dataclass(frozen=True)
 class DataSummary:
+    """What `open_data` found."""
+
     train_samples: int
     eval_samples: int
     #: Changes when the data does. A run resumes only on the same value.
@@ -40,7 +43,7 @@ class DataSummary:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Totals over all ranks, and the same on each."""
+    """The metrics of an evaluation, and the samples that it scored, both over all ranks."""
 
     metrics: dict[str, float]
     samples: int
@@ -48,27 +51,33 @@ class Evaluation:
 
 @dataclass(frozen=True)
 class Tunable:
-    """What the check before a run may try on a model."""
+    """What the self-check before a run may try on a model."""
 
+    #: The model's `Operator`s. Without this, the self-check does not run at all.
     operators: bool = False
     #: The optimizer's step, which must then work on any rank alone.
     optimizer: bool = True
-    #: Channels first, for a workload that gives its images `image_memory_format`.
+    #: Channels first, for a workload that keeps its images in `image_memory_format`.
     memory_format: bool = False
-    #: The parts that `compilable_parts` names.
+    #: `torch.compile` of the parts that `compilable_parts` names.
     compile: bool = False
-    #: Whether those leave the layers apart, so that their gradients are all-reduced one by one.
+    #: Whether those parts are single layers, so that the all-reduce overlaps the backward pass.
     compiles_by_layer: bool = False
-    #: The whole model, which must take only tensors, of static shapes.
+    #: CUDA graphs of the whole model, which must take only tensors, of static shapes.
     cuda_graphs: bool = False
-    #: Its layers talk between ranks, so no rank can give up a step on its own.
+    #: Whether the layers communicate between ranks, so that no rank can give up a step alone.
     has_collectives: bool = False
 
 
 class Workload(ABC, Generic[RecipeT, BatchT]):
-    """Each rank makes one for each run. No method may read data before `open_data`."""
+    """A benchmark's model, data, optimizer, loss and metric.
 
+    Each rank makes one for each run. No method may read data before `open_data`.
+    """
+
+    #: What the self-check may try. By default it tries nothing, and the model runs eagerly.
     auto_tuning = Tunable()
+    #: The memory format for image batches. The self-check may change it before the run.
     image_memory_format = torch.channels_last
     #: What it may write into `output_folder`. A user's file of such a name is kept from harm.
     output_file_names: tuple[str, ...] = ()
@@ -93,14 +102,15 @@ class Workload(ABC, Generic[RecipeT, BatchT]):
 
     @abstractmethod
     def build_model(self) -> nn.Module:
-        """The model on `self.device`, with `--weights` loaded."""
+        """Return the model on `self.device`, with `--weights` loaded."""
 
     @abstractmethod
-    def build_optimizer(self, model: nn.Module) -> Optimizer: ...
+    def build_optimizer(self, model: nn.Module) -> Optimizer:
+        """Return a new optimizer for the model. This is called again after the warm-up."""
 
     @abstractmethod
     def synthetic_batch(self, batch_size: int, number: int) -> BatchT:
-        """A made-up batch on the device, as costly as a real one. `number` seeds it."""
+        """Return a synthetic batch on the device, as costly as a real one. `number` seeds it."""
 
     @abstractmethod
     def open_data(self) -> DataSummary:
@@ -108,14 +118,14 @@ class Workload(ABC, Generic[RecipeT, BatchT]):
 
     @abstractmethod
     def train_batches(self, first: int) -> Generator[BatchT, None, None]:
-        """This rank's micro-batches without end, on the device, from number `first` on.
+        """Yield this rank's micro-batches without end, on the device, from number `first` on.
 
         A batch may depend only on its number, the rank and the seed: that makes resuming exact.
         """
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: BatchT) -> torch.Tensor:
-        """The mean loss of one micro-batch. Runs under autocast."""
+        """Return the mean loss of one micro-batch. This runs under autocast."""
 
     @abstractmethod
     def evaluate(self, model: nn.Module) -> Evaluation:
@@ -123,17 +133,17 @@ class Workload(ABC, Generic[RecipeT, BatchT]):
 
     def adjust_optimizer(self, optimizer: Optimizer, step: int, schedule: Schedule) -> float:
         """Set what the schedule changes before an update, and return the learning rate."""
-        rate = self.recipe.learning_rate_at(step, schedule)
+        learning_rate = self.recipe.learning_rate_at(step, schedule)
         for group in optimizer.param_groups:
-            group["lr"] = rate
-        return rate
+            group["lr"] = learning_rate
+        return learning_rate
 
     def compile(self, model: nn.Module) -> None:
         """Compile the model, or its parts, in place."""
         model.compile()
 
     def compilable_parts(self, model: nn.Module) -> Mapping[str, Callable[[nn.Module], None]]:
-        """What compiles each part of a model in place, for the race before a run.
+        """Return, by name, a function that compiles each part of the model in place.
 
         A part that takes the place of an operator has that operator's name. Each function gets a
         shallow copy of the model, and must change none of its submodules.
@@ -141,37 +151,40 @@ class Workload(ABC, Generic[RecipeT, BatchT]):
         return {"model": self.compile}
 
     def extra_warm_up_batches(self) -> Iterator[BatchT]:
-        """Made-up batches whose shapes must be met before the clock. As many on each rank."""
+        """Yield synthetic batches of further shapes to compile for, equally many on each rank."""
         return iter(())
 
     def warm_up_evaluation(self, model: nn.Module) -> None:
-        """Run the evaluation's kernels on made-up input, so that tuning them is not timed."""
+        """Run the evaluation's kernels on synthetic input, so that tuning them is not timed."""
 
     def save_weights(self, model: nn.Module, folder: Path) -> None:
         """Write what `--weights` reads, after the clock. On rank 0; if sharded, on all ranks."""
-        write_weights(model.state_dict(), folder / WEIGHTS_FILE, self.weights_metadata())
+        tensors = {name: full_tensor(tensor) for name, tensor in model.state_dict().items()}
+        if self.ranks.is_main:
+            write_weights(tensors, folder / WEIGHTS_FILE, self.weights_metadata())
 
     def weights_metadata(self) -> dict[str, str]:
-        """Kept with the weights and in every checkpoint, such as which class each output is."""
+        """Return text to keep with weights and checkpoints, such as which class each output is."""
         return {}
 
     def stored_samples(self, count: int) -> list[Extent]:
-        """Where about `count` training samples lie on storage, for `diagnose` to time reading."""
+        """Return where about `count` training samples are stored, for `diagnose` to read."""
         return []
 
     def close(self) -> None:
         """Release whatever `open_data` acquired."""
 
     def loader_workers(self, on_gpu: int) -> int:
-        """`--workers`; else up to `on_gpu` beside a GPU, and one where the cores also compute."""
+        """Return `--workers`, or else up to `on_gpu` workers beside a GPU and one on a CPU."""
         if self.plan.options.workers is not None:
             return self.plan.options.workers
         return max(1, min(on_gpu, self.ranks.cores - 1)) if self.device.type == "cuda" else 1
 
     def sample_order(self, train_samples: int) -> SampleOrder:
-        return SampleOrder(
-            train_samples, self.plan.batch_size, self.ranks.rank, self.ranks.world_size, self.seed
-        )
+        """Return this rank's share of a new permutation for each epoch."""
+        sharing = self.plan.layout.context_parallel_size
+        data_rank, data_ranks = self.ranks.rank // sharing, self.ranks.world_size // sharing
+        return SampleOrder(train_samples, self.plan.batch_size, data_rank, data_ranks, self.seed)
 
 
 def _print_note(message: str) -> None:
