@@ -227,7 +227,9 @@ def _decode(split: Split, indices: Indices, sizes: Array, flips: Array) -> torch
         image = split.images.decode(index, split.images.read(index)[0])
         _check_size(split, index, (image.height, image.width))
         image = image.resize((width, height), Image.Resampling.BILINEAR)
-        slot[:height, :width] = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else image
+        if flip:
+            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        slot[:height, :width] = np.asarray(image)
     return torch.from_numpy(pixels)
 
 

@@ -67,6 +67,7 @@ def test_pasting_equals_torchvisions(box):
     assert (oracle.decode(paste(mask, box, 48, 64)) == expected.numpy()).all()
 
 
+@pytest.mark.system
 def test_a_runs_score_is_what_pycocotools_gives_its_result_files(cli, tmp_path):
     cli("data", "prepare", "maskrcnn", "--quick", "--out=set")
     result = cli(
