@@ -1,24 +1,34 @@
-"""Running a benchmark from Python. The command line goes through the same functions."""
+"""Does what the commands `run`, `plan`, `evaluate` and `data` ask for, without printing it."""
 
 import importlib.util
+import socket
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainmark.data.preparation.completion_marker import refuse_unfinished
+from trainmark.data.preparation.completion_marker import MOVING, refuse_unfinished
+from trainmark.data.preparation.fetch import Fetch
+from trainmark.data.preparation.prepare import Preparation
+from trainmark.data.preparation.staging import stage
+from trainmark.data.weights.hub import is_hub_name
 from trainmark.errors import InputError
 from trainmark.files import make_folder
 from trainmark.launch.job import execute
-from trainmark.plan.launcher import launched_placement
+from trainmark.plan.benchmarks import find_benchmark
+from trainmark.plan.departures import Departure, DepartureCode, describe_departures
+from trainmark.plan.estimates import disk_gb, trial_minutes
+from trainmark.plan.launcher import Placement, launched_placement
 from trainmark.plan.options import Options
 from trainmark.plan.plan import Plan
-from trainmark.plan.recipe import without_placement_keys
+from trainmark.plan.published import PublishedTime, published_times
+from trainmark.plan.recipe import refuse_undirected_loss
 from trainmark.plan.resolve import resolve
-from trainmark.plan.resume import resolve_resumed
-from trainmark.plan.starting_weights import absent_weights, is_refused_without_weights
+from trainmark.plan.resume import options_for_scoring, resolve_resumed
 from trainmark.records.reader import read_plan
 from trainmark.records.result import Result
 from trainmark.records.run_sets import run_to_resume
+from trainmark.train.data_check import complete_check
 from trainmark.train.tasks import Evaluate, Train
 
 
@@ -33,6 +43,7 @@ def run(benchmark: str | Path, **options: Any) -> list[Result]:
 
 
 def make_plan(benchmark: str | Path, options: Options) -> Plan:
+    """Return the plan of a new or a resumed run, for the ranks that a launcher has started."""
     if options.resume:
         folder, runs = run_to_resume(options.resume, options)
         stored = read_plan(folder)
@@ -41,23 +52,110 @@ def make_plan(benchmark: str | Path, options: Options) -> Plan:
 
 
 def run_plan(plan: Plan, command: list[str]) -> list[Result]:
-    check_model(plan)
+    """Train each run of a plan. `command` is recorded in the results."""
+    _check_recipe(plan)
     require_data(plan)
-    if (absence := absent_weights(plan)) and is_refused_without_weights(plan):
-        raise InputError(absence)
+    if (absence := plan.absent_weights()) and absence.is_refused:
+        raise InputError(absence.message)
     if plan.options.tensorboard and not importlib.util.find_spec("tensorboard"):
         raise InputError("--tensorboard needs TensorBoard. Run: pip install tensorboard")
     return execute(Train(command), plan)
 
 
+@dataclass(frozen=True)
+class Preview:
+    """A plan with what can be foreseen of its trials, which `trainmark plan` shows."""
+
+    plan: Plan
+    trials: int
+    #: Why `run` would refuse to start.
+    obstacles: list[str]
+    #: The plan's notes, after the warnings that this machine's files give cause for.
+    notes: list[str]
+    departures: list[Departure]
+    disk_gb: float | None
+    walltime_minutes: int
+    published: list[PublishedTime]
+
+    def describe(self) -> dict[str, Any]:
+        """Return the contents of `plan --json`."""
+        return {
+            **self.plan.describe(),
+            "obstacles": self.obstacles,
+            "notes": self.notes,
+            **describe_departures(self.departures),
+            "memory_gb": self.plan.layout.memory_gb,
+            "disk_gb": self.disk_gb,
+            "walltime_minutes": self.walltime_minutes,
+            "published": [time._asdict() for time in self.published],
+        }
+
+
+def preview(plan: Plan, trials: int | None) -> Preview:
+    """Look ahead at `trials` runs of a plan, or at as many as its benchmark's rules want."""
+    _check_recipe(plan)
+    manifest, platform = plan.benchmark.manifest, plan.platform
+    trials = trials or manifest.runs
+    obstacles, warnings, departures = _data_obstacles(plan), _absent_paths(plan), []
+    if absence := plan.absent_weights():
+        if absence.is_refused:
+            obstacles.append(absence.message)
+        else:
+            warnings.append(absence.message)
+        if manifest.mlperf_name:
+            sentence = "the starting weights are absent"
+            departures.append(Departure(DepartureCode.UNOFFICIAL_WEIGHTS, sentence))
+    published = published_times(manifest.mlperf_name, platform.name, platform.device_name)
+    return Preview(
+        plan=plan,
+        trials=trials,
+        obstacles=obstacles,
+        notes=[f"Warning: {warning}" for warning in warnings] + list(plan.notes),
+        departures=[*departures, *plan.departures],
+        disk_gb=disk_gb(plan, trials),
+        walltime_minutes=trials * trial_minutes(plan),
+        # MLCommons allows no comparison with other work than its own.
+        published=[] if plan.options.quick else published,
+    )
+
+
+def _data_obstacles(plan: Plan) -> list[str]:
+    if plan.data and plan.data.exists():
+        try:
+            require_data(plan)
+        except InputError as error:
+            return [str(error)]
+    return []
+
+
+def _absent_paths(plan: Plan) -> list[str]:
+    """Warn of paths that are not here. They are no obstacle, as the job's nodes may have them."""
+    warnings, weights = [], plan.options.weights
+    if plan.data and not plan.data.exists():
+        holding = ""
+        if plan.needs_starting_weights and not weights:
+            holding = f", with the starting weights as {plan.starting_weights_name}"
+        warnings.append(
+            f"--data {plan.data} does not exist on this machine. Each node must have it{holding}."
+        )
+    if weights and not (Path(weights).exists() or is_hub_name(weights)):
+        warnings.append(
+            f"--weights {weights} does not exist on this machine. Each node must have it."
+        )
+    return warnings
+
+
 def evaluate(benchmark: str | Path, options: Options) -> dict[str, Any]:
+    """Score `--weights` or `--predictions`. Weights in a run folder bring that run's options."""
     if bool(options.weights) == bool(options.predictions):
         raise InputError("Give either --weights or --predictions to score.")
     output_folder = options.out.absolute() if "out" in options.model_fields_set else None
-    plan = make_plan(benchmark, _with_recipe_of_run(options))
+    if options.weights and (run_folder := _run_folder_of(Path(options.weights))):
+        options = options_for_scoring(options, read_plan(run_folder).options)
+    plan = make_plan(benchmark, options)
     require_data(plan)
     if options.predictions:
-        scores: dict[str, Any] = benchmark_tool(plan, "score_predictions", "--predictions")(plan)
+        scores: dict[str, Any] = _tool(plan, "score_predictions", "--predictions")(plan)
     else:
         if output_folder:
             make_folder(output_folder)
@@ -65,36 +163,52 @@ def evaluate(benchmark: str | Path, options: Options) -> dict[str, Any]:
     return {"format_version": 1, "benchmark": plan.benchmark.name, **scores}
 
 
-def _with_recipe_of_run(options: Options) -> Options:
-    """Weights in a run folder are scored with that run's model, input size, data and seed."""
-    if options.weights:
-        weights = Path(options.weights).absolute()
-        for folder in (weights, *weights.parents[:2]):
-            if (folder / "system.json").is_file() and (folder / "checkpoints").is_dir():
-                stored = read_plan(folder).options
-                # The engine's settings are about training, and the layout was for other ranks.
-                kept = {k: v for k, v in stored.settings.items() if not k.startswith("engine")}
-                return options.replace(
-                    quick=options.quick or stored.quick,
-                    model=options.model or stored.model,
-                    seed=stored.seed if options.seed is None else options.seed,
-                    data=options.data or stored.data,
-                    settings={**without_placement_keys(kept), **options.settings},
-                )
-    return options
+def _run_folder_of(weights: Path) -> Path | None:
+    weights = weights.absolute()
+    for folder in (weights, *weights.parents[:2]):
+        if (folder / "system.json").is_file() and (folder / "checkpoints").is_dir():
+            return folder
+    return None
 
 
-def check_model(plan: Plan) -> None:
-    """Refuse a model that cannot be trained. Weights may bring one that has no name."""
-    if plan.options.model or not plan.options.weights:
-        plan.recipe.refuse_unknown_model()
+def plan_fetch(benchmark: str, options: Options, mirror: str | None) -> Fetch:
+    """Return the download of a benchmark's official data, which may be another benchmark's."""
+    owner = find_benchmark(benchmark).manifest.data_of or benchmark
+    return Fetch(resolve(owner, options), mirror, check_data)
+
+
+def prepare_data(plan: Plan) -> dict[str, Any]:
+    """Build a data set in `--out` from the raw files in `--data`, and report on it."""
+    prepare = _tool(plan, "prepare_data", "data prepare")
+    # Its own unfinished work is no reason to refuse the input, where both are in one folder.
+    is_going_on = plan.data == plan.options.out and (plan.data / MOVING).exists()
+    if (plan.data or not plan.options.weights) and not is_going_on:
+        require_data(plan)
+    return Preparation(plan, prepare).perform()
+
+
+def check_data(plan: Plan) -> dict[str, Any]:
+    """Read every sample and the starting weights, and report whatever is damaged."""
+    check = _tool(plan, "check_data", "data check")
+    require_data(plan)
+    return complete_check(plan, check(plan))
+
+
+def stage_data(plan: Plan) -> dict[str, Any]:
+    """Copy `--data` to `--out`, once on each node, and report on the copy."""
+    if plan.data is None:
+        raise InputError("`data stage` needs --data, the folder to copy.")
+    require_data(plan)
+    if (launched_placement() or Placement()).local_rank:
+        return {}  # the node's first rank makes the copy
+    return {"host": socket.gethostname(), **stage(plan.data, plan.options.out)}
 
 
 def require_data(plan: Plan) -> None:
+    """Raise `InputError` if the plan needs data that is absent, or only half prepared."""
     if plan.data is None:
-        if plan.benchmark.manifest.needs_data and not (
-            plan.options.quick or plan.recipe.engine.synthetic_samples
-        ):
+        brings_data = plan.options.quick or plan.recipe.engine.synthetic_samples
+        if plan.benchmark.manifest.needs_data and not brings_data:
             raise InputError(
                 f"{plan.benchmark.name} needs --data with its data set. "
                 "Without one, --quick uses a small set inside the package."
@@ -107,7 +221,16 @@ def require_data(plan: Plan) -> None:
         refuse_unfinished(plan.data)
 
 
-def benchmark_tool(plan: Plan, key: str, wanted_by: str) -> Any:
+def _check_recipe(plan: Plan) -> None:
+    """Refuse a recipe that cannot be trained, or whose target cannot be judged."""
+    refuse_undirected_loss(plan.recipe.targets, plan.better)
+    # Weights may bring a model that has no name.
+    if plan.options.model or not plan.options.weights:
+        plan.recipe.refuse_unknown_model()
+
+
+def _tool(plan: Plan, key: str, wanted_by: str) -> Any:
+    """Import the function that a key of the manifest names."""
     reference = getattr(plan.benchmark.manifest, key)
     if reference is None:
         raise InputError(f"{plan.benchmark.name} does not offer {wanted_by}.")

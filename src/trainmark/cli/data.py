@@ -1,29 +1,21 @@
-"""`data fetch`, `prepare`, `check` and `stage`."""
+"""Parses and prints for `data fetch`, `prepare`, `check` and `stage`."""
 
 import argparse
-import socket
 import sys
 from typing import Any
 
 from trainmark import api
 from trainmark.cli.arguments import OPTIONS, Parser, options_of
 from trainmark.cli.command import Command, Output, table
-from trainmark.data.preparation.completion_marker import MOVING
-from trainmark.data.preparation.fetch import Fetch
-from trainmark.data.preparation.prepare import Preparation
-from trainmark.data.preparation.staging import stage
 from trainmark.errors import InputError
 from trainmark.plan.benchmarks import find_benchmark
-from trainmark.plan.launcher import Placement, launched_placement
 from trainmark.plan.options import Options
-from trainmark.plan.plan import Plan
 from trainmark.plan.resolve import resolve
-from trainmark.train.data_check import complete_check
 from trainmark.wording import counted, format_bytes
 
+_SHARED_OPTIONS = ("data", "out", "quick", "model", "weights", "seed", "workers", "set", "json")
 _OPTIONS = {
-    **{name: OPTIONS[name] for name in ("data", "out", "quick", "model", "weights", "seed")},
-    **{name: OPTIONS[name] for name in ("workers", "set", "json")},
+    **{name: OPTIONS[name] for name in _SHARED_OPTIONS},
     "tokenizer": {"metavar": "SOURCE"},
     "mirror": {"metavar": "URL"},
     "dry-run": {"action": "store_true"},
@@ -86,7 +78,7 @@ def _configure(parser: Parser) -> None:
 
 
 def _add_options(parser: Parser, shown: dict[str, str], default: object) -> None:
-    """All actions take the same options, so that a script can pass one list to each of them."""
+    """Add all options, so that a script can pass one list to each action. Help lists `shown`."""
     hidden = {name: argparse.SUPPRESS for name in _OPTIONS if name not in shown}
     for name, text in (shown | hidden).items():
         parser.add_argument(f"--{name}", **{**_OPTIONS[name], "help": text, "default": default})
@@ -103,14 +95,13 @@ def _perform(arguments: argparse.Namespace) -> Output:
     if arguments.tokenizer:
         options = options.replace(settings={**options.settings, "tokenizer": arguments.tokenizer})
     plan = resolve(arguments.benchmark, options)
-    report = {"prepare": _prepare, "check": _check, "stage": _stage}[action](plan)
-    return _output(plan.benchmark.name, report)
+    actions = {"prepare": api.prepare_data, "check": api.check_data, "stage": api.stage_data}
+    return _output(plan.benchmark.name, actions[action](plan))
 
 
 def _fetch(arguments: argparse.Namespace, options: Options) -> Output:
     benchmark = find_benchmark(arguments.benchmark)
-    owner = benchmark.manifest.data_of or arguments.benchmark
-    fetch = Fetch(resolve(owner, options), arguments.mirror, _check)
+    fetch = api.plan_fetch(arguments.benchmark, options, arguments.mirror)
     listing = fetch.describe()
     if arguments.dry_run:
         return Output(_output(benchmark.name, listing).values, _describe_files(listing))
@@ -129,30 +120,6 @@ def _describe_files(listing: dict[str, Any]) -> str:
     needed, free = format_bytes(listing["needed_bytes"]), format_bytes(listing["free_bytes"])
     lines = [f"The publisher asks for a login, at {page}" for page in logins]
     return "\n".join([table(rows), *lines, f"This needs about {needed}, and {free} are free."])
-
-
-def _prepare(plan: Plan) -> dict[str, Any]:
-    prepare = api.benchmark_tool(plan, "prepare_data", "data prepare")
-    # Its own unfinished work is no reason to refuse the input, where both are in one folder.
-    is_going_on = plan.data == plan.options.out and (plan.data / MOVING).exists()
-    if (plan.data or not plan.options.weights) and not is_going_on:
-        api.require_data(plan)
-    return Preparation(plan, prepare).perform()
-
-
-def _check(plan: Plan) -> dict[str, Any]:
-    check = api.benchmark_tool(plan, "check_data", "data check")
-    api.require_data(plan)
-    return complete_check(plan, check(plan))
-
-
-def _stage(plan: Plan) -> dict[str, Any]:
-    if plan.data is None:
-        raise InputError("`data stage` needs --data, the folder to copy.")
-    api.require_data(plan)
-    if (launched_placement() or Placement()).local_rank:
-        return {}  # the node's first rank makes the copy
-    return {"host": socket.gethostname(), **stage(plan.data, plan.options.out)}
 
 
 def _output(benchmark: str, report: dict[str, Any]) -> Output:

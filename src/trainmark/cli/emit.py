@@ -1,4 +1,4 @@
-"""`plan --emit`: the shell commands that launch a plan."""
+"""Words the shell command that launches a plan, for `plan --emit`."""
 
 import json
 import os
@@ -8,9 +8,9 @@ from importlib import resources
 from pathlib import Path
 from typing import Literal
 
+from trainmark.api import Preview
 from trainmark.errors import InputError
 from trainmark.plan.benchmarks import builtin_folders
-from trainmark.plan.estimates import trial_minutes
 from trainmark.plan.options import Options
 from trainmark.plan.plan import Plan
 
@@ -20,14 +20,16 @@ _DEFAULT_IMAGE = "trainmark"
 _IN_VARIABLES = ("platform", "nodes", "devices", "data", "out", "seed", "runs", "clear_caches")
 
 
-def launch_commands(plan: Plan, launcher: Launcher, trials: int) -> str:
+def launch_commands(preview: Preview, launcher: Launcher) -> str:
+    """Return the launch variables and the script that run all of a plan's trials."""
+    plan, trials = preview.plan, preview.trials
     _check_can_launch(plan, launcher)
     root = Path(str(resources.files("trainmark.benchmarks"))).resolve().parent
     variables = {name: shlex.quote(str(value)) for name, value in _variables(plan, trials).items()}
     if plan.data is None and not plan.options.quick:
         variables["DATADIR"] = '"${DATADIR:?Set it to the folder of the data set.}"'
     if launcher == "sbatch":
-        command = ["sbatch", f"--nodes={plan.nodes}", f"--time={trials * trial_minutes(plan)}"]
+        command = ["sbatch", f"--nodes={plan.nodes}", f"--time={preview.walltime_minutes}"]
         script = root / "slurm/run.sub"
     else:
         variables["CONT"] = f'"${{CONT:-{_DEFAULT_IMAGE}}}"'
@@ -51,7 +53,7 @@ def _check_can_launch(plan: Plan, launcher: Launcher) -> None:
 
 
 def _check_mounts(plan: Plan, launcher: Launcher) -> None:
-    """Slurm's runtimes and MOUNTS have no way to quote their separators. Docker's script has."""
+    """Refuse a path with a separator that Slurm's runtimes and MOUNTS have no way to quote."""
     mounted: dict[str, object] = {"--weights": _weights_folder(plan)}
     if launcher == "sbatch" and os.environ.get("CONT"):
         options = plan.options
@@ -67,7 +69,7 @@ def _check_mounts(plan: Plan, launcher: Launcher) -> None:
 
 
 def _weights_folder(plan: Plan) -> Path | None:
-    """In a container it keeps its path. A name on the hub has none."""
+    """Return the folder to mount for `--weights`, or None if they are a name on the hub."""
     weights = Path(plan.options.weights or "")
     if not weights.is_absolute():
         return None
@@ -95,6 +97,7 @@ def _variables(plan: Plan, trials: int) -> dict[str, object]:
 
 
 def _other_options(options: Options) -> list[str]:
+    """Return the options that no launch variable carries, as words of a command."""
     words = []
     for key, value in options:
         flag = key.replace("_", "-")

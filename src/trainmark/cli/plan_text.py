@@ -1,50 +1,51 @@
-"""What `plan` prints: whatever stands in the way first, and then the facts in groups."""
+"""Words what `plan` prints: whatever stands in the way first, and then the facts in groups."""
 
 import textwrap
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable
 
+from trainmark.api import Preview
 from trainmark.cli.command import table
 from trainmark.plan.convergence import LIMIT_IN_WORDS
 from trainmark.plan.plan import Plan
 from trainmark.plan.published import CITATION, PublishedTime
-from trainmark.plan.starting_weights import needs_starting_weights, usual_place
 from trainmark.wording import counted, format_value
 
 Rows = list[tuple[str, str]]
 #: The recipe's keys that an earlier group shows, or that no reader needs.
 _NOT_SETTINGS = (
-    *("model", "targets", "global_batch_size", "learning_rate"),
-    *("reference_points", "default_f1", "engine"),
+    "model",
+    "targets",
+    "global_batch_size",
+    "learning_rate",
+    "reference_points",
+    "default_f1",
+    "engine",
 )
 
 
-def alerts(values: dict[str, Any]) -> list[str]:
-    """The obstacles, warnings and notes of `plan --json`, in that order."""
-    warnings = [note for note in values["notes"] if note.startswith("Warning")]
-    return [
-        *(f"Obstacle: {obstacle}" for obstacle in values["obstacles"]),
-        *warnings,
-        *(f"Note: {note}" for note in values["notes"] if note not in warnings),
-    ]
+def alerts(preview: Preview) -> list[str]:
+    """Return the obstacles, the warnings and the notes, in that order."""
+    obstacles = [f"Obstacle: {obstacle}" for obstacle in preview.obstacles]
+    warnings = [note for note in preview.notes if note.startswith("Warning")]
+    notes = [f"Note: {note}" for note in preview.notes if note not in warnings]
+    return obstacles + warnings + notes
 
 
-def describe_plan(
-    plan: Plan, values: dict[str, Any], trials: int, published: Sequence[PublishedTime]
-) -> str:
-    """`values` are those of `plan --json`."""
-    reasons = [f"Not submittable: {reason}." for reason in values["not_submittable_because"]]
+def describe_plan(preview: Preview) -> str:
+    """Return all that `plan` prints without `--json`."""
+    plan = preview.plan
+    reasons = [f"Not submittable: {departure.sentence}." for departure in preview.departures]
     groups = {
         "Work": _work(plan),
         "Hardware": _hardware(plan),
-        "Training": _training(plan, values),
-        "Estimates": _estimates(values, trials),
-        "Other settings, which --set changes": _settings(plan, values),
+        "Training": _training(plan),
+        "Estimates": _estimates(preview),
+        "Other settings, which --set changes": _settings(plan),
     }
-    parts = ["\n".join([*alerts(values), *reasons])]
+    parts = ["\n".join(alerts(preview) + reasons)]
     parts += [_group(title, table(rows).splitlines()) for title, rows in groups.items() if rows]
-    if published:
-        parts.append(_group("Published times", map(_published, published)))
+    if preview.published:
+        parts.append(_group("Published times", map(_published, preview.published)))
         parts.append(textwrap.fill(CITATION, 100))
     return "\n\n".join(filter(None, parts))
 
@@ -69,9 +70,11 @@ def _work(plan: Plan) -> Rows:
 def _starting_weights(plan: Plan) -> str:
     if plan.options.weights:
         return str(plan.options.weights)
-    if not needs_starting_weights(plan):
+    if not plan.needs_starting_weights:
         return ""
-    return str(plan.starting_weights or f"looked for as {usual_place(plan)} in the data's folder")
+    if plan.starting_weights:
+        return str(plan.starting_weights)
+    return f"looked for as {plan.starting_weights_name} in the data's folder"
 
 
 def _hardware(plan: Plan) -> Rows:
@@ -88,23 +91,28 @@ def _hardware(plan: Plan) -> Rows:
     ]
 
 
-def _training(plan: Plan, values: dict[str, Any]) -> Rows:
-    unit, decay = plan.benchmark.manifest.sample_unit, values["decay_steps"]
-    passes = "1 pass" if plan.accumulation == 1 else f"{plan.accumulation:,} passes"
-    if isinstance(decay, int):
-        decay_text = f"over {counted(decay, 'step')}"
-    else:
-        decay_text = f"at step {format_value([f'{step:,}' for step in decay])}" if decay else "none"
+def _training(plan: Plan) -> Rows:
+    unit, schedule = plan.benchmark.manifest.sample_unit, plan.schedule(plan.recipe.train_samples)
+    accumulation = "no gradient accumulation"
+    if plan.accumulation > 1:
+        accumulation = f"gradient accumulation over {plan.accumulation:,} micro-batches"
     return [
         ("global batch", f"{plan.recipe.global_batch_size:,} {unit}"),
-        ("device batch", f"{plan.batch_size:,}, in {passes} for each step"),
+        ("device batch", f"{plan.batch_size:,}, with {accumulation}"),
         ("scaling", plan.scaling),
         ("learning rate", f"{plan.recipe.learning_rate:g}"),
-        ("warm-up", counted(values["warmup_steps"], "step")),
-        ("decay", decay_text),
-        ("length", _length(plan, values["max_steps"])),
+        ("warm-up", counted(schedule.warmup_steps, "step")),
+        ("decay", _decay(schedule.decay_steps)),
+        ("length", _length(plan, schedule.max_steps)),
         ("checkpoints", _checkpoints(plan)),
     ]
+
+
+def _decay(steps: int | tuple[int, ...]) -> str:
+    if isinstance(steps, int):
+        return f"over {counted(steps, 'step')}"
+    milestones = [f"{step:,}" for step in steps]
+    return f"at step {format_value(milestones)}" if milestones else "none"
 
 
 def _length(plan: Plan, max_steps: int) -> str:
@@ -115,13 +123,17 @@ def _length(plan: Plan, max_steps: int) -> str:
 
 def _checkpoints(plan: Plan) -> str:
     minutes, steps = plan.recipe.engine.checkpoint_minutes, plan.options.checkpoint_every
-    occasions = [f"every {counted(steps, 'step')}"] if steps else []
-    occasions += [f"{minutes:g} minutes after the last"] if minutes else []
+    occasions = []
+    if steps:
+        occasions.append(f"every {counted(steps, 'step')}")
+    if minutes:
+        occasions.append(f"{minutes:g} minutes after the last")
     return ", ".join([*occasions, "on a signal"])
 
 
-def _estimates(values: dict[str, Any], trials: int) -> Rows:
-    memory, disk, minutes = values["memory_gb"], values["disk_gb"], values["walltime_minutes"]
+def _estimates(preview: Preview) -> Rows:
+    memory, disk = preview.plan.layout.memory_gb, preview.disk_gb
+    minutes, trials = preview.walltime_minutes, preview.trials
     return [
         ("memory", f"an estimated {memory:g} GB on each device" if memory else "not estimated"),
         ("disk", f"{disk:g} GB for {counted(trials, 'trial')}" if disk else "not estimated"),
@@ -129,8 +141,8 @@ def _estimates(values: dict[str, Any], trials: int) -> Rows:
     ]
 
 
-def _settings(plan: Plan, values: dict[str, Any]) -> Rows:
-    settings = {key: value for key, value in values["recipe"].items() if key not in _NOT_SETTINGS}
+def _settings(plan: Plan) -> Rows:
+    settings = plan.recipe.model_dump(exclude=set(_NOT_SETTINGS))
     for key, value in plan.recipe.engine.model_dump(exclude_defaults=True).items():
         settings[f"engine.{key}"] = value
     return sorted(

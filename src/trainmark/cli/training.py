@@ -1,4 +1,4 @@
-"""`run`, `plan` and `evaluate`."""
+"""Parses and prints for `run`, `plan` and `evaluate`."""
 
 import argparse
 from typing import get_args
@@ -7,14 +7,7 @@ from trainmark import api
 from trainmark.cli.arguments import OPTIONS, Parser, options_of
 from trainmark.cli.command import Command, Output, table
 from trainmark.cli.emit import Launcher, launch_commands
-from trainmark.cli.obstacles import look_at_files
 from trainmark.cli.plan_text import alerts, describe_plan
-from trainmark.plan.departures import (
-    describe_departures,
-)
-from trainmark.plan.estimates import disk_gb, trial_minutes
-from trainmark.plan.plan import Plan
-from trainmark.plan.published import PublishedTime, published_times
 from trainmark.records.result import Result
 from trainmark.wording import (
     describe_kernels,
@@ -60,6 +53,7 @@ def _run(arguments: argparse.Namespace) -> Output:
 
 
 def describe_result(result: Result) -> str:
+    """Return the table that closes a run."""
     phases = (
         f"{name.replace('_', ' ')} {seconds / result.wall_s:.1%}"
         for name, seconds in result.phases_s.items()
@@ -71,28 +65,30 @@ def describe_result(result: Result) -> str:
         (timed, f"{format_duration(result.wall_s)}, {result.steps:,} steps"),
         ("quality", format_metrics(result.metrics, result.targets) or "not evaluated"),
         (
-            "rate",
+            "throughput",
             f"{format_rate(result.samples_per_s)} {result.sample_unit}/s total, "
             f"{format_rate(result.samples_per_s_per_device)} per device",
         ),
         ("in tokens", describe_tokens(result.tokens_per_s, result.tokens_per_s_per_device)),
         (
-            "utilisation",
+            "MFU",
             result.share_of_peak and describe_share(result.share_of_peak, result.precision),
         ),
         ("kernels", describe_kernels(result.kernels)),
         ("network", result.transport),
         ("phases", ", ".join(phases)),
-        ("energy", result.energy_j and _describe_energy(result.energy_j, result)),
+        ("energy", _describe_energy(result)),
         ("submittable", "yes" if result.submittable else f"no: {reasons}"),
         ("run folder", result.run_folder),
     ]
     return table(row for row in rows if row[1])
 
 
-def _describe_energy(joules: float, result: Result) -> str:
-    per_joule = format_rate(result.samples_trained / joules)
-    return f"{joules / 3.6e6:.4g} kWh by the GPUs, {per_joule} {result.sample_unit} per joule"
+def _describe_energy(result: Result) -> str:
+    if not result.energy_j:
+        return ""
+    kilowatt_hours, per_joule = result.energy_j / 3.6e6, format_rate(result.samples_per_joule or 0)
+    return f"{kilowatt_hours:.4g} kWh by the GPUs, {per_joule} {result.sample_unit} per joule"
 
 
 def _configure_plan(parser: Parser) -> None:
@@ -104,30 +100,12 @@ def _configure_plan(parser: Parser) -> None:
 
 def _plan(arguments: argparse.Namespace) -> Output:
     plan = api.make_plan(arguments.benchmark, options_of(arguments))
-    api.check_model(plan)
-    trials = arguments.runs or plan.benchmark.manifest.runs
-    outlook, times = look_at_files(plan), _published_for(plan)
-    values = plan.describe() | {
-        "obstacles": outlook.obstacles,
-        "notes": [*(f"Warning: {warning}" for warning in outlook.warnings), *plan.notes],
-        **describe_departures([*outlook.departures, *plan.departures]),
-        "memory_gb": plan.layout.memory_gb,
-        "disk_gb": disk_gb(plan, trials),
-        "walltime_minutes": trials * trial_minutes(plan),
-        "published": [time._asdict() for time in times],
-    }
+    preview = api.preview(plan, arguments.runs)
     if arguments.emit:
-        commands = launch_commands(plan, arguments.emit, trials)
-        return Output(values | {"commands": commands}, commands, complaint=" ".join(alerts(values)))
-    return Output(values, describe_plan(plan, values, trials, times))
-
-
-def _published_for(plan: Plan) -> list[PublishedTime]:
-    # MLCommons allows no comparison with other work than its own.
-    if plan.options.quick:
-        return []
-    name, platform = plan.benchmark.manifest.mlperf_name, plan.platform
-    return published_times(name, platform.name, platform.device_name)
+        commands = launch_commands(preview, arguments.emit)
+        values = preview.describe() | {"commands": commands}
+        return Output(values, commands, complaint=" ".join(alerts(preview)))
+    return Output(preview.describe(), describe_plan(preview))
 
 
 def _configure_evaluate(parser: Parser) -> None:

@@ -103,7 +103,7 @@ class Manifest(Record):
     #: The names of the figures that an evaluation gives.
     metrics: tuple[str, ...]
     #: For each metric, whether `more` or `less` is better. For a metric that is not listed, more is
-    #: better, unless its name is `loss`.
+    #: better. One named `loss` must be listed if it has a target.
     better: dict[str, Direction] = Field(default_factory=dict)
     #: The metrics that the log's `eval_accuracy` carries, each under the name that the rules give
     #: it.

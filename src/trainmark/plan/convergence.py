@@ -4,51 +4,23 @@ import bisect
 import json
 import math
 import statistics
+from collections.abc import Mapping
 from importlib import resources
 
 import numpy as np
 
 from trainmark.plan.benchmarks import Benchmark, Manifest
 from trainmark.plan.options import Options
-from trainmark.plan.recipe import Recipe
-
-#: Of its mean. That leaves twice the steps that its slowest run took.
-_TIMES_THE_REFERENCE = 3
-LIMIT_IN_WORDS = f"about {_TIMES_THE_REFERENCE} times what MLPerf's reference needs"
-#: Whoever sets one of these has said how long to train.
-_LENGTH_KEYS = {"training_steps", "epochs"}
-
-
-def step_limit(
-    benchmark: Benchmark, recipe: Recipe, options: Options, train_samples: int
-) -> int | None:
-    """A step at which the schedule evaluates. None if the run may use its whole schedule."""
-    if options.quick or options.max_steps or _LENGTH_KEYS & options.settings.keys():
-        return None
-    official = benchmark.recipe(quick=False)
-    if not _is_within_reach(benchmark, recipe, official):
-        return None
-    # On a smaller data set, an epoch is so short that the reference's epochs would be too few.
-    samples = max(train_samples, official.train_samples)
-    needed = reference_steps(benchmark.manifest, recipe, samples)
-    if needed is None:
-        return None
-    schedule = recipe.schedule(train_samples)
-    late = (step for step in schedule.evaluation_steps if step >= _TIMES_THE_REFERENCE * needed)
-    limit = next(late, schedule.max_steps)
-    return limit if limit < schedule.max_steps else None
-
-
-def _is_within_reach(benchmark: Benchmark, recipe: Recipe, official: Recipe) -> bool:
-    """Whether the reference had met this recipe's targets. It says nothing of harder ones."""
-    if not recipe.targets.keys() <= official.targets.keys():
-        return False
-    return Recipe.meets_targets(recipe, official.targets, benchmark.manifest.better)
-
+from trainmark.plan.recipe import Direction, Recipe
 
 # The reference's own runs scatter by more than this, and a smaller batch is the safer one.
 AS_FAST = 1.02
 _MOST_STEPS = 2**40
+#: A run is given up at this multiple of the reference's mean, which is twice its slowest run.
+_TIMES_THE_REFERENCE = 3
+LIMIT_IN_WORDS = f"about {_TIMES_THE_REFERENCE} times what MLPerf's reference needs"
+#: Whoever sets one of these has said how long to train.
+_LENGTH_KEYS = {"training_steps", "epochs"}
 
 
 def epochs_to_converge(manifest: Manifest) -> dict[int, float]:
@@ -98,3 +70,35 @@ def fastest_global_batch(manifest: Manifest, world_size: int, fits: int) -> int:
     }
     soonest = min(times.values())
     return world_size * min(share for share, time in times.items() if time <= AS_FAST * soonest)
+
+
+def step_limit(
+    benchmark: Benchmark,
+    recipe: Recipe,
+    options: Options,
+    better: Mapping[str, Direction],
+    train_samples: int,
+) -> int | None:
+    """Return the evaluation step at which a run that has missed its target is given up.
+
+    Return None if the run may use its whole schedule.
+    """
+    if options.quick or options.max_steps or _LENGTH_KEYS & options.settings.keys():
+        return None
+    official = benchmark.recipe(quick=False)
+    # On a smaller data set, an epoch is so short that the reference's epochs would be too few.
+    samples = max(train_samples, official.train_samples)
+    needed = reference_steps(benchmark.manifest, recipe, samples)
+    if needed is None or not _is_within_reach(recipe, official, better):
+        return None
+    schedule = recipe.schedule(train_samples)
+    late = (step for step in schedule.evaluation_steps if step >= _TIMES_THE_REFERENCE * needed)
+    limit = next(late, schedule.max_steps)
+    return limit if limit < schedule.max_steps else None
+
+
+def _is_within_reach(recipe: Recipe, official: Recipe, better: Mapping[str, Direction]) -> bool:
+    """Return whether the reference met this recipe's targets. It says nothing of harder ones."""
+    if not recipe.targets.keys() <= official.targets.keys():
+        return False
+    return Recipe.meets_targets(recipe, official.targets, better)

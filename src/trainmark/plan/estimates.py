@@ -1,4 +1,4 @@
-"""Rough, generous estimates of what a plan needs, to ask of a queue before anything has run."""
+"""Estimates what a plan needs before anything has run: disk, steps, memory and time."""
 
 import math
 from typing import NamedTuple
@@ -16,9 +16,14 @@ from trainmark.plan.plan import Plan
 from trainmark.plan.platforms import Platform, PlatformConfig, find_platform, walltime_yardstick
 from trainmark.plan.recipe import Footprint, Recipe
 
+DEFAULT_MINUTES = 60
+_SET_UP_MINUTES = 15
+# A generation's smaller GPUs, such as the L4 or the T4, are that much slower than its largest.
+_UNKNOWN_GPU_FACTOR = 3
+
 
 def known_footprint(benchmark: Benchmark, recipe: Recipe, precision: Precision) -> Footprint | None:
-    """Without building the model. Unless the recipe has a formula, only for the usual model."""
+    """Return the sizes of a run's files, if a formula or the manifest gives them for its model."""
     if by_formula := recipe.estimate_footprint(precision):
         return by_formula
     disk = benchmark.manifest.disk
@@ -28,7 +33,7 @@ def known_footprint(benchmark: Benchmark, recipe: Recipe, precision: Precision) 
 
 
 def peak_bytes(footprint: Footprint, runs: int) -> int:
-    """The last run's good checkpoint and the one that it is writing, and the others' weights."""
+    """Return the most that a set takes: two checkpoints of its last run, and earlier weights."""
     return 2 * footprint.checkpoint_bytes + (runs - 1) * footprint.weights_bytes
 
 
@@ -37,6 +42,7 @@ def saves_periodically(plan: Plan) -> bool:
 
 
 def disk_gb(plan: Plan, runs: int) -> float | None:
+    """Estimate the room that a set of runs takes on the disk."""
     footprint = known_footprint(plan.benchmark, plan.recipe, plan.base_precision)
     if footprint is None or plan.options.quick:
         return None
@@ -47,7 +53,7 @@ class ReferenceMean(NamedTuple):
     """When the reference converged on average, in the steps of one plan."""
 
     steps: int
-    #: Of the convergence point nearest to the plan.
+    #: The batch of the convergence point nearest to the plan.
     global_batch_size: int
     #: The plan's last evaluation that counts, or 0 if there is none.
     last_counted_step: int
@@ -58,7 +64,7 @@ class ReferenceMean(NamedTuple):
 
 
 def reference_mean(plan: Plan, train_samples: int) -> ReferenceMean | None:
-    """None where the rules do not say when this recipe reaches its target."""
+    """Return when the reference converged, or None if the rules do not say so of this recipe."""
     recipe, official = plan.recipe, plan.benchmark.recipe(quick=False)
     is_official_goal = recipe.targets == official.targets and recipe.model == official.model
     manifest = plan.benchmark.manifest
@@ -75,6 +81,7 @@ def reference_mean(plan: Plan, train_samples: int) -> ReferenceMean | None:
 
 
 def convergence_warnings(plan: Plan) -> list[str]:
+    """Warn of a global batch or a schedule with which the reference would not converge."""
     mean = reference_mean(plan, plan.recipe.train_samples)
     if mean is None:
         return []
@@ -100,13 +107,15 @@ def convergence_warnings(plan: Plan) -> list[str]:
 
 
 class Forecast(NamedTuple):
+    """How many steps a run is expected to take."""
+
     steps: int
-    #: In words.
+    #: What that rests on, in words.
     basis: str
 
 
 def steps_to_converge(plan: Plan, train_samples: int) -> Forecast:
-    """The whole schedule, unless the rules say when this recipe reaches its target."""
+    """Expect the whole schedule, unless the rules say when this recipe reaches its target."""
     max_steps, mean = plan.schedule(train_samples).max_steps, reference_mean(plan, train_samples)
     if mean is None:
         return Forecast(max_steps, "the whole schedule; a run that meets its target stops sooner")
@@ -116,18 +125,8 @@ def steps_to_converge(plan: Plan, train_samples: int) -> Forecast:
     return Forecast(mean.steps, basis)
 
 
-DEFAULT_MINUTES = 60
-_SET_UP_MINUTES = 15
-# A generation's smaller GPUs, such as the L4 or the T4, are that much slower than its largest.
-_UNKNOWN_GPU_FACTOR = 3
-
-
-def memory_gb(plan: Plan) -> float | None:
-    """Going away in a moment."""
-    return plan.layout.memory_gb
-
-
 def memory_warnings(plan: Plan) -> list[str]:
+    """Warn of a plan whose estimated memory exceeds the device's."""
     needed, there = plan.layout.memory_gb, plan.platform.memory_gb
     if not plan.should_fit(plan.batch_size):
         has = (
@@ -154,7 +153,7 @@ def memory_advice(plan: Plan) -> str:
 
 
 def trial_minutes(plan: Plan) -> int:
-    """A platform's own allowance, scaled to this plan's GPUs and batch."""
+    """Return a generous time for one trial: a config's allowance, scaled to this plan."""
     if plan.options.quick or plan.platform.accelerator == "cpu":
         return DEFAULT_MINUTES
     platform, config, factor = _yardstick(plan)
@@ -173,6 +172,7 @@ def trial_minutes(plan: Plan) -> int:
 
 
 def _yardstick(plan: Plan) -> tuple[Platform, PlatformConfig, int]:
+    """Return the platform and config whose allowance to scale, and a factor of safety."""
     if plan.options.platform:
         platform, config = find_platform(plan.options.platform, plan.benchmark)
         if config.walltime_minutes:

@@ -10,32 +10,6 @@ from dataclasses import dataclass
 
 from trainmark.errors import InputError
 
-_DURATION = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})")
-
-
-def trial_limit_s(usual_trials: int) -> float | None:
-    """The running Slurm job's time left, else one trial's share of `WALLTIME`."""
-    end, whole, trials = (
-        os.environ.get(name, "").strip() for name in ("SLURM_JOB_END_TIME", "WALLTIME", "NEXP")
-    )
-    if end.isdecimal():
-        return int(end) - time.time()
-    seconds = slurm_seconds(whole)
-    count = (int(trials) if trials.isdecimal() else 0) or usual_trials
-    return seconds / count if seconds else None
-
-
-def slurm_seconds(text: str) -> int | None:
-    """A value of `sbatch --time`. None if it is malformed or sets no limit."""
-    if not (match := _DURATION.fullmatch(text)):
-        return None
-    days, parts = match[1], match[2].split(":")
-    # Without days, only the three-part form starts with hours.
-    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
-    clock_s = sum(int(part) * unit for part, unit in zip(parts, units, strict=False))
-    return int(days or 0) * 86_400 + clock_s or None
-
-
 #: Set by trainmark's own launcher: a private folder for rendezvous and the outcome.
 JOB_FOLDER_VARIABLE = "_TRAINMARK_JOB_FOLDER"
 #: Open MPI's, Hydra's (MPICH and Intel MPI) and MVAPICH's names for rank, size, and the local two.
@@ -45,6 +19,7 @@ _MPI_VARIABLES = (
     [f"MV2_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")],
 )
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_DURATION = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})")
 
 
 @dataclass(frozen=True)
@@ -219,3 +194,26 @@ def _numbers(spans: str) -> list[str]:
         for low, _, high in bounds
         for number in range(int(low), int(high or low) + 1)
     ]
+
+
+def trial_limit_s(usual_trials: int) -> float | None:
+    """Return the running Slurm job's time left, or else one trial's share of `WALLTIME`."""
+    end = os.environ.get("SLURM_JOB_END_TIME", "").strip()
+    if end.isdecimal():
+        return int(end) - time.time()
+    seconds = slurm_seconds(os.environ.get("WALLTIME", "").strip())
+    trials = os.environ.get("NEXP", "").strip()
+    count = int(trials) if trials.isdecimal() and int(trials) else usual_trials
+    return seconds / count if seconds else None
+
+
+def slurm_seconds(text: str) -> int | None:
+    """Read a value of `sbatch --time`. Return None if it is malformed or sets no limit."""
+    if not (match := _DURATION.fullmatch(text)):
+        return None
+    days, parts = match[1], match[2].split(":")
+    # Without days, only the three-part form starts with hours.
+    units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
+    clock_s = sum(int(part) * unit for part, unit in zip(parts, units, strict=False))
+    total_s = int(days or 0) * 86_400 + clock_s
+    return total_s or None

@@ -117,11 +117,10 @@ def choose_sharded_batching(
         if getattr(recipe.engine, key):
             raise InputError(f"engine.{key} does not go with a sharded model. Leave it out.")
     splits, largest = _context_parallel_sizes(recipe, spec, site), max(points, default=None)
-    is_pinned = options.scaling or options.batch_size or options.global_batch_size
     is_configured = (
         config.scaling or config.global_batch_size or "global_batch_size" in config.recipe
     )
-    if points and not (is_pinned or is_configured):
+    if points and options.leaves_batch_free and not is_configured:
         split, fastest = _fastest(manifest, points, site.world_size, splits)
         groups = site.world_size // split
         fits = config.batch_size or _batch_that_fits(recipe, spec, site, split)

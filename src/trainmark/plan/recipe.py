@@ -17,7 +17,6 @@ Direction = Literal["more", "less"]
 _MOST_EVALUATIONS = 1_000_000
 #: For each parameter: the weight and AdamW's two moments, in 32 bits each.
 _CHECKPOINT_BYTES = 12
-_USUAL_DIRECTIONS: dict[str, Direction] = {"loss": "less"}
 
 
 @dataclass(frozen=True)
@@ -249,26 +248,6 @@ class Recipe(Record):
         """Return the keys that set the layout, none of which is set unless the model is sharded."""
         return LayoutKeys()
 
-    # Going away in a moment.
-    @property
-    def _changeable(self) -> frozenset[str]:
-        return self.keys_free_on_resume
-
-    def _devices_per_sample(self) -> int:
-        return self.get_layout_keys().context_parallelism or 1
-
-    def _tokens_per_sample(self) -> int | None:
-        return self.count_sample_tokens()
-
-    def _flops_per_sample(self) -> float | None:
-        return self.count_sample_flops()
-
-    def _footprint(self, precision: Precision) -> Footprint | None:
-        return self.estimate_footprint(precision)
-
-    def _starts_pretrained(self) -> bool:
-        return self.starts_from_pretrained()
-
     def log_values(self, schedule: Schedule, batch_size: int) -> dict[str, Any]:
         """Return the hyperparameters as the MLPerf log names them."""
         return {"opt_base_learning_rate": self.learning_rate}
@@ -284,8 +263,9 @@ class Recipe(Record):
     def meets_targets(
         self, metrics: Mapping[str, float], better: Mapping[str, Direction] | None = None
     ) -> bool:
-        """`better` is the manifest's table, if it has one."""
-        directions = {**_USUAL_DIRECTIONS, **(better or {})}
+        """Return whether `metrics` meet every target. `better` is the manifest's table."""
+        directions = better or {}
+        refuse_undirected_loss(self.targets, directions)
 
         def is_met(name: str, target: float) -> bool:
             if directions.get(name) == "less":
@@ -293,6 +273,15 @@ class Recipe(Record):
             return metrics[name] >= target
 
         return bool(self.targets) and all(is_met(*target) for target in self.targets.items())
+
+
+def refuse_undirected_loss(targets: Mapping[str, float], better: Mapping[str, Direction]) -> None:
+    """Refuse to take a target on `loss` for a floor by default, which any bad model would meet."""
+    if "loss" in targets and "loss" not in better:
+        raise InputError(
+            "The recipe has a target on loss, but nothing says whether more or less is better. "
+            'Add better = { loss = "less" } at the top of benchmark.toml.'
+        )
 
 
 class ShardedRecipe(Recipe):

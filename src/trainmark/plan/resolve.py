@@ -1,18 +1,22 @@
-"""Resolves benchmark, platform and options, in that order of rising precedence."""
+"""Resolves a benchmark, a platform and options into a plan. Later ones take precedence.
+
+This is where each option is decided, once: `--devices` in `_nodes_and_devices`, `--precision` in
+`_choose_site`, `--batch-size` in `_choose_batching`, and `--model` and `--set` in `_final_recipe`.
+"""
 
 import importlib.util
 import os
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from trainmark.errors import InputError, suggest
-from trainmark.plan.batching import batching_near, choose_batching, most_per_device
+from trainmark.plan.batching import Batching, batching_near, choose_batching, most_per_device
 from trainmark.plan.benchmarks import Benchmark, find_benchmark
 from trainmark.plan.convergence import epochs_to_converge, fastest_global_batch
 from trainmark.plan.departures import departures
 from trainmark.plan.detection import detect_platform
 from trainmark.plan.estimates import convergence_warnings, memory_warnings
-from trainmark.plan.frozen import Loader, Precision
+from trainmark.plan.frozen import Loader
 from trainmark.plan.launcher import Placement
 from trainmark.plan.layout import Site, choose_sharded_batching, laid_out
 from trainmark.plan.options import Options
@@ -21,110 +25,71 @@ from trainmark.plan.platforms import Platform, PlatformConfig, find_platform
 from trainmark.plan.recipe import Recipe
 from trainmark.wording import counted
 
-RecipeT = TypeVar("RecipeT", bound=Recipe)
 _MEMORY_HEADROOM = 0.85
 _CPU_MEMORY_GB = 8
-# On larger GPUs, the least batch would only shrink each pass.
+# On larger GPUs, the least batch would only shrink the micro-batch.
 _SMALL_GPU_GB = 24
 
 
 def resolve(name: str | Path, options: Options, placement: Placement | None = None) -> Plan:
-    benchmark = find_benchmark(name).under(options.ruleset)
-    options = _normalised(options, benchmark)
-    platform, config = _platform_and_config(benchmark, options)
-    nodes, devices = _topology(platform, options, placement)
-    made_for = platform.nodes, platform.devices
-    is_batch_free = not (options.scaling or options.batch_size or options.global_batch_size)
-    if is_batch_free and devices == platform.devices and nodes in config.on_nodes:
-        config, made_for = config.on_nodes[nodes], (nodes, devices)
-    precision = options.precision or config.precision or platform.fastest_precision
-    compile = config.compile if options.compile is None else options.compile
-    platform.check_supports(precision, compile)
-    if precision == "fp8" and not benchmark.manifest.fp8:
-        raise InputError(
-            f"{benchmark.name} has no layers that run in fp8. "
-            f"Use --precision {platform.fastest_precision}."
-        )
+    """Return the plan of a new run. `placement` is this process's, if a launcher started it."""
+    return with_warnings(resolve_without_warnings(name, options, placement))
 
-    base = benchmark.recipe(options.quick)
-    if config.global_batch_size:
-        base = base.rescaled(config.global_batch_size)
-    base = base.with_settings(config.recipe, f"The config for {platform.name}")
-    points = {} if options.quick else epochs_to_converge(benchmark.manifest)
-    largest, world_size = max(points, default=None), nodes * devices
-    least = base.get_least_converged_batch()
-    fits = _batch_that_fits(benchmark, platform, config, precision, base, options)
-    has_other_nodes = nodes > 1 and (nodes, devices) != made_for
-    site, split = Site(platform, nodes, devices, precision), 1
-    asked = (
-        _final_recipe(benchmark, base, base.global_batch_size, options)
-        if base.describe_sharding()
-        else base
-    )
-    if spec := asked.describe_sharding():
-        split, batching = choose_sharded_batching(
-            asked, spec, site, options, config, benchmark.manifest, points
-        )
-    elif points and has_other_nodes and is_batch_free and not config.scaling:
-        most_per_device(largest, world_size)
-        fastest = fastest_global_batch(benchmark.manifest, world_size, fits)
-        batching = batching_near(fastest, world_size, fits, largest, least)
-    else:
-        if least and _takes_least_batch(site, config, options, base.global_batch_size, fits, least):
-            base = base.rescaled(least)
-        batching = choose_batching(
-            options, world_size, fits, base.global_batch_size, config.scaling, largest, least
-        )
-    recipe = _final_recipe(benchmark, base, batching.global_batch_size, options)
 
-    _check_engine(recipe, platform, precision, world_size)
-    if recipe.engine.cuda_graphs and not (
-        batching.accumulation == 1 and benchmark.manifest.static_shapes
-    ):
-        raise InputError(
-            "engine.cuda_graphs needs a model of static shapes (resnet50, classifier), and no "
-            "gradient accumulation, since a replay overwrites the gradients. Leave it out."
-        )
-    notes = recipe.warnings()
-    if recipe.global_batch_size != base.global_batch_size:
-        notes.append(
-            f"The global batch is {recipe.global_batch_size}, not {base.global_batch_size}; "
-            "the learning rate and schedule are rescaled."
-        )
-    if precision == "fp16" and platform.accelerator == "cpu":
-        notes.append("Most CPUs only emulate fp16; bf16 or fp32 will be far faster.")
-    if placement and platform.accelerator == "cuda" and devices < platform.devices:
-        notes.append(
-            f"The launcher started {counted(devices, 'rank')} on each node, though "
-            f"{platform.name} has {platform.devices} GPUs. Start one rank for each to use them all."
-        )
-    is_as_configured = recipe == base and (nodes, devices) == made_for
-    runs_alike = (precision, batching.batch_size) == (config.precision, config.batch_size)
-    published = config.source == "published" and is_as_configured and runs_alike
-    plan = Plan(
-        locator=benchmark.locator,
-        options=options,
-        platform=platform,
-        recipe=laid_out(recipe, site, split, batching.batch_size),
-        nodes=nodes,
-        devices=devices,
-        batch_size=batching.batch_size,
-        accumulation=batching.accumulation,
-        scaling=batching.scaling,
-        precision=precision,
-        loader=_loader(benchmark, platform, options, notes),
-        compile=compile,
-        may_compile=options.compile is None and "compile" not in config.model_fields_set,
-        source="published" if published else "derived",
-        reference=config.reference if recipe == base else "",
-        notes=tuple(notes),
-        departures=tuple(departures(benchmark, recipe, batching.batch_size, options)),
-    )
+def with_warnings(plan: Plan) -> Plan:
+    """Add to a finished plan's notes what its estimates give cause to warn of."""
     return plan.replace(notes=(*plan.notes, *memory_warnings(plan), *convergence_warnings(plan)))
 
 
+def resolve_without_warnings(
+    name: str | Path, options: Options, placement: Placement | None
+) -> Plan:
+    """Make all the choices of a plan. `resume.py` then puts a stored run's in their place."""
+    benchmark = find_benchmark(name).under(options.ruleset)
+    options = _normalised(options, benchmark)
+    site, config, is_configured_size = _choose_site(benchmark, options, placement)
+    compile = config.compile if options.compile is None else options.compile
+    _check_site(benchmark, site, compile)
+
+    base = _configured_recipe(benchmark, options, site.platform, config)
+    base, context_parallel_size, batching = _choose_batching(
+        benchmark, base, site, config, options, is_configured_size
+    )
+    recipe = _final_recipe(benchmark, base, batching.global_batch_size, options)
+    _check_engine(benchmark, recipe, site, batching)
+
+    loader, loader_notes = _choose_loader(benchmark, site.platform, options)
+    is_published = (
+        config.source == "published"
+        and is_configured_size
+        and recipe == base
+        and site.precision == config.precision
+        and batching.batch_size == config.batch_size
+    )
+    return Plan(
+        locator=benchmark.locator,
+        options=options,
+        platform=site.platform,
+        recipe=laid_out(recipe, site, context_parallel_size, batching.batch_size),
+        better=benchmark.manifest.better,
+        nodes=site.nodes,
+        devices=site.devices,
+        batch_size=batching.batch_size,
+        accumulation=batching.accumulation,
+        scaling=batching.scaling,
+        precision=site.precision,
+        loader=loader,
+        compile=compile,
+        may_compile=options.compile is None and "compile" not in config.model_fields_set,
+        source="published" if is_published else "derived",
+        reference=config.reference if recipe == base else "",
+        notes=(*_notes(base, recipe, site, placement), *loader_notes),
+        departures=tuple(departures(benchmark, recipe, batching.batch_size, options)),
+    )
+
+
 def _normalised(options: Options, benchmark: Benchmark) -> Options:
-    """Absolute paths, so that a saved plan works from any folder; and one spelling per key."""
+    """Give each key one spelling, and make paths absolute so that a saved plan works anywhere."""
     aliases = benchmark.manifest.aliases
     settings = {aliases.get(key, key): value for key, value in options.settings.items()}
     for key in settings.keys() & {*benchmark.recipe_class.keys_naming_files, "engine.start_from"}:
@@ -151,9 +116,22 @@ def _normalised(options: Options, benchmark: Benchmark) -> Options:
 
 
 def _existing_data(data: Path) -> Path:
-    """Megatron and NeMo name a pair of `.idx` and `.bin` files by the prefix that they share."""
+    """Return `data`, or the `.idx` or `.bin` file that it is a prefix of, as in Megatron."""
     candidates = (data, Path(f"{data}.idx"), Path(f"{data}.bin"))
     return next(filter(os.path.exists, candidates), data)
+
+
+def _choose_site(
+    benchmark: Benchmark, options: Options, placement: Placement | None
+) -> tuple[Site, PlatformConfig, bool]:
+    """Return the site, its config, and whether that config was made for so many nodes and GPUs."""
+    platform, config = _platform_and_config(benchmark, options)
+    nodes, devices = _nodes_and_devices(platform, options, placement)
+    is_configured_size = (nodes, devices) == (platform.nodes, platform.devices)
+    if options.leaves_batch_free and devices == platform.devices and nodes in config.on_nodes:
+        config, is_configured_size = config.on_nodes[nodes], True
+    precision = options.precision or config.precision or platform.fastest_precision
+    return Site(platform, nodes, devices, precision), config, is_configured_size
 
 
 def _platform_and_config(benchmark: Benchmark, options: Options) -> tuple[Platform, PlatformConfig]:
@@ -168,7 +146,9 @@ def _platform_and_config(benchmark: Benchmark, options: Options) -> tuple[Platfo
     return platform, config
 
 
-def _topology(platform: Platform, options: Options, placement: Placement | None) -> tuple[int, int]:
+def _nodes_and_devices(
+    platform: Platform, options: Options, placement: Placement | None
+) -> tuple[int, int]:
     if placement is None:
         return options.nodes or platform.nodes, options.devices or platform.devices
     for flag, asked, started in (
@@ -184,31 +164,82 @@ def _topology(platform: Platform, options: Options, placement: Placement | None)
     return placement.nodes, placement.local_size
 
 
-def _batch_that_fits(
+def _check_site(benchmark: Benchmark, site: Site, compile: bool) -> None:
+    site.platform.check_supports(site.precision, compile)
+    if site.precision == "fp8" and not benchmark.manifest.fp8:
+        raise InputError(
+            f"{benchmark.name} has no layers that run in fp8. "
+            f"Use --precision {site.platform.fastest_precision}."
+        )
+
+
+def _configured_recipe(
+    benchmark: Benchmark, options: Options, platform: Platform, config: PlatformConfig
+) -> Recipe:
+    """Return the benchmark's recipe as the platform's config changes it."""
+    recipe = benchmark.recipe(options.quick)
+    if config.global_batch_size:
+        recipe = recipe.rescaled(config.global_batch_size)
+    return recipe.with_settings(config.recipe, f"The config for {platform.name}")
+
+
+def _choose_batching(
     benchmark: Benchmark,
-    platform: Platform,
+    base: Recipe,
+    site: Site,
     config: PlatformConfig,
-    precision: Precision,
-    recipe: Recipe,
     options: Options,
+    is_configured_size: bool,
+) -> tuple[Recipe, int, Batching]:
+    """Return the recipe to rescale from, the context-parallel size, and the batching."""
+    manifest, world_size = benchmark.manifest, site.world_size
+    points = {} if options.quick else epochs_to_converge(manifest)
+    # What fits depends on the model and the sizes that the options ask for.
+    asked = base
+    if base.describe_sharding():
+        asked = _final_recipe(benchmark, base, base.global_batch_size, options)
+    if spec := asked.describe_sharding():
+        return base, *choose_sharded_batching(asked, spec, site, options, config, manifest, points)
+
+    largest, least = max(points, default=None), base.get_least_converged_batch()
+    fits = _batch_that_fits(benchmark, base, site, config, options)
+    has_other_nodes = site.nodes > 1 and not is_configured_size
+    if points and has_other_nodes and options.leaves_batch_free and not config.scaling:
+        most_per_device(largest, world_size)
+        fastest = fastest_global_batch(manifest, world_size, fits)
+        return base, 1, batching_near(fastest, world_size, fits, largest, least)
+    if least and _takes_least_batch(site, config, options, base.global_batch_size, fits, least):
+        base = base.rescaled(least)
+    batching = choose_batching(
+        options, world_size, fits, base.global_batch_size, config.scaling, largest, least
+    )
+    return base, 1, batching
+
+
+def _batch_that_fits(
+    benchmark: Benchmark, recipe: Recipe, site: Site, config: PlatformConfig, options: Options
 ) -> int:
-    wide = ("fp32", "tf32")
-    memory = benchmark.manifest.memory
+    """Return the largest micro-batch of an unsharded model: the config's, or else an estimate."""
+    platform, memory = site.platform, benchmark.manifest.memory
     if config.batch_size:
-        tuned_for = config.precision or platform.fastest_precision
-        halve = precision in wide and tuned_for not in wide
-        return max(1, config.batch_size // 2) if halve else config.batch_size
+        wide = ("fp32", "tf32")
+        configured_precision = config.precision or platform.fastest_precision
+        is_wider = site.precision in wide and configured_precision not in wide
+        return max(1, config.batch_size // 2) if is_wider else config.batch_size
     if options.quick or not memory.per_sample_gb:
         return recipe.global_batch_size
     free_gb = (platform.memory_gb or _CPU_MEMORY_GB) * _MEMORY_HEADROOM - memory.fixed_gb
-    count = int(free_gb / memory.gb_per_sample(precision))
+    count = int(free_gb / memory.gb_per_sample(site.precision))
     return count - count % 8 if count >= 16 else max(1, count)
 
 
 def _takes_least_batch(
     site: Site, config: PlatformConfig, options: Options, recipe_batch: int, fits: int, least: int
 ) -> bool:
-    """Small GPUs without a config do, if together they hold no more than that batch in one pass."""
+    """Return whether to train at the least known global batch instead of the recipe's.
+
+    Small GPUs without a config do, if their micro-batches together do not exceed it.
+    """
     if config.batch_size or config.global_batch_size or config.recipe or options.global_batch_size:
         return False
     has_small_gpus = (site.platform.memory_gb or _CPU_MEMORY_GB) <= _SMALL_GPU_GB
@@ -218,8 +249,9 @@ def _takes_least_batch(
 
 
 def _final_recipe(
-    benchmark: Benchmark, base: RecipeT, global_batch_size: int, options: Options
-) -> RecipeT:
+    benchmark: Benchmark, base: Recipe, global_batch_size: int, options: Options
+) -> Recipe:
+    """Rescale `base` to a global batch, and apply `--model`, `--weights` and `--set`."""
     unchanged = global_batch_size == base.global_batch_size
     recipe = base if unchanged else base.rescaled(global_batch_size)
     if options.model:
@@ -236,36 +268,57 @@ def _final_recipe(
     return recipe
 
 
-def _check_engine(
-    recipe: Recipe, platform: Platform, precision: Precision, world_size: int
-) -> None:
+def _check_engine(benchmark: Benchmark, recipe: Recipe, site: Site, batching: Batching) -> None:
     engine = recipe.engine
-    if engine.half_weights and precision != "fp16":
+    if engine.half_weights and site.precision != "fp16":
         raise InputError("engine.half_weights needs --precision fp16.")
-    if engine.data_parallel and world_size > 1:
+    if engine.data_parallel and site.world_size > 1:
         raise InputError("engine.data_parallel drives its GPUs from one process. Use --devices 1.")
-    if (engine.data_parallel or 1) > 1 and platform.accelerator == "cpu":
+    if (engine.data_parallel or 1) > 1 and site.platform.accelerator == "cpu":
         raise InputError("engine.data_parallel needs GPUs. On a CPU, use --devices instead.")
     if recipe.targets and (engine.synthetic_samples or not engine.evaluate):
         raise InputError("A run that does not evaluate has no target. Add --set 'targets={}'.")
+    if engine.cuda_graphs and (batching.accumulation > 1 or not benchmark.manifest.static_shapes):
+        raise InputError(
+            "engine.cuda_graphs needs a model of static shapes (resnet50, classifier), and no "
+            "gradient accumulation, since a replay overwrites the gradients. Leave it out."
+        )
 
 
-def _loader(benchmark: Benchmark, platform: Platform, options: Options, notes: list[str]) -> Loader:
+def _notes(base: Recipe, recipe: Recipe, site: Site, placement: Placement | None) -> list[str]:
+    notes, platform = list(recipe.warnings()), site.platform
+    if recipe.global_batch_size != base.global_batch_size:
+        notes.append(
+            f"The global batch is {recipe.global_batch_size}, not {base.global_batch_size}; "
+            "the learning rate and schedule are rescaled."
+        )
+    if site.precision == "fp16" and platform.accelerator == "cpu":
+        notes.append("Most CPUs only emulate fp16; bf16 or fp32 will be far faster.")
+    if placement and platform.accelerator == "cuda" and site.devices < platform.devices:
+        notes.append(
+            f"The launcher started {counted(site.devices, 'rank')} on each node, though "
+            f"{platform.name} has {platform.devices} GPUs. Start one rank for each to use them all."
+        )
+    return notes
+
+
+def _choose_loader(
+    benchmark: Benchmark, platform: Platform, options: Options
+) -> tuple[Loader, list[str]]:
+    """Return the loader, and a note if DALI would have been the default but cannot be used."""
     if not benchmark.manifest.dali:
         if options.loader == "dali":
             raise InputError(f"{benchmark.name} has nothing for DALI to do. Leave out --loader.")
-        return "torch"
+        return "torch", []
     if options.loader:
-        return options.loader
+        return options.loader, []
     if platform.accelerator == "cuda" and platform.compute_capability is None:
-        notes.append(
-            "With no compute_capability the GPU is not NVIDIA's, so the torch loader is used."
-        )
+        obstacle = "With no compute_capability the GPU is not NVIDIA's"
     elif not dali_is_installed():
-        notes.append("DALI is not installed, so the torch loader is used.")
+        obstacle = "DALI is not installed"
     else:
-        return "dali"
-    return "torch"
+        return "dali", []
+    return "torch", [f"{obstacle}, so the torch loader is used."]
 
 
 def dali_is_installed() -> bool:

@@ -1,4 +1,4 @@
-"""The plan of a run that continues from a checkpoint."""
+"""Plans what continues a stored run: resuming it, or scoring its weights."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -8,14 +8,14 @@ from trainmark.errors import InputError
 from trainmark.masking import is_masked, masked_values
 from trainmark.plan.benchmarks import find_benchmark
 from trainmark.plan.departures import DepartureCode
-from trainmark.plan.estimates import convergence_warnings, memory_warnings
 from trainmark.plan.launcher import Placement
 from trainmark.plan.options import Options
 from trainmark.plan.plan import Plan
 from trainmark.plan.recipe import PLACEMENT_KEYS, without_placement_keys
-from trainmark.plan.resolve import resolve
+from trainmark.plan.resolve import resolve_without_warnings, with_warnings
 from trainmark.wording import counted, format_value
 
+#: The fields of a stored plan that a resumed run keeps, whatever today's defaults are.
 _KEPT = ("batch_size", "accumulation", "scaling", "precision", "loader", "source", "reference")
 #: The options that say where a sharded model trains, and the fields of a plan that follow.
 _LAYOUT_OPTIONS = ("platform", "nodes", "devices", "batch_size")
@@ -42,8 +42,25 @@ def resolve_resumed(
     if placement is None:
         given = {"nodes": stored.nodes, "devices": stored.devices, **given}
     if stored.layout.is_shardable and _asks_for_another_layout(stored, given, placement):
-        return _in_another_layout(name, stored, given, placement)
-    return _in_stored_layout(name, stored, given, placement)
+        return with_warnings(_in_another_layout(name, stored, given, placement))
+    return with_warnings(_in_stored_layout(name, stored, given, placement))
+
+
+def options_for_scoring(options: Options, stored: Options) -> Options:
+    """Fill in the model, input size, data and seed of the run whose weights are to be scored."""
+    # The engine's settings are about training, and the layout was for other ranks.
+    settings = {
+        key: value
+        for key, value in without_placement_keys(stored.settings).items()
+        if not key.startswith("engine")
+    }
+    return options.replace(
+        quick=options.quick or stored.quick,
+        model=options.model or stored.model,
+        seed=stored.seed if options.seed is None else options.seed,
+        data=options.data or stored.data,
+        settings={**settings, **options.settings},
+    )
 
 
 def _in_stored_layout(
@@ -53,7 +70,7 @@ def _in_stored_layout(
     run_folder = given["resume"]
     given = {**given, "settings": {**stored.options.settings, **given["settings"]}}
     replanned = _resolved_at_stored_batch(name, stored)
-    plan = resolve(name, replanned.options.replace(**given), placement)
+    plan = resolve_without_warnings(name, replanned.options.replace(**given), placement)
 
     # A later release may resolve the stored options otherwise. Only the user's changes count.
     before, unchanged, now = map(_fixed_values, (stored, replanned, plan))
@@ -84,15 +101,12 @@ def _in_stored_layout(
         departures = tuple(each for each in departures if each.code != DepartureCode.CHOSEN_SEED)
     minutes = plan.recipe.engine.checkpoint_minutes
     recipe = stored.recipe.replace(**{key: now[key] for key in changed})
-    resumed = plan.replace(
+    return plan.replace(
+        better={**stored.better, **plan.better},
         departures=departures,
         recipe=recipe.replace(engine=recipe.engine.replace(checkpoint_minutes=minutes)),
         **{key: getattr(stored, key) for key in _KEPT},
     )
-    # It is the stored recipe that trains on, so that is the one to warn of.
-    misplaced = convergence_warnings(plan)
-    notes = [note for note in plan.notes if note not in misplaced]
-    return resumed.replace(notes=(*notes, *convergence_warnings(resumed)))
 
 
 def _has_other_ranks(stored: Plan, given: dict[str, Any], placement: Placement | None) -> bool:
@@ -134,22 +148,22 @@ def _in_another_layout(
         global_batch_size=stored.recipe.global_batch_size,
         precision=stored.precision,
     )
-    fresh = resolve(name, options, placement)
+    fresh = resolve_without_warnings(name, options, placement)
     chosen_keys = {key: getattr(fresh.recipe, key) for key in PLACEMENT_KEYS}
-    plan = continued.replace(
-        recipe=continued.recipe.replace(**chosen_keys),
-        source="derived",
-        **{key: getattr(fresh, key) for key in _LAYOUT_FIELDS},
-    )
     change = (
         f"The run was laid out for {counted(stored.world_size, 'rank')}, and is laid out afresh "
-        f"for {plan.world_size}, at the same global batch."
+        f"for {fresh.world_size}, at the same global batch."
     )
-    return plan.replace(notes=(change, *memory_warnings(plan), *convergence_warnings(plan)))
+    return continued.replace(
+        recipe=continued.recipe.replace(**chosen_keys),
+        source="derived",
+        notes=(change,),
+        **{key: getattr(fresh, key) for key in _LAYOUT_FIELDS},
+    )
 
 
 def _with_addresses_restored(stored: Plan, options: Options) -> Plan:
-    """A stored address is masked. It is taken again from `--set`, or from the benchmark."""
+    """Take each address that was stored masked from `--set` again, or from the benchmark."""
     known = {**dict(stored.benchmark.recipe(stored.options.quick)), **options.settings}
     restored = {key: known[key] for key, value in stored.recipe if is_masked(value)}
     for key, value in restored.items():
@@ -165,17 +179,18 @@ def _with_addresses_restored(stored: Plan, options: Options) -> Plan:
 
 
 def _resolved_at_stored_batch(name: str | Path, stored: Plan) -> Plan:
-    """Today's plan for the stored options. A batch that they no longer give is asked for."""
+    """Return today's plan for the stored options, with the stored global batch if need be."""
     shape = Placement(world_size=stored.world_size, local_size=stored.devices)
     batch = stored.recipe.global_batch_size
     with suppress(InputError):
-        plan = resolve(name, stored.options, shape)
+        plan = resolve_without_warnings(name, stored.options, shape)
         if plan.recipe.global_batch_size == batch:
             return plan
-    return resolve(name, stored.options.replace(global_batch_size=batch), shape)
+    return resolve_without_warnings(name, stored.options.replace(global_batch_size=batch), shape)
 
 
 def _fixed_values(plan: Plan) -> dict[str, Any]:
+    """Return all that decides how a plan trains, and so may not change when it is resumed."""
     return {
         **dict(plan.recipe),
         # No result depends on how often a run saves.

@@ -51,7 +51,8 @@ def upgrade_result(values: dict[str, Any]) -> dict[str, Any]:
 
 def upgrade_config(values: dict[str, Any]) -> dict[str, Any]:
     """Upgrade a `config.json`. The first release had one ruleset, and no fused kernels."""
-    upgraded = {"ruleset": DEFAULT_RULESET, **upgrade_result(values)}
+    # Runs that do not store `better` took less to be better for `loss`, unless told otherwise.
+    upgraded = {"ruleset": DEFAULT_RULESET, "better": {"loss": "less"}, **upgrade_result(values)}
     if isinstance(options := values.get("options"), dict):
         upgraded["options"] = {"kernels": "plain", **options}
     return upgraded

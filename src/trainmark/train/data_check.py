@@ -16,7 +16,6 @@ from trainmark.plan.departures import (
 )
 from trainmark.plan.launcher import Placement
 from trainmark.plan.plan import Plan
-from trainmark.plan.starting_weights import absent_weights, is_refused_without_weights
 from trainmark.progress_bar import showing_progress
 
 
@@ -66,9 +65,9 @@ def _is_intact(file: PublishedFile) -> bool:
 
 def _check_weights(plan: Plan, looks_official: bool) -> dict[str, Any]:
     """Load the weights as a run would. Their absence is a fault of the official data alone."""
-    if absence := absent_weights(plan):
-        is_fault = looks_official and is_refused_without_weights(plan)
-        return {"problems" if is_fault else "warnings": [absence], "weights": "absent"}
+    if absence := plan.absent_weights():
+        is_fault = looks_official and absence.is_refused
+        return {"problems" if is_fault else "warnings": [absence.message], "weights": "absent"}
     if plan.starting_weights is None:
         return {}
     import torch

@@ -47,7 +47,7 @@ def _perform(arguments: argparse.Namespace) -> Output:
     output = _classify(parsed, Path(picture)) if picture else parsed.perform(parsed)
     lines, steps = output.text.splitlines(), _steps(output) if is_run else []
     if is_run and flags["no_benchmark"]:
-        lines = [line for line in lines if not line.startswith(("rate ", "phases "))]
+        lines = [line for line in lines if not line.startswith(("throughput ", "phases "))]
     if wants_mean:
         values["mean_samples_per_s"] = mean = _mean_rate(steps, warmup_steps, output.values)
         unit = output.values["sample_unit"]
