@@ -1,12 +1,15 @@
+import json
 import re
 import runpy
 import shlex
 import sys
+from pathlib import Path
 
 import pytest
+import torch
 
 import trainmark
-from support import ROOT, TRAINMARK, execute
+from support import ROOT, TRAINMARK, execute, final_weights, losses
 from trainmark.cli.arguments import options_of
 from trainmark.cli.main import build_parser
 from trainmark.plan.resolve import resolve
@@ -15,15 +18,44 @@ FOLDERS = (".", "docs", "platforms", "benchmarks/*")
 PAGES = [page for folder in FOLDERS for page in ROOT.glob(f"{folder}/*.md")]
 
 
-def test_the_example_benchmark_runs_from_outside_the_package(tmp_path):
+def write_example(name, folder):
     page = (ROOT / "docs/adding-a-benchmark.md").read_text()
-    (tmp_path / "line").mkdir()
-    for name, text in re.findall(r"`line/([\w.]+)`:\n\n```\w+\n(.*?)```", page, re.S):
-        (tmp_path / "line" / name).write_text(text)
+    (folder / name).mkdir()
+    for file, text in re.findall(rf"`{name}/([\w.]+)`:\n\n```\w+\n(.*?)```", page, re.S):
+        assert "trainmark." not in text, "an example may import only public names"
+        (folder / name / file).write_text(text)
+
+
+def test_the_example_benchmark_runs_from_outside_the_package(tmp_path):
+    write_example("line", tmp_path)
     ran = execute([*TRAINMARK, "run", "./line", "--platform=CPU", "--json"], cwd=tmp_path)
     assert ran.code == 0, ran.err
     assert ran.json["eval_samples"] == 100, ran.err
     assert ran.json["metrics"]["loss"] <= 0.001
+
+
+def test_the_examples_operator_is_checked_against_its_eager_code(cli, tmp_path):
+    write_example("wave", tmp_path)
+    result = cli("run", "./wave", "--max-steps=1", "--json").json
+    system = json.loads(Path(result["run_folder"], "system.json").read_text())
+    (check,) = system["kernel_check"]["operators"]
+    assert check["name"] == "gelu"
+    assert 0 < check["error"] < 1
+
+
+@pytest.mark.system
+def test_the_sharded_example_trains_on_two_ranks_as_on_one(cli, tmp_path):
+    write_example("wave", tmp_path)
+    command = ["run", "./wave", "--seed=1", "--checkpoint-every=16", "--json"]
+    alone = cli(*command, "--kernels=plain").json
+    sharded = cli(*command, "--devices=2", "--kernels=tuned", "--set=recomputed_layers=1").json
+    assert sharded["status"] == "success"
+    assert {kernel["name"]: kernel["chosen"] for kernel in sharded["kernels"]} == {"gelu": "tuned"}
+    config = json.loads(Path(sharded["run_folder"], "config.json").read_text())
+    assert config["recipe"]["shard_devices"] == 2
+    assert losses(sharded["run_folder"]) == pytest.approx(losses(alone["run_folder"]), rel=1e-3)
+    expected = final_weights(alone["run_folder"])
+    torch.testing.assert_close(final_weights(sharded["run_folder"]), expected, rtol=1e-3, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", ["write_aime_page.py", "write_key_reference.py"])
@@ -81,6 +113,6 @@ def test_links_lead_to_a_page_and_a_heading_in_it():
 
 def test_every_public_name_exists_and_is_documented():
     page = (ROOT / "docs/api.md").read_text()
-    assert [
-        name for name in trainmark.__all__ if f"`{getattr(trainmark, name).__name__}" not in page
-    ] == []
+    for name in trainmark.__all__:
+        assert hasattr(trainmark, name)
+        assert re.search(rf"`{name}[`(]", page), name
