@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 from simulated_cluster import SimulatedCluster
-from trainmark.accept.judging import Terms, judge
 from trainmark.accept.report.files import write_acceptance
+from trainmark.accept.verdict import Terms, judge
 
 NODES, LIMIT_S, SLOW_GPU = 512, 30, ("node077", 3)
 

@@ -4,9 +4,9 @@ import numpy as np
 
 from trainmark.accept.evidence import ALL_REDUCE, SURVEY, Measurement, Readings
 from trainmark.accept.jobs import Request
-from trainmark.accept.journal import Journal
-from trainmark.accept.judging import Terms, judge
 from trainmark.accept.procedure import Procedure
+from trainmark.accept.rounds import Journal
+from trainmark.accept.verdict import Terms, judge
 from trainmark.plan.options import Options
 from trainmark.records.acceptance import Device, Node, Port
 

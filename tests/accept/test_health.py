@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from trainmark.accept import error_watch
+from trainmark.accept import measuring
 from trainmark.hardware import health
 from trainmark.records.acceptance import Device, Port
 
@@ -63,7 +63,7 @@ def test_ports_and_their_new_errors_are_read_from_sysfs(driver, tmp_path, monkey
     ]
     monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: SimpleNamespace(uuid="1"))
     driver["nvmlDeviceGetTotalEccErrors"] = lambda *_: [0]
-    with error_watch.ErrorWatch(1) as watch:
+    with measuring.ErrorWatch(1) as watch:
         (tmp_path / "mlx5_0/ports/1/counters/link_downed").write_text("3\n")
         driver["nvmlDeviceGetTotalEccErrors"] = lambda *_: [1]
     assert [*watch.errors] == [(0, "an uncorrected ECC error"), (None, "a link error on mlx5_0:1")]

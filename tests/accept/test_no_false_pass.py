@@ -8,11 +8,11 @@ import pytest
 
 from simulated_cluster import PORT, RATE, SimulatedCluster
 from support import TOY
+from trainmark.accept import tables
 from trainmark.accept.checks.promises import Expectations, Extent, promise_checks
 from trainmark.accept.checks.stragglers import MOST_ATTEMPTS, standings
 from trainmark.accept.coordinator import Fleet
 from trainmark.accept.evidence import OTHER_MODEL, Readings
-from trainmark.accept.report import tables
 from trainmark.accept.report.page import acceptance_page
 from trainmark.accept.request import read_request
 from trainmark.plan.benchmarks import builtin_folders

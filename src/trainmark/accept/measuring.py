@@ -1,13 +1,20 @@
 """Does one job on one rank, with the same code as `throughput` and `doctor`."""
 
+import os
+import threading
+import time
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, Self
 
-from trainmark.accept.error_watch import ErrorWatch
-from trainmark.accept.evidence import ALL_REDUCE, OTHER_MODEL, SURVEY, Measurement
+import torch
+
+from trainmark.accept.evidence import ALL_REDUCE, OTHER_MODEL, SURVEY, Measurement, NewError
 from trainmark.accept.jobs import Job, Request
-from trainmark.accept.survey import gpu_uuids, survey
-from trainmark.errors import RunError
+from trainmark.errors import InputError, RunError
+from trainmark.hardware.affinity import core_shares, move_to, pci_address
+from trainmark.hardware.device import claim_device
+from trainmark.hardware.health import GpuHealth, read_ports
+from trainmark.hardware.system import describe_node, versions
 from trainmark.launch.inventory import describe_transport
 from trainmark.launch.ranks import JoinedRanks, join
 from trainmark.masking import masked
@@ -18,6 +25,120 @@ from trainmark.measure.throughput import measure_plan
 from trainmark.measure.weak_scaling import plan_for
 from trainmark.plan.launcher import Placement
 from trainmark.plan.plan import Plan
+from trainmark.records.acceptance import Device, Node
+from trainmark.wording import counted
+
+#: Twice, to tell a device that is wrong from steps that never repeat.
+_SEEDED_RUNS = 2
+
+
+def survey(plan: Plan, asked: int | None) -> Node:
+    """`plan` is for one device, and `asked` is `--devices`."""
+    device, _ = claim_device(plan, Placement())
+    described, is_cpu = describe_node(), device.type == "cpu"
+    if is_cpu:
+        wanted, devices = asked, _cpu_shares(asked or 1, described["cpu"])
+    else:
+        wanted = asked or (plan.platform.devices if plan.options.platform else None)
+        found = torch.cuda.device_count()
+        shares = core_shares(min(found, wanted or found), near_gpus=True)
+        devices = [_gpu(index, cores, plan) for index, cores in enumerate(shares)]
+    return Node(
+        is_cpu=is_cpu,
+        processor=described["cpu"],
+        memory_gb=described["memory_gb"],
+        versions={**versions(), "kernel": described["kernel"]},
+        devices=tuple(devices),
+        wanted_devices=wanted,
+        ports=tuple(read_ports()),
+    )
+
+
+def gpu_uuids(node: Node) -> tuple[str, ...]:
+    gpus = () if node.is_cpu else node.devices
+    return tuple(str(torch.cuda.get_device_properties(gpu.index).uuid) for gpu in gpus)
+
+
+def _cpu_shares(count: int, processor: str) -> list[Device]:
+    if count > (owned := len(os.sched_getaffinity(0))):
+        raise InputError(f"It has {counted(owned, 'core')} for {count} devices. Lower --devices.")
+    # The order of a sum depends on the number of threads.
+    torch.set_num_threads(1)
+    devices, cpu = [], torch.device("cpu")
+    for index, cores in enumerate(core_shares(count, near_gpus=False)):
+        move_to(cores)
+        devices.append(
+            Device(
+                index=index,
+                name=f"{counted(len(cores), 'core')} of {processor}",
+                cores=tuple(sorted(cores)),
+                multiplies_correctly=probes.multiplies_correctly(cpu),
+                seeded_outcomes=tuple(
+                    probes.seeded_outcome(cpu, "fp32") for _ in range(_SEEDED_RUNS)
+                ),
+            )
+        )
+    return devices
+
+
+def _gpu(index: int, cores: set[int], plan: Plan) -> Device:
+    device, gpu = torch.device("cuda", index), torch.cuda.get_device_properties(index)
+    torch.cuda.set_device(device)
+    precision = plan.platform.fastest_precision
+    outcomes = [probes.seeded_outcome(device, precision) for _ in range(_SEEDED_RUNS)]
+    return Device(
+        index=index,
+        name=gpu.name,
+        cores=tuple(sorted(cores)),
+        pci_address=pci_address(index),
+        seeded_outcomes=tuple(outcomes),
+        multiplies_correctly=probes.multiplies_correctly(device),
+        # Straight after work, since an idle GPU may narrow its link to save power.
+        **GpuHealth(str(gpu.uuid)).readings(),
+    )
+
+
+_EVERY_S = 5
+#: A device's index, or None for a port; and what is counted.
+_Counter = tuple[int | None, str]
+
+
+class ErrorWatch:
+    def __init__(self, gpu_count: int) -> None:
+        uuids = (str(torch.cuda.get_device_properties(index).uuid) for index in range(gpu_count))
+        self._gpus = [GpuHealth(uuid) for uuid in uuids]
+        self._first, self._is_over = self._counts(), threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="errors", daemon=True)
+        #: The first rise of each counter.
+        self.errors: dict[_Counter, NewError] = {}
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._is_over.set()
+        self._thread.join()
+        self._look()
+
+    def _counts(self) -> dict[_Counter, int]:
+        counts: dict[_Counter, int | None] = {}
+        for index, gpu in enumerate(self._gpus):
+            counts[index, "an uncorrected ECC error"] = gpu.ecc_errors()
+        for port in read_ports():
+            counts[None, f"a link error on {port.name}"] = port.link_errors
+        return {counter: count for counter, count in counts.items() if count is not None}
+
+    def _watch(self) -> None:
+        while not self._is_over.wait(_EVERY_S):
+            self._look()
+
+    def _look(self) -> None:
+        for (device, what), count in self._counts().items():
+            if count > self._first.get((device, what), count):
+                error = NewError(time_ms=int(time.time() * 1000), device=device, what=what)
+                self.errors.setdefault((device, what), error)
+
 
 _REPEATS, _REPEAT_S, _QUICK_REPEAT_S = 5, 2.0, 0.4
 _WARMUP_STEPS = {"cuda": 20, "cpu": 2}

@@ -4,11 +4,10 @@ import math
 from collections.abc import Iterable, Sequence
 
 from trainmark.accept.checks.arithmetic import first_losses
-from trainmark.accept.checks.speed import FAILURES_ALLOWED, Race
-from trainmark.accept.checks.stragglers import MOST_ATTEMPTS
+from trainmark.accept.checks.stragglers import FAILURES_ALLOWED, MOST_ATTEMPTS, Race
 from trainmark.accept.evidence import ALL_REDUCE, SURVEY, Evidence, Member
 from trainmark.accept.jobs import Job, Request, RunRound
-from trainmark.accept.judging import Terms
+from trainmark.accept.verdict import Terms
 from trainmark.records.acceptance import Level
 
 #: A requeue loses no more of a soak than this.

@@ -6,7 +6,7 @@ from pathlib import Path
 from trainmark.accept.checks.promises import Expectations, read_expectations
 from trainmark.accept.evidence import ALL_REDUCE, SURVEY
 from trainmark.accept.jobs import Request
-from trainmark.accept.judging import PEER_LEVELS, Terms
+from trainmark.accept.verdict import PEER_LEVELS, Terms
 from trainmark.errors import InputError
 from trainmark.measure.weak_scaling import is_cpu, plan_for
 from trainmark.plan.benchmarks import Benchmark, builtin_folders, find_benchmark

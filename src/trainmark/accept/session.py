@@ -13,12 +13,11 @@ import torch.distributed as dist
 from trainmark.accept.agent import Agent
 from trainmark.accept.coordinator import Fleet
 from trainmark.accept.jobs import Request
-from trainmark.accept.journal import Journal
-from trainmark.accept.judging import Terms, judge
 from trainmark.accept.messages import TICK_S, connect
 from trainmark.accept.procedure import Procedure
-from trainmark.accept.progress import showing_progress
 from trainmark.accept.report.files import SUMMARY_FILES, write_acceptance
+from trainmark.accept.rounds import Journal, showing_progress
+from trainmark.accept.verdict import Terms, judge
 from trainmark.errors import InputError, RunError, StoppedError
 from trainmark.files import make_folder, refuse_to_replace
 from trainmark.folder_lock import FolderLock

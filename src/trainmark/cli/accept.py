@@ -65,7 +65,7 @@ def _accept(arguments: argparse.Namespace) -> Output:
 
 
 def _describe(acceptance: "Acceptance", out: Path) -> str:
-    from trainmark.accept.report import tables
+    from trainmark.accept import tables
     from trainmark.accept.report.files import REPORT_FILE
 
     parts = []

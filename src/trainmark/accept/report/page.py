@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
+from trainmark.accept import tables
 from trainmark.accept.evidence import ALL_REDUCE
-from trainmark.accept.report import node_map, tables
+from trainmark.accept.report import node_map
 from trainmark.records.acceptance import Acceptance, Figure
 from trainmark.report import charts
 from trainmark.report.charts import Chart, Line

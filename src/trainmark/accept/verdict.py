@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from trainmark.accept.checks.arithmetic import arithmetic_checks
-from trainmark.accept.checks.baseline import baseline_checks
 from trainmark.accept.checks.burn_in import lowest_curve, soak_checks
 from trainmark.accept.checks.coverage import model_checks, speed_checks
 from trainmark.accept.checks.health import health_checks
-from trainmark.accept.checks.promises import Expectations, Extent, promise_checks
+from trainmark.accept.checks.promises import Expectations, Extent, baseline_checks, promise_checks
 from trainmark.accept.checks.scaling import figures_of, sweep_checks
-from trainmark.accept.checks.speed import Race
+from trainmark.accept.checks.stragglers import Race
 from trainmark.accept.evidence import Evidence
 from trainmark.plan.launcher import compress_hosts
 from trainmark.records.acceptance import (

@@ -3,9 +3,8 @@
 import shlex
 from collections import Counter, defaultdict
 
-from trainmark.accept.checks.baseline import BASELINE
 from trainmark.accept.checks.coverage import REAL_MODELS
-from trainmark.accept.checks.promises import PROMISE
+from trainmark.accept.checks.promises import BASELINE, PROMISE
 from trainmark.accept.evidence import ALL_REDUCE, OTHER_MODEL
 from trainmark.errors import abridge
 from trainmark.plan.launcher import compress_hosts
