@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 from simulated_cluster import SimulatedCluster
-from trainmark.accept.report.files import write_acceptance
-from trainmark.accept.verdict import Terms, judge
+from trainmark.accept.report import write_acceptance
+from trainmark.accept.verdict import judge
 
 NODES, LIMIT_S, SLOW_GPU = 512, 30, ("node077", 3)
 
@@ -19,7 +19,7 @@ def seconds_to_judge_and_report() -> float:
     cluster.accept(("bert", "resnet50", "maskrcnn"))
     started = time.perf_counter()
     with tempfile.TemporaryDirectory() as out:
-        write_acceptance(judge(cluster.evidence, Terms()), Path(out))
+        write_acceptance(judge(cluster.evidence), Path(out))
     return time.perf_counter() - started
 
 
@@ -40,7 +40,8 @@ def main() -> int:
         rejected += SimulatedCluster(NODES, seed=seed).accept().verdict != "pass"
         faulty = SimulatedCluster(NODES, seed=trials + seed)
         faulty.speeds[SLOW_GPU] = 0.92
-        found += [(own.host, own.device) for own in faulty.accept().suspects] == [SLOW_GPU]
+        named = [(suspect.host, suspect.device) for suspect in faulty.accept().suspects]
+        found += named == [SLOW_GPU]
         majorities += names_a_slow_majority(2 * trials + seed)
     print(f"Of {trials} trials, {found} named just the slow GPU, and {rejected} a healthy cluster.")
     print(f"{majorities} failed a slow majority, and named none of the other nodes.")

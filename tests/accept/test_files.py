@@ -10,8 +10,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from simulated_cluster import SimulatedCluster
 from support import in_chromium
-from trainmark.accept.checks.promises import Expectations, read_expectations
-from trainmark.accept.report.files import write_acceptance
+from trainmark.accept.checks.promises import read_expectations
+from trainmark.accept.evidence import Expectations
+from trainmark.accept.report import write_acceptance
 from trainmark.records.acceptance import read_acceptance
 
 HOSTILE = '=1+1<script>"\x1b\\'
@@ -38,27 +39,37 @@ def out(tmp_path_factory):
 def test_every_format_has_the_one_failure_and_keeps_names_as_text(out):
     with (out / "checks.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
-    assert [(own["hosts"], own["device"]) for own in rows if own["status"] == "failed"] == [
+    assert [(row["hosts"], row["device"]) for row in rows if row["status"] == "failed"] == [
         (f"'{HOSTILE}", "1")
     ]
     suites = ElementTree.parse(out / "junit.xml").getroot()
-    skipped = sum(own["status"] == "not checked" for own in rows)
-    counts = [int(suites.get(key)) for key in ("tests", "failures", "skipped")]
-    assert counts == [len(rows), 1, skipped]
+    skipped = sum(row["status"] == "not checked" for row in rows)
+    assert int(suites.get("tests")) == len(rows)
+    assert int(suites.get("failures")) == 1
+    assert int(suites.get("skipped")) == skipped
     assert suites.find(".//failure/..").get("classname") == "bert on one device"
     families = text_string_to_metric_families((out / "metrics.prom").read_text())
-    samples = {own.name: own.samples for own in families}
+    samples = {family.name: family.samples for family in families}
     assert samples["trainmark_accept_passed"][0].value == 0
-    assert [own.labels["host"] for own in samples["trainmark_accept_suspect"]] == [HOSTILE]
+    assert [sample.labels["host"] for sample in samples["trainmark_accept_suspect"]] == [HOSTILE]
     assert "<script>" not in (out / "report.html").read_text()
 
 
 def test_the_page_goes_from_the_verdict_to_the_appendix(out):
     page = (out / "report.html").read_text()
     assert re.findall(r"<(?:strong|h[23]|figcaption)>(.*?)<", page) == [
-        *("Failed, 2027-01-15 08:00:00 UTC", "Promised against measured", "Suspects"),
-        *("Nodes by devices", "Scaling", "All-reduce", "Soak", "Rates", "Inventory"),
-        *("Appendix", "Settings", "All checks"),
+        "Failed, 2027-01-15 08:00:00 UTC",
+        "Promised against measured",
+        "Suspects",
+        "Nodes by devices",
+        "Scaling",
+        "All-reduce",
+        "Burn-in",
+        "Throughput",
+        "Inventory",
+        "Appendix",
+        "Settings",
+        "All checks",
     ]
     assert len(re.findall('<i class="failed" title', page)) == 1
 
@@ -81,7 +92,9 @@ def test_the_map_of_512_nodes_fits_two_screens_in_chromium(tmp_path):
         "page.documentElement.scrollWidth - page.documentElement.clientWidth, "
         "[...page.images].filter(image => image.naturalWidth).length]",
     )
-    assert (boxes, overflow, charts) == (4096, 0, 3)
+    assert boxes == 4096
+    assert overflow == 0
+    assert charts == 3
     assert height < 2 * 900
 
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from trainmark.accept import measuring
+from trainmark.accept.measuring import ErrorWatch
 from trainmark.hardware import health
 from trainmark.records.acceptance import Device, Port
 
@@ -17,8 +17,10 @@ def driver(monkeypatch):
         def call(*arguments):
             if name not in answers:
                 return pynvml.NVML_ERROR_NOT_SUPPORTED
-            inputs = [getattr(own, "value", own) for own in arguments if not hasattr(own, "_obj")]
-            outputs = [own._obj for own in arguments if hasattr(own, "_obj")]
+            # An argument that is passed by reference has an `_obj`.
+            outputs = [given._obj for given in arguments if hasattr(given, "_obj")]
+            inputs = [given for given in arguments if not hasattr(given, "_obj")]
+            inputs = [getattr(given, "value", given) for given in inputs]
             values = answers[name](*inputs[1:]) if answers[name] else []
             for output, value in zip(outputs, values, strict=False):
                 output.value = value
@@ -40,9 +42,16 @@ def test_each_reading_comes_from_its_own_call(driver):
         "nvmlDeviceGetMaxPcieLinkWidth": lambda: [16],
         "nvmlDeviceGetNvLinkState": lambda link: [link < 12],
     }
-    assert {key: own for key, own in health.GpuHealth("1").readings().items() if own} == {
-        **{"ecc_corrected": 7, "ecc_uncorrected": 2, "remapped_rows": 4, "awaits_remapping": True},
-        **{"pcie_width": 8, "pcie_widest": 16, "nvlinks_up": 12, "power_limit_w": 700},
+    readings = health.GpuHealth("1").readings()
+    assert {key: value for key, value in readings.items() if value} == {
+        "ecc_corrected": 7,
+        "ecc_uncorrected": 2,
+        "remapped_rows": 4,
+        "awaits_remapping": True,
+        "pcie_width": 8,
+        "pcie_widest": 16,
+        "nvlinks_up": 12,
+        "power_limit_w": 700,
     }
 
 
@@ -63,7 +72,7 @@ def test_ports_and_their_new_errors_are_read_from_sysfs(driver, tmp_path, monkey
     ]
     monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: SimpleNamespace(uuid="1"))
     driver["nvmlDeviceGetTotalEccErrors"] = lambda *_: [0]
-    with measuring.ErrorWatch(1) as watch:
+    with ErrorWatch(1) as watch:
         (tmp_path / "mlx5_0/ports/1/counters/link_downed").write_text("3\n")
         driver["nvmlDeviceGetTotalEccErrors"] = lambda *_: [1]
     assert [*watch.errors] == [(0, "an uncorrected ECC error"), (None, "a link error on mlx5_0:1")]

@@ -1,16 +1,14 @@
 """The whole procedure and its verdict, on simulated hardware."""
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from simulated_cluster import KEPT, PORT, RATE, SimulatedCluster
-from trainmark.accept.checks.promises import Expectations
-from trainmark.accept.checks.stragglers import MOST_ATTEMPTS, standings
-from trainmark.accept.evidence import NewError, Readings
+from simulated_cluster import KEPT, PORT, THROUGHPUT, SimulatedCluster
+from trainmark.accept.evidence import Expectations, NewError
 from trainmark.accept.procedure import side_by_side
 from trainmark.plan.launcher import compress_hosts, expand_hosts
+from trainmark.records.measurement import GpuReadings
 
 
 @pytest.fixture
@@ -19,36 +17,14 @@ def cluster():
 
 
 def named(acceptance):
-    return [(own.host, own.device, own.cause) for own in acceptance.suspects]
-
-
-def checks(acceptance, name):
-    return [own for own in acceptance.checks if own.name == name]
-
-
-def not_fine(speeds, seed):
-    random, attempts = np.random.default_rng(seed), []
-    while len(attempts) < MOST_ATTEMPTS:
-        rates = speeds * (1 + 0.02 * random.normal(size=len(speeds)))
-        attempts.append(dict(enumerate(rates[:, None].tolist())))
-        verdicts = {gpu: own.verdict for gpu, own in standings(attempts, 0.05).items()}
-        if "unsure" not in verdicts.values():
-            break
-    return {gpu: own for gpu, own in verdicts.items() if own != "fine"}
-
-
-@pytest.mark.system
-def test_among_4096_noisy_gpus_one_that_is_8_percent_slow_is_found_and_no_other():
-    healthy, faulty = np.ones(4096), np.ones(4096)
-    faulty[619] = 0.92
-    assert sum(not_fine(faulty, seed) == {619: "slow"} for seed in range(100)) >= 99
-    assert sum(bool(not_fine(healthy, seed)) for seed in range(100, 200)) <= 1
+    return [(suspect.host, suspect.device, suspect.cause) for suspect in acceptance.suspects]
 
 
 def test_a_healthy_cluster_passes_with_a_sweep_over_powers_of_two():
     acceptance = SimulatedCluster(11, gpus=4, noise=0).accept()
-    assert (acceptance.verdict, acceptance.exclude) == ("pass", "")
-    sizes = [own for own in acceptance.figures if own.benchmark == "bert"]
+    assert acceptance.verdict == "pass"
+    assert acceptance.exclude == ""
+    sizes = [figure for figure in acceptance.figures if figure.benchmark == "bert"]
     assert [own.device_count for own in sizes] == [1, 4, 8, 16, 32, 44]
     assert sizes[4].scaling_efficiency == pytest.approx(KEPT**3)
     assert sizes[4].communication_share == pytest.approx(1 - KEPT**5)
@@ -57,19 +33,21 @@ def test_a_healthy_cluster_passes_with_a_sweep_over_powers_of_two():
 @pytest.mark.parametrize(
     ("readings", "cause"),
     [
-        (Readings(clock_mhz=1500, temperature_c=88, throttled_by=("thermal",)), "temperature"),
-        (Readings(clock_mhz=1500, temperature_c=60, throttled_by=("power cap",)), "power"),
-        (Readings(clock_mhz=1500, temperature_c=50), "clocks"),
-        (Readings(clock_mhz=1980, temperature_c=60), "host"),
+        (GpuReadings(clock_mhz=1500, temperature_c=88, throttled_by=("thermal",)), "temperature"),
+        (GpuReadings(clock_mhz=1500, temperature_c=60, throttled_by=("power cap",)), "power"),
+        (GpuReadings(clock_mhz=1500, temperature_c=50), "clocks"),
+        (GpuReadings(clock_mhz=1980, temperature_c=60), "host"),
     ],
 )
 def test_a_slow_gpu_is_measured_again_and_named_with_its_cause(cluster, readings, cause):
     cluster.speeds["node005", 2], cluster.readings["node005", 2] = 0.8, readings
     acceptance = cluster.accept()
-    assert (acceptance.verdict, acceptance.exclude) == ("fail", "node005")
+    assert acceptance.verdict == "fail"
+    assert acceptance.exclude == "node005"
     assert named(acceptance) == [("node005", 2, cause)]
     (suspect,) = acceptance.suspects
-    assert (suspect.serial, suspect.pci_address) == ("005-2", "0000:02:00.0")
+    assert suspect.serial == "005-2"
+    assert suspect.pci_address == "0000:02:00.0"
     assert suspect.ratio == pytest.approx(0.8, abs=0.01)
     assert sum(jobs[0].level == "gpu" for jobs in cluster.rounds) == 2
 
@@ -96,18 +74,20 @@ def test_a_slow_link_is_held_against_its_node_and_not_the_partner(host):
 @pytest.mark.parametrize("level", ["survey", "gpu", "node"])
 def test_a_node_that_dies_fails_by_itself_and_the_rest_go_on(cluster, level):
     def is_dead(job):
-        return "node003" in job.hosts and any(own[0].level == level for own in cluster.rounds)
+        return "node003" in job.hosts and any(jobs[0].level == level for jobs in cluster.rounds)
 
     cluster.fails = is_dead
     acceptance = cluster.accept()
-    assert (acceptance.verdict, acceptance.exclude) == ("fail", "node003")
+    assert acceptance.verdict == "fail"
+    assert acceptance.exclude == "node003"
     assert acceptance.figures[-1].nodes == 7
 
 
 def test_a_benchmark_that_runs_nowhere_fails_without_blaming_a_node(cluster):
     cluster.fails = lambda job: job.work == "maskrcnn"
     acceptance = cluster.accept(("bert", "maskrcnn"))
-    assert (acceptance.verdict, acceptance.suspects) == ("fail", ())
+    assert acceptance.verdict == "fail"
+    assert acceptance.suspects == ()
 
 
 @pytest.mark.parametrize(
@@ -152,19 +132,24 @@ def test_another_loss_from_the_same_step_names_its_gpu(cluster):
 def test_what_cannot_be_read_is_not_checked(cluster):
     unread = ("ecc_uncorrected", "awaits_remapping", "pcie_width", "nvlinks_up", "power_limit_w")
     cluster.devices["node000", 0] = dict.fromkeys(unread) | {"shows_throttling": False}
-    own = [each for each in cluster.accept().checks if each.where == "node000, device 0"]
-    assert [each.name for each in own if each.status == "not checked"] == [
-        *("ECC errors", "remapped rows", "PCIe link", "NVLink", "power limit", "throttling")
+    results = [check for check in cluster.accept().checks if check.where == "node000, device 0"]
+    assert [check.name for check in results if check.status == "not checked"] == [
+        "ECC errors",
+        "remapped rows",
+        "PCIe link",
+        "NVLink",
+        "power limit",
+        "throttling",
     ]
 
 
-def test_a_soak_fails_on_a_slowdown_or_a_new_error_and_says_when(cluster):
-    cluster.soaks["node001"] = {"rates": [100] * 10 + [80] * 10}
-    cluster.soaks["node002"] = {"rates": [100] * 9 + [50] + [100] * 10}
-    cluster.soaks["node003"] = {"new_errors": [NewError(time_ms=90_000, device=2, what="an error")]}
-    suspects = {own.host: own.why for own in cluster.accept(soak_s=600).suspects}
+def test_a_burn_in_fails_on_a_slowdown_or_a_new_error_and_says_when(cluster):
+    cluster.burn_ins["node001"] = [100] * 10 + [80] * 10
+    cluster.burn_ins["node002"] = [100] * 9 + [50] + [100] * 10
+    cluster.new_errors["node003"] = [NewError(time_ms=90_000, device=2, what="an error")]
+    suspects = {suspect.host: suspect.why for suspect in cluster.accept(soak_s=600).suspects}
     assert suspects == {
-        "node001": "soak: it slowed at 1970-01-01 00:05:00 UTC, after 300.0 s, to 80% at worst",
+        "node001": "soak: it slowed at 1970-01-01 00:05:30 UTC, after 300.0 s, to 80% at worst",
         "node003": "new errors in the soak: an error at 1970-01-01 00:01:30 UTC",
     }
 
@@ -172,8 +157,8 @@ def test_a_soak_fails_on_a_slowdown_or_a_new_error_and_says_when(cluster):
 @pytest.mark.parametrize(
     ("work", "key", "promised", "verdict"),
     [
-        ("bert", "samples_per_s_per_device", RATE, "pass"),
-        ("bert", "samples_per_s_per_device", 1.1 * RATE, "fail"),
+        ("bert", "samples_per_s_per_device", THROUGHPUT, "pass"),
+        ("bert", "samples_per_s_per_device", 1.1 * THROUGHPUT, "fail"),
         ("all_reduce", "bus_gb_per_s", 400, "pass"),
         ("all_reduce", "bus_gb_per_s", 450, "fail"),
         ("bert", "scaling_efficiency", 0.99, "pass"),
@@ -181,7 +166,8 @@ def test_a_soak_fails_on_a_slowdown_or_a_new_error_and_says_when(cluster):
 )
 def test_a_promise_is_held_within_the_tolerance(cluster, work, key, promised, verdict):
     acceptance = cluster.accept(expected=Expectations(promised={work: {key: promised}}))
-    assert (acceptance.verdict, acceptance.suspects) == (verdict, ())
+    assert acceptance.verdict == verdict
+    assert acceptance.suspects == ()
 
 
 def test_a_promise_that_was_not_measured_does_not_pass(cluster):
@@ -197,8 +183,10 @@ def test_a_driver_that_slows_every_node_fails_against_the_baseline(cluster):
         host: {"versions": {"driver": "580", "torch": "2.11"}} for host in cluster.hosts
     }
     assert cluster.accept().verdict == "pass"
-    (check,) = checks(cluster.accept(baseline=earlier), "baseline: bert on 1 device")
-    assert (check.status, check.detail.endswith("driver: 570.1 -> 580")) == ("failed", True)
+    (check,) = cluster.accept(baseline=earlier).checks_by_name("failed")[
+        "baseline: bert on 1 device"
+    ]
+    assert check.detail.endswith("driver: 570.1 -> 580")
 
 
 @given(st.sets(st.from_regex(r"(gpu|rack[12]-n)[0-9]{0,3}", fullmatch=True)))
@@ -209,7 +197,7 @@ def test_an_exclude_list_names_exactly_its_hosts(hosts):
 @given(st.sets(st.integers(1, 40)))
 def test_sizes_that_are_swept_side_by_side_share_no_host(sizes):
     rounds = side_by_side(sizes, [str(number) for number in range(40)])
-    assert sorted(len(own.hosts) for members in rounds for own in members) == sorted(sizes)
-    for members in rounds:
-        hosts = [host for own in members for host in own.hosts]
+    assert sorted(len(group.hosts) for groups in rounds for group in groups) == sorted(sizes)
+    for groups in rounds:
+        hosts = [host for group in groups for host in group.hosts]
         assert len(hosts) == len(set(hosts))

@@ -43,9 +43,9 @@ def slurm(cluster_folder, tmp_path):
     cluster.wait_for(lambda: not cluster("squeue", "--noheader").out)
 
 
-def submit(slurm, *options):
+def submit(slurm, *options, python=sys.executable):
     command = ["sbatch", "--parsable", "--output=out", "-N2", ROOT / "slurm/accept.sub"]
-    variables = {"LOGDIR": NASTY, "TRAINMARK_PYTHON": sys.executable}
+    variables = {"LOGDIR": NASTY, "TRAINMARK_PYTHON": str(python)}
     slurm.job = slurm(*command, *TOY_ONLY, *options, **variables).out.strip()
     return slurm.work / NASTY / f"accept_{slurm.job}"
 
@@ -59,8 +59,9 @@ def test_a_crowded_core_is_a_slow_device(tmp_path):
     with crowded(CORES[1]):
         command = [*TRAINMARK, "accept", *TOY_ONLY, BUSY, "--each=gpu", "--out", tmp_path, "--json"]
         ran = execute(["taskset", "-c", ",".join(map(str, CORES)), *command])
-    assert (ran.code, ran.json["verdict"]) == (1, "fail"), ran.out
-    assert [own["device"] for own in ran.json["suspects"]] == [1]
+    assert ran.code == 1
+    assert ran.json["verdict"] == "fail", ran.out
+    assert [suspect["device"] for suspect in ran.json["suspects"]] == [1]
 
 
 @pytest.mark.alone
@@ -72,14 +73,16 @@ def test_two_healthy_nodes_rehearse_and_go_on_after_a_requeue(slurm, tmp_path):
     assert slurm.exit_code() == 1, slurm.output
     assert "requeueing" in slurm.output
     assert slurm.output.count("Timing toy on 2 devices\n") == 1
-    passed = {own["name"] for own in read(out)["checks"] if own["status"] == "passed"}
+    passed = {check["name"] for check in read(out)["checks"] if check["status"] == "passed"}
     assert passed >= {"arithmetic", "toy loss", "soak", "toy on one device"}
-    statuses = {own["name"]: own["status"] for own in read(out)["checks"]}
-    assert {name: own for name, own in statuses.items() if own in ("failed", "inconclusive")} == {
+    statuses = {check["name"]: check["status"] for check in read(out)["checks"]}
+    deciding = ("failed", "inconclusive")
+    not_passed = {name: status for name, status in statuses.items() if status in deciding}
+    assert not_passed == {
         "real models": "inconclusive",
         "promise: toy.samples_per_s_per_device": "inconclusive",
     }
-    sizes = [(own["benchmark"], own["nodes"]) for own in read(out)["figures"]]
+    sizes = [(figure["benchmark"], figure["nodes"]) for figure in read(out)["figures"]]
     assert sizes == [("toy", 1), ("toy", 2), ("all_reduce", 2)]
     assert not (tmp_path / "injected").exists()
 
@@ -89,7 +92,8 @@ def test_a_node_with_a_busy_loop_fails_and_is_named(slurm):
     with crowded(CORES[1]):
         out = submit(slurm, BUSY, "--each=node")
         assert slurm.exit_code() == 1, slurm.output
-    assert (read(out)["verdict"], read(out)["exclude"]) == ("fail", "node2"), slurm.output
+    assert read(out)["verdict"] == "fail", slurm.output
+    assert read(out)["exclude"] == "node2", slurm.output
     assert "--exclude=node2" in slurm.output
 
 
@@ -103,18 +107,37 @@ def processes_on(host, job):
             yield int(process.name)
 
 
+def impatient_python(folder):
+    """Return a Python whose `-m trainmark` gives a silent node 15 s, instead of a minute."""
+    script = folder / "impatient"
+    script.write_text(
+        f"#!{sys.executable}\n"
+        "import os, sys\n"
+        "if sys.argv[1:4] != ['-P', '-m', 'trainmark']:\n"
+        "    os.execv(sys.executable, [sys.executable, *sys.argv[1:]])\n"
+        "from trainmark.accept import coordinator\n"
+        "from trainmark.cli.main import main\n"
+        "coordinator._SILENT_S = 15\n"
+        "main(lambda: sys.argv[4:])\n"
+    )
+    script.chmod(0o755)
+    return script
+
+
 def test_a_node_that_hangs_fails_while_the_other_is_still_measured(slurm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    out = submit(slurm, STEADY)
+    out = submit(slurm, STEADY, python=impatient_python(tmp_path))
     slurm.wait_for(lambda: list(out.glob("rounds/000_*")))
     for process in processes_on("node2", slurm.job):
         os.kill(process, signal.SIGSTOP)
     assert slurm.exit_code() == 1, slurm.output
-    assert "fell silent" in read(out)["suspects"][0]["why"]
-    assert (read(out)["exclude"], read(out)["figures"][0]["benchmark"]) == ("node2", "toy")
+    assert "fell silent, and was given up after 15 s" in read(out)["suspects"][0]["why"]
+    assert read(out)["exclude"] == "node2"
+    assert read(out)["figures"][0]["benchmark"] == "toy"
 
 
 def test_a_bad_expect_file_ends_the_job_on_both_nodes(slurm, tmp_path):
     (tmp_path / "promised.toml").write_text("[toy]\nspeed = 1\n")
     submit(slurm, "--expect=promised.toml")
-    assert (slurm.exit_code(), slurm.output.count("speed")) == (2, 1), slurm.output
+    assert slurm.exit_code() == 2, slurm.output
+    assert slurm.output.count("speed") == 1, slurm.output

@@ -3,21 +3,19 @@
 import json
 from contextlib import suppress
 
-import numpy as np
 import pytest
 
-from simulated_cluster import PORT, RATE, SimulatedCluster
+from simulated_cluster import PORT, THROUGHPUT, SimulatedCluster
 from support import TOY
 from trainmark.accept import tables
-from trainmark.accept.checks.promises import Expectations, Extent, promise_checks
-from trainmark.accept.checks.stragglers import MOST_ATTEMPTS, standings
-from trainmark.accept.coordinator import Fleet
-from trainmark.accept.evidence import OTHER_MODEL, Readings
-from trainmark.accept.report.page import acceptance_page
+from trainmark.accept.coordinator import Coordinator
+from trainmark.accept.evidence import OTHER_MODEL, Expectations
+from trainmark.accept.report import acceptance_page
 from trainmark.accept.request import read_request
 from trainmark.plan.benchmarks import builtin_folders
 from trainmark.plan.options import Options
 from trainmark.plan.platforms import builtin_platforms
+from trainmark.records.measurement import GpuReadings
 
 SIGNATURE = "For the customer"
 
@@ -42,8 +40,13 @@ def banner(acceptance):
 def accept(cli, monkeypatch):
     """The command itself, with simulated GPUs in place of this node's processes."""
     hardware = healthy(1)
-    hardware._node = lambda host, node=hardware._node: node("node000")
-    monkeypatch.setattr(Fleet, "run", lambda self, request, limit_s, *round: hardware.run(*round))
+    node = hardware.node("node000")
+    monkeypatch.setattr(hardware, "node", lambda host: node)
+
+    def run_round(coordinator, request, timeout_s, jobs, nodes):
+        return hardware.run_round(jobs, nodes)
+
+    monkeypatch.setattr(Coordinator, "run_round", run_round)
     return lambda *options: cli("accept", "--out=out", "--benchmarks=bert", *options)
 
 
@@ -65,12 +68,20 @@ def test_a_rehearsal_judges_no_promise_and_has_no_lines_to_sign(accept, tmp_path
     stored = json.loads((tmp_path / "out/accept.json").read_text())
     page = (tmp_path / "out/report.html").read_text()
     (promise,) = (check for check in stored["checks"] if check["name"].startswith("promise"))
-    outcome = ran.code, stored["verdict"], promise["status"], SIGNATURE in page
-    if reason:
-        assert (*outcome, promise["ratio"]) == (1, "inconclusive", "inconclusive", False, None)
-        assert all("Inconclusive rehearsal" in text and reason in text for text in (page, ran.out))
-    else:
-        assert outcome == (0, "pass", "passed", True)
+    if reason is None:
+        assert ran.code == 0
+        assert stored["verdict"] == "pass"
+        assert promise["status"] == "passed"
+        assert SIGNATURE in page
+        return
+    assert ran.code == 1
+    assert stored["verdict"] == "inconclusive"
+    assert promise["status"] == "inconclusive"
+    assert promise["ratio"] is None
+    assert SIGNATURE not in page
+    for text in (page, ran.out):
+        assert "Inconclusive rehearsal" in text
+        assert reason in text
 
 
 @pytest.mark.parametrize(
@@ -81,13 +92,14 @@ def test_a_slow_link_in_every_pair_is_no_pass(nodes, slow):
     cluster = healthy(nodes, gpus=1)
     cluster.links = {cluster.hosts[number]: 0.5 for number in slow}
     acceptance = cluster.accept()
-    assert (acceptance.verdict, "a slow node" in banner(acceptance)) == ("inconclusive", True)
+    assert acceptance.verdict == "inconclusive"
+    assert "a slow node" in banner(acceptance)
 
 
 def test_no_platform_of_ours_makes_a_rehearsal():
     names = list(builtin_folders())
     for platform in builtin_platforms():
-        _, terms = read_request(Options(platform=platform), names, None, 0, None, None, False)
+        _, terms = read_request(Options(platform=platform), names)
         assert terms.changed_keys == ()
 
 
@@ -96,7 +108,8 @@ def test_a_platform_that_only_tunes_the_engine_makes_no_rehearsal(accept, tmp_pa
         "memory_gb = 80\n[benchmarks.bert.recipe]\nengine.zero = true"
     )
     ran = accept("--platform=zero.toml")
-    assert (ran.code, "rehearsal" in ran.out) == (0, False)
+    assert ran.code == 0
+    assert "rehearsal" not in ran.out
 
 
 @pytest.mark.system
@@ -109,11 +122,12 @@ def test_a_cpus_stand_in_model_keeps_no_promise(cli, tmp_path):
 
 
 def test_a_straggler_fails_a_rehearsal_but_a_missed_promise_does_not():
-    cluster, high = healthy(), promising("bert", "samples_per_s_per_device", 9 * RATE)
+    cluster, high = healthy(), promising("bert", "samples_per_s_per_device", 9 * THROUGHPUT)
     assert cluster.accept(quick=True, expected=high).verdict == "inconclusive"
     cluster.speeds["node002", 1] = 0.5
     acceptance = cluster.accept(quick=True)
-    assert (acceptance.verdict, acceptance.exclude) == ("fail", "node002")
+    assert acceptance.verdict == "fail"
+    assert acceptance.exclude == "node002"
     assert "Failed: bert on one device (node002, device 1)" in banner(acceptance)
     assert SIGNATURE not in acceptance_page(acceptance)
 
@@ -123,7 +137,7 @@ def test_a_straggler_fails_a_rehearsal_but_a_missed_promise_does_not():
     [
         (("gpu", "node"), ("all_reduce", "bus_gb_per_s", 300), "8 x 4"),
         (("gpu", "node"), ("bert", "scaling_efficiency", 0.9), "8 x 4"),
-        (("gpu",), ("bert", "samples_per_s_per_device", RATE), "1 x 4"),
+        (("gpu",), ("bert", "samples_per_s_per_device", THROUGHPUT), "1 x 4"),
     ],
 )
 def test_a_promise_is_not_judged_on_fewer_devices(each, promise, size):
@@ -133,13 +147,12 @@ def test_a_promise_is_not_judged_on_fewer_devices(each, promise, size):
 
 
 def test_a_promise_is_not_judged_on_smaller_messages():
-    figure = [own for own in healthy(2).accept().figures if own.benchmark == "all_reduce"][-1]
-    small = figure.replace(bandwidths={4 << 20: figure.rate})
-    expected = promising("all_reduce", "bus_gb_per_s", 300)
-    checks = [
-        next(promise_checks(expected, [f], 0.05, Extent(2, 4), False)) for f in (figure, small)
-    ]
-    assert [check.status for check in checks] == ["passed", "inconclusive"]
+    cluster, expected = healthy(2), promising("all_reduce", "bus_gb_per_s", 300)
+    assert cluster.accept(expected=expected).verdict == "pass"
+    cluster.message_powers = range(6, 12)
+    acceptance = cluster.accept(expected=expected)
+    assert acceptance.verdict == "inconclusive"
+    assert "not judged, since the messages were smaller than 1 GiB" in banner(acceptance)
 
 
 def test_a_named_benchmark_that_never_fits_is_no_pass():
@@ -147,37 +160,41 @@ def test_a_named_benchmark_that_never_fits_is_no_pass():
     cluster.settings = {"model": "llama-1b", OTHER_MODEL: "yes"}
     assert "Not checked everywhere: bert at full size" in banner(cluster.accept())
     named = cluster.accept(named_benchmarks=("bert",))
-    assert (named.verdict, "llama-1b stood in" in banner(named)) == ("inconclusive", True)
+    assert named.verdict == "inconclusive"
+    assert "llama-1b stood in" in banner(named)
 
 
 def test_an_acceptance_that_judged_no_speed_is_inconclusive():
     alone = healthy(1, gpus=1)
     assert alone.accept().verdict == "inconclusive"
-    assert "no rate had a peer, promise or baseline" in banner(alone.accept())
-    kept = promising("bert", "samples_per_s_per_device", RATE)
+    assert "no throughput had a peer, promise or baseline" in banner(alone.accept())
+    kept = promising("bert", "samples_per_s_per_device", THROUGHPUT)
     assert alone.accept(expected=kept).verdict == "pass"
 
 
 def test_pairs_that_were_asked_for_must_have_run(accept):
     ran = accept("--each=gpu,pair")
-    assert (ran.code, "no two nodes ran together" in ran.out) == (1, True)
+    assert ran.code == 1
+    assert "no two nodes ran together" in ran.out
 
 
 @pytest.mark.parametrize(("nodes", "slow", "speed"), [(8, 5, 0.5), (8, 5, 0.92), (8, 7, 0.8)])
 def test_a_slow_majority_fails_and_its_cause_is_found(nodes, slow, speed):
     cluster = healthy(nodes)
     cluster.speeds = dict.fromkeys(places(cluster, cluster.hosts[:slow]), speed)
-    cluster.readings = dict.fromkeys(cluster.speeds, Readings(clock_mhz=1000, temperature_c=50))
+    cluster.readings = dict.fromkeys(cluster.speeds, GpuReadings(clock_mhz=1000, temperature_c=50))
     suspects = cluster.accept().suspects
-    assert {(own.host, own.device) for own in suspects} == set(cluster.speeds)
-    assert {own.cause for own in suspects} == {"clocks"}
-    assert [own.ratio for own in suspects] == pytest.approx([speed] * len(suspects), abs=0.01)
+    assert {(suspect.host, suspect.device) for suspect in suspects} == set(cluster.speeds)
+    assert {suspect.cause for suspect in suspects} == {"clocks"}
+    assert [suspect.ratio for suspect in suspects] == pytest.approx(
+        [speed] * len(suspects), abs=0.01
+    )
 
 
 def test_three_slow_gpus_of_four_and_five_slow_links_of_eight_fail():
     machine, cluster = healthy(1), healthy()
     machine.speeds = dict.fromkeys(places(machine, machine.hosts)[1:], 0.9)
-    assert {own.device for own in machine.accept().suspects} == {1, 2, 3}
+    assert {suspect.device for suspect in machine.accept().suspects} == {1, 2, 3}
     cluster.links = dict.fromkeys(cluster.hosts[:5], 0.5)
     assert cluster.accept().exclude == "node[000-004]"
 
@@ -187,7 +204,8 @@ def test_one_fast_gpu_does_not_set_the_standard(speed, verdict):
     cluster = healthy()
     cluster.speeds["node001", 0] = speed
     acceptance = cluster.accept()
-    assert (acceptance.verdict, acceptance.suspects) == (verdict, ())
+    assert acceptance.verdict == verdict
+    assert acceptance.suspects == ()
 
 
 @pytest.mark.parametrize(
@@ -204,26 +222,10 @@ def test_a_majority_that_lacks_a_port_or_a_gpu_is_named_and_not_the_rest():
     cluster = healthy()
     for lack in (
         {"ports": (PORT, PORT.replace(state="DOWN"))},
-        {"devices": cluster._node("node000").devices[:3]},
+        {"devices": cluster.node("node000").devices[:3]},
     ):
         cluster.nodes = dict.fromkeys(cluster.hosts[:5], lack)
         assert cluster.accept().exclude == "node[000-004]"
-
-
-def named_slow(speeds, seed):
-    random, attempts = np.random.default_rng(seed), []
-    while len(attempts) < MOST_ATTEMPTS:
-        luck = random.normal(size=(len(speeds), 1)) + 0.1 * random.normal(size=(len(speeds), 5))
-        attempts.append(dict(enumerate((speeds[:, None] * (1 + 0.02 * luck)).tolist())))
-        verdicts = {gpu: own.verdict for gpu, own in standings(attempts, 0.05).items()}
-        if {*verdicts.values()} <= {"fine", "slow"}:
-            break
-    return [gpu for gpu, verdict in verdicts.items() if verdict == "slow"]
-
-
-@pytest.mark.parametrize("members", [4, 8, 64])
-def test_noise_alone_makes_no_leading_group(members):
-    assert sum(bool(named_slow(np.ones(members), seed)) for seed in range(200)) <= 1
 
 
 def stopped(cluster, journal, rounds):
@@ -245,7 +247,8 @@ def test_a_resumed_acceptance_surveys_first_and_repeats_nothing_else(tmp_path):
     acceptance = resumed.accept(journal=tmp_path)
     assert resumed.rounds == [whole.rounds[0], *whole.rounds[3:]]
     warned = [check.detail for check in acceptance.checks if check.status == "warning"]
-    assert (acceptance.verdict, warned) == ("pass", ["3 corrected errors during the acceptance"])
+    assert acceptance.verdict == "pass"
+    assert warned == ["3 corrected errors during the acceptance"]
 
 
 @pytest.mark.parametrize(
@@ -266,7 +269,8 @@ def test_what_was_measured_on_other_hardware_is_discarded(
     stopped(old, tmp_path, 7)
     vars(new).update(change)
     acceptance = new.accept(journal=tmp_path)
-    assert (acceptance.verdict, acceptance.nodes["node003"]) == (verdict, new._node("node003"))
+    assert acceptance.verdict == verdict
+    assert acceptance.nodes["node003"] == new.node("node003")
     assert "measured again" in capsys.readouterr().err
 
 
@@ -292,7 +296,8 @@ def test_a_baseline_of_other_work_or_one_that_crashed_gives_no_verdict():
         (crashed.accept(("bert", "resnet50")), "it failed itself, at resnet50 on one device"),
     ):
         acceptance = healthy(2).accept(baseline=earlier)
-        assert (acceptance.verdict, reason in banner(acceptance)) == ("inconclusive", True)
+        assert acceptance.verdict == "inconclusive"
+        assert reason in banner(acceptance)
 
 
 @pytest.mark.parametrize("name", ["inventory.csv", "report.html"])

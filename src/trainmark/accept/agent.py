@@ -1,161 +1,200 @@
-"""Carries out the first node's instructions on one node."""
+"""Carries out the coordinator's instructions on one node."""
 
 import os
-import signal
 import socket
-import subprocess
-import sys
-from contextlib import suppress
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import torch.distributed as dist
 
-from trainmark.accept.evidence import Measurement
-from trainmark.accept.jobs import MEASUREMENT_FILE, ORDER_FILE, Order
-from trainmark.accept.messages import Instruction, Line, Report
-from trainmark.launch.failures import decode_failure
-from trainmark.masking import masked
-from trainmark.plan.launcher import JOB_FOLDER_VARIABLE, Placement
+from trainmark.accept.evidence import Job, JobResult
+from trainmark.accept.messages import (
+    TICK_S,
+    Assignment,
+    Instruction,
+    NodeConnection,
+    Reply,
+    connect,
+)
+from trainmark.accept.request import Request
+from trainmark.errors import RunError, StoppedError
+from trainmark.launch.signals import StopRequest, handling_stop_signals
+from trainmark.launch.spawn import RankProcesses, Slot
+from trainmark.plan.launcher import Placement
 
-_MESSAGE_LENGTH = 500
-
-
-class Crew:
-    def __init__(self, order: Order, rendezvous: str, scratch: Path) -> None:
-        self._order, self._folder = order, scratch / str(order.number)
-        self._folder.mkdir()
-        (self._folder / ORDER_FILE).write_text(order.model_dump_json(), encoding="utf-8")
-        environment = _environment(order.job.device, scratch)
-        environment[JOB_FOLDER_VARIABLE] = str(self._folder)
-        self._ranks: list[subprocess.Popen[bytes]] = []
-        for rank in range(len(order.cores)):
-            command = [sys.executable, "-P", "-m", "trainmark.accept.worker"]
-            with self._log(rank).open("wb") as log:
-                self._ranks.append(
-                    subprocess.Popen(
-                        [*command, str(os.getpid()), str(rank), rendezvous],
-                        env=environment,
-                        stdin=subprocess.DEVNULL,
-                        stdout=log,
-                        stderr=log,
-                    )
-                )
-
-    def report(self) -> Report | None:
-        """None while it is at work."""
-        codes, number = [rank.poll() for rank in self._ranks], self._order.number
-        if failed := [(code, rank) for rank, code in enumerate(codes) if code]:
-            return Report(number=number, failure=self._failure(*min(failed)))
-        if None in codes:
-            return None
-        if self._order.node_rank:
-            return Report(number=number)
-        written = (self._folder / MEASUREMENT_FILE).read_bytes()
-        return Report(number=number, measurement=Measurement.model_validate_json(written))
-
-    def kill(self) -> None:
-        for rank in self._ranks:
-            rank.kill()
-        for rank in self._ranks:
-            # A process that is stuck in a driver does not end.
-            with suppress(subprocess.TimeoutExpired):
-                rank.wait(1)
-
-    def _log(self, rank: int) -> Path:
-        return self._folder / f"log_{rank}"
-
-    def _failure(self, code: int, rank: int) -> str:
-        if code < 0:
-            return f"its process was killed by {signal.Signals(-code).name}"
-        reports = [path.read_bytes() for path in sorted(self._folder.glob("failure_*"))]
-        if whole := [report for report in reports if report]:
-            text = str(decode_failure(whole[0]))
-        else:
-            text = masked(self._log(rank).read_text(errors="replace"))
-        if "Traceback" in text:
-            text = next(line for line in reversed(text.splitlines()) if line.strip())
-        return " ".join(text.split())[-_MESSAGE_LENGTH:] or f"its process ended with code {code}"
+_LONGEST_FAILURE = 500
+#: The heartbeat must go on even if a killed rank is stuck in a driver.
+_KILL_WAIT_S = 1
 
 
-def _environment(device: int | None, scratch: Path) -> dict[str, str]:
-    # Thousands of ranks must not compile into one shared home folder.
-    environment = {"TRITON_CACHE_DIR": str(scratch / "triton"), **os.environ}
-    environment.pop("SLURM_CPU_BIND", None)
-    if device is not None:
-        name = (
-            "HIP_VISIBLE_DEVICES"
-            if "HIP_VISIBLE_DEVICES" in environment
-            else "CUDA_VISIBLE_DEVICES"
-        )
-        visible = environment[name].split(",") if name in environment else range(device + 1)
-        environment[name] = str(visible[device]) if device < len(visible) else ""
-    return environment
+def follow(placement: Placement) -> int:
+    """Serve on a node other than the first, and return the exit code that the first one sends."""
+    with serving(connect(placement), placement) as agent:
+        try:
+            agent.tick()
+            while agent.exit_code is None:
+                time.sleep(TICK_S)
+                agent.tick()
+        except dist.DistError:
+            raise RunError("The first node is gone. The same command goes on from here.") from None
+    return agent.exit_code
+
+
+@contextmanager
+def serving(store: dist.Store, placement: Placement) -> Iterator["Agent"]:
+    """Yield this node's agent, and leave none of its processes or files behind."""
+    stop = StopRequest()
+    with (
+        handling_stop_signals(stop.receive),
+        tempfile.TemporaryDirectory(prefix="trainmark-", ignore_cleanup_errors=True) as scratch,
+    ):
+        agent = Agent(store, placement, Path(scratch), stop)
+        try:
+            yield agent
+        finally:
+            agent.cancel_all()
 
 
 class Agent:
-    def __init__(self, store: dist.Store, placement: Placement, scratch: Path) -> None:
-        self._store, self._placement, self._scratch = store, placement, scratch
-        self._line = Line(store, placement.rank // placement.local_size)
-        self._waiting: dict[int, Order] = {}
-        self._crews: dict[int, Crew] = {}
+    """Starts new ranks for each assignment, so that no fault carries over to the next."""
+
+    def __init__(
+        self, store: dist.Store, placement: Placement, scratch: Path, stop: StopRequest
+    ) -> None:
+        self._store, self._placement, self._scratch, self._stop = store, placement, scratch, stop
+        self._connection = NodeConnection(store, placement.rank // placement.local_size)
+        #: Both are by the assignment's number.
+        self._assignments: dict[int, Assignment] = {}
+        self._ranks: dict[int, RankProcesses[JobResult]] = {}
         #: Set once the acceptance is over.
         self.exit_code: int | None = None
         # Slurm's name for a node is the one that --exclude needs.
-        self._line.announce(os.environ.get("SLURMD_NODENAME") or socket.gethostname())
+        self._connection.announce(os.environ.get("SLURMD_NODENAME") or socket.gethostname())
 
     def tick(self) -> None:
-        self._line.beats(1)
-        for text in self._line.instructions.receive():
-            self._obey(Instruction.model_validate_json(text))
-        for order in list(self._waiting.values()):
-            self._try_to_start(order)
-        for number, crew in list(self._crews.items()):
-            if report := crew.report():
-                self._cancel(number)
-                self._line.reports.send(report)
+        """Send a heartbeat, obey new instructions, and reply for each assignment that has ended."""
+        # The signal also ended this node's ranks, which must not be held against it.
+        if self._stop.is_set:
+            raise StoppedError("A signal stopped the acceptance. The same command goes on.")
+        self._connection.send_heartbeat()
+        for instruction in self._connection.instructions.receive():
+            self._obey(instruction)
+        for assignment in list(self._assignments.values()):
+            if reply := self._advance(assignment):
+                self._cancel(assignment.number)
+                self._connection.replies.send(reply)
 
-    def close(self) -> None:
-        for number in list(self._crews):
+    def cancel_all(self) -> None:
+        for number in list(self._assignments):
             self._cancel(number)
 
     def _obey(self, instruction: Instruction) -> None:
         if instruction.start:
-            self._waiting[instruction.start.number] = instruction.start
+            self._assignments[instruction.start.number] = instruction.start
         elif instruction.cancel is not None:
             self._cancel(instruction.cancel)
         else:
             self.exit_code = instruction.exit_code
 
     def _cancel(self, number: int) -> None:
-        self._waiting.pop(number, None)
-        if crew := self._crews.pop(number, None):
-            crew.kill()
+        self._assignments.pop(number, None)
+        if ranks := self._ranks.pop(number, None):
+            ranks.kill(_KILL_WAIT_S)
 
-    def _try_to_start(self, order: Order) -> None:
-        try:
-            if rendezvous := self._rendezvous(order):
-                del self._waiting[order.number]
-                self._crews[order.number] = Crew(order, rendezvous, self._scratch)
-        except OSError as error:
-            self._cancel(order.number)
-            self._line.reports.send(Report(number=order.number, failure=f"cannot start: {error}"))
+    def _advance(self, assignment: Assignment) -> Reply | None:
+        """Start an assignment's ranks or look after them, and return a reply once it has ended."""
+        number = assignment.number
+        ranks = self._ranks.get(number)
+        if ranks is None:
+            try:
+                self._start_if_ready(assignment)
+            except OSError as error:
+                return Reply(number=number, failure=f"cannot start: {error}")
+            return None
+        is_running = ranks.running_count() > 0
+        if (failed_rank := ranks.failed_rank()) is not None:
+            return Reply(number=number, failure=_in_one_line(str(ranks.failure(failed_rank))))
+        if is_running:
+            return None
+        return Reply(number=number, result=ranks.outcome() if assignment.node_rank == 0 else None)
 
-    def _rendezvous(self, order: Order) -> str | None:
-        """None until the job's first node has said where."""
-        if len(order.job.hosts) == 1:
-            return f"file://{self._scratch}/store_{order.number}"
-        key = f"meet/{order.number}"
-        if order.node_rank == 0:
+    def _start_if_ready(self, assignment: Assignment) -> None:
+        rendezvous = self._rendezvous(assignment)
+        if rendezvous is None:
+            return
+        folder = self._scratch / str(assignment.number)
+        folder.mkdir()
+        ranks = RankProcesses[JobResult](folder, _slots(assignment, rendezvous), keeps_logs=True)
+        self._ranks[assignment.number] = ranks
+        work = partial(_do_job, assignment.request, assignment.job)
+        ranks.start(work, self._environment(assignment.job.device))
+
+    def _environment(self, device: int | None) -> dict[str, str]:
+        """Return the ranks' variables, which hide all other GPUs from a job for one."""
+        # Thousands of ranks must not compile into one shared home folder.
+        environment = {"TRITON_CACHE_DIR": str(self._scratch / "triton"), **os.environ}
+        if device is None:
+            return environment
+        is_amd = "HIP_VISIBLE_DEVICES" in environment
+        name = "HIP_VISIBLE_DEVICES" if is_amd else "CUDA_VISIBLE_DEVICES"
+        if name not in environment:
+            return environment | {name: str(device)}
+        visible = environment[name].split(",")
+        return environment | {name: visible[device] if device < len(visible) else ""}
+
+    def _rendezvous(self, assignment: Assignment) -> str | None:
+        """Return where the job's ranks meet, or None until its first node has said so."""
+        if len(assignment.job.hosts) == 1:
+            return f"file://{self._scratch}/store_{assignment.number}"
+        key = f"meet/{assignment.number}"
+        if assignment.node_rank == 0:
             self._store.set(key, self._free_address())
         return self._store.get(key).decode() if self._store.check([key]) else None
 
     def _free_address(self) -> str:
-        """On the network over which this node has reached the first."""
+        """Find a free port, on the network over which this node has reached the coordinator."""
         first = urlsplit(self._placement.rendezvous).hostname or os.environ["MASTER_ADDR"]
         family, kind, _, _, address = socket.getaddrinfo(first, 1, type=socket.SOCK_DGRAM)[0]
         with socket.socket(family, kind) as route, socket.socket(family) as listener:
             route.connect(address)  # sends nothing
             listener.bind(("", 0))
             host = route.getsockname()[0] if self._placement.rank else first
-            return f"tcp://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+            port = listener.getsockname()[1]
+        is_ipv6 = ":" in host
+        return f"tcp://[{host}]:{port}" if is_ipv6 else f"tcp://{host}:{port}"
+
+
+def _slots(assignment: Assignment, rendezvous: str) -> list[Slot]:
+    hosts, per_node = assignment.job.hosts, len(assignment.cores)
+    slots = []
+    for local_rank, cores in enumerate(assignment.cores):
+        placement = Placement(
+            rank=assignment.node_rank * per_node + local_rank,
+            world_size=len(hosts) * per_node,
+            local_rank=local_rank,
+            local_size=per_node,
+            rendezvous=rendezvous,
+            hosts=hosts,
+            may_be_bound=bool(cores),
+        )
+        slots.append(Slot(placement, cores))
+    return slots
+
+
+def _do_job(request: Request, job: Job, placement: Placement) -> JobResult:
+    # Only the ranks load the training code.
+    from trainmark.accept.measuring import do_job
+
+    return do_job(request, job, placement)
+
+
+def _in_one_line(failure: str) -> str:
+    """Shorten a failure for a table. Of a traceback, only the last line is kept."""
+    if "Traceback" in failure:
+        failure = failure.strip().splitlines()[-1]
+    return " ".join(failure.split())[-_LONGEST_FAILURE:]

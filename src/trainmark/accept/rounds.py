@@ -1,4 +1,4 @@
-"""Keeps each finished round, so that a requeued acceptance goes on where it stopped."""
+"""Two wrappers around running a round of jobs: one saves the results, and one shows progress."""
 
 import hashlib
 import json
@@ -7,114 +7,118 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from trainmark.accept.evidence import ALL_REDUCE, Measurement
-from trainmark.accept.jobs import Job, Request, RunRound
+from trainmark.accept.evidence import Job, JobResult, RunRound, name_of_work
+from trainmark.accept.request import Request
 from trainmark.errors import abridge
 from trainmark.files import MEBIBYTE, make_folder, read_json, replacing
 from trainmark.plan.frozen import Record
 from trainmark.records.acceptance import Node
 from trainmark.wording import counted, format_duration, format_rate
 
-_MEMBERS = {"gpu": "device", "pair": "pair", "cross": "new pair", "swap": "new pair"}
+_LIMIT_BYTES = 1024 * MEBIBYTE
+_STARTS_AGAIN = (
+    "The hardware, its software or the options have changed since this acceptance was stopped, "
+    "so everything is measured again."
+)
+_NOUNS = {"gpu": "device", "pair": "pair", "cross": "new pair", "swap": "new pair"}
 
 
-def showing_progress(run: RunRound) -> RunRound:
+class _SavedRound(Record):
+    results: list[JobResult]
+
+
+class Journal:
+    """Saves each finished round, so that a requeued acceptance goes on where it stopped.
+
+    A round is reused only if the request, the nodes and all rounds before it were the same. One
+    changed node discards all. Its peers are measured beside it, so that costs no more time.
+    """
+
+    def __init__(self, folder: Path, request: Request, run_round: RunRound) -> None:
+        self._folder, self._run_round = folder, run_round
+        self._count = 0
+        self._history = hashlib.sha256(request.model_dump_json().encode())
+        make_folder(folder)
+
+    def run_round(self, jobs: Sequence[Job], nodes: Mapping[str, Node]) -> list[JobResult]:
+        self._history.update("".join(job.model_dump_json() for job in jobs).encode())
+        if jobs[0].level == "survey":
+            return self._survey(jobs, nodes)
+        path = self._next_path()
+        return _load(path) if path.exists() else _save(path, self._run_round(jobs, nodes))
+
+    def _survey(self, jobs: Sequence[Job], nodes: Mapping[str, Node]) -> list[JobResult]:
+        """Always read the nodes anew, since they may have been repaired or swapped."""
+        is_first = self._count == 0
+        surveys = self._run_round(jobs, nodes)
+        for survey in surveys:
+            configuration = survey.node.configuration if survey.node else None
+            found = json.dumps([configuration, survey.gpu_uuids], sort_keys=True)
+            self._history.update(found.encode())
+        path = self._next_path()
+        if path.exists():
+            # The earlier readings are what the counters of errors are held against.
+            return [earlier for earlier in _load(path) if earlier.node] + surveys
+        if is_first and any(self._folder.glob("000_*.json")):
+            print(_STARTS_AGAIN, file=sys.stderr)
+        return _save(path, surveys)
+
+    def _next_path(self) -> Path:
+        path = self._folder / f"{self._count:03}_{self._history.hexdigest()[:12]}.json"
+        self._count += 1
+        return path
+
+
+def _load(path: Path) -> list[JobResult]:
+    return _SavedRound.parse(read_json(path, _LIMIT_BYTES), path).results
+
+
+def _save(path: Path, results: list[JobResult]) -> list[JobResult]:
+    text = _SavedRound(results=results).model_dump_json(exclude_defaults=True)
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+    return results
+
+
+def showing_progress(run_round: RunRound) -> RunRound:
+    """Wrap `run_round` so that it says what each round measures, and what it found."""
     started = time.monotonic()
 
     def say(text: str) -> None:
         minutes, seconds = divmod(int(time.monotonic() - started), 60)
         print(f"{minutes:3}:{seconds:02}  {text}", file=sys.stderr, flush=True)
 
-    def shown(jobs: Sequence[Job], nodes: Mapping[str, Node]) -> list[Measurement]:
-        say(_purpose(jobs))
-        measurements = run(jobs, nodes)
-        for line in _outcome(measurements):
+    def run_and_show(jobs: Sequence[Job], nodes: Mapping[str, Node]) -> list[JobResult]:
+        say(_describe_jobs(jobs))
+        results = run_round(jobs, nodes)
+        for line in _describe_results(results):
             say(f"  {line}")
-        return measurements
+        return results
 
-    return shown
+    return run_and_show
 
 
-def _purpose(jobs: Sequence[Job]) -> str:
+def _describe_jobs(jobs: Sequence[Job]) -> str:
     first = jobs[0]
-    members = counted(len(jobs), _MEMBERS.get(first.level, "node"))
+    where = counted(len(jobs), _NOUNS.get(first.level, "node"))
     if first.level == "survey":
-        return f"Reading the health of {members}"
+        return f"Reading the health of {where}"
     if first.duration_s:
-        return f"Soaking {members} with {first.work} for {format_duration(first.duration_s)}"
+        return f"Burning in {where} with {first.work} for {format_duration(first.duration_s)}"
     if first.level == "sweep":
-        members = f"{', '.join(str(len(job.hosts)) for job in jobs)} nodes together"
+        where = f"{', '.join(str(len(job.hosts)) for job in jobs)} nodes together"
     again = f" again, for measurement {first.attempt + 1}" if first.attempt else ""
-    return f"Timing {first.work.replace(ALL_REDUCE, 'all-reduce')} on {members}{again}"
+    return f"Timing {name_of_work(first.work)} on {where}{again}"
 
 
-def _outcome(measurements: Sequence[Measurement]) -> list[str]:
+def _describe_results(results: Sequence[JobResult]) -> list[str]:
     lines = []
-    if timed := [own for own in measurements if own.rates]:
-        rates = sorted(own.rate for own in timed)
-        span = " to ".join(dict.fromkeys(map(format_rate, (rates[0], rates[-1]))))
+    if timed := [result for result in results if result.repeats]:
+        throughputs = [result.throughput for result in timed]
+        lowest, highest = format_rate(min(throughputs)), format_rate(max(throughputs))
+        span = lowest if lowest == highest else f"{lowest} to {highest}"
         lines.append(f"{span} {timed[0].unit}")
-    if failed := [own for own in measurements if own.failure]:
-        hosts = dict.fromkeys(own.hosts[0] for own in failed)
+    if failed := [result for result in results if result.failure]:
+        hosts = dict.fromkeys(result.hosts[0] for result in failed)
         lines.append(f"It failed on {abridge(hosts)}: {failed[0].failure}")
     return lines
-
-
-_LIMIT_BYTES = 1024 * MEBIBYTE
-_STARTS_AGAIN = (
-    "The hardware, its software or the options have changed since this acceptance was stopped, "
-    "so everything is measured again."
-)
-
-
-class _Round(Record):
-    measurements: list[Measurement]
-
-
-class Journal:
-    """A round is reused only if the request, the nodes and all rounds before it were the same.
-
-    One changed node discards all. Its peers are measured beside it, so that costs no more time.
-    """
-
-    def __init__(self, folder: Path, request: Request, run: RunRound) -> None:
-        self._folder, self._run, self._count = folder, run, 0
-        self._history = hashlib.sha256(request.model_dump_json().encode())
-        make_folder(folder)
-
-    def run(self, jobs: Sequence[Job], nodes: Mapping[str, Node]) -> list[Measurement]:
-        self._history.update("".join(job.model_dump_json() for job in jobs).encode())
-        if jobs[0].level == "survey":
-            return self._survey(jobs, nodes)
-        path = self._next_path()
-        return _load(path) if path.exists() else _store(path, self._run(jobs, nodes))
-
-    def _survey(self, jobs: Sequence[Job], nodes: Mapping[str, Node]) -> list[Measurement]:
-        """Always reads the nodes anew, since they may have been repaired or swapped."""
-        is_first, surveys = self._count == 0, self._run(jobs, nodes)
-        found = [
-            (survey.node and survey.node.configuration, survey.gpu_uuids) for survey in surveys
-        ]
-        self._history.update(json.dumps(found, sort_keys=True).encode())
-        path = self._next_path()
-        if path.exists():
-            # The earlier readings are what the counters of errors are held against.
-            return [*(earlier for earlier in _load(path) if earlier.node), *surveys]
-        if is_first and any(self._folder.glob("000_*.json")):
-            print(_STARTS_AGAIN, file=sys.stderr)
-        return _store(path, surveys)
-
-    def _next_path(self) -> Path:
-        number, self._count = self._count, self._count + 1
-        return self._folder / f"{number:03}_{self._history.hexdigest()[:12]}.json"
-
-
-def _load(path: Path) -> list[Measurement]:
-    return _Round.parse(read_json(path, _LIMIT_BYTES), path).measurements
-
-
-def _store(path: Path, measurements: list[Measurement]) -> list[Measurement]:
-    text = _Round(measurements=measurements).model_dump_json(exclude_defaults=True)
-    with replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
-    return measurements

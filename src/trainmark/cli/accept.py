@@ -1,4 +1,4 @@
-"""`accept`. Its libraries load only when it is called."""
+"""The options and the output of `accept`. Its libraries load only when it is called."""
 
 import argparse
 from functools import partial
@@ -34,7 +34,7 @@ def _configure(parser: Parser) -> None:
     )
     add("--expect", type=Path, metavar="FILE", help="promised figures and the tolerance, as TOML")
     add("--baseline", type=Path, metavar="DIR", help="an earlier acceptance to keep up with")
-    add("--soak", type=duration_s, default=0, metavar="TIME", help="then load all for, say, 12h")
+    add("--soak", type=duration_s, default=0, metavar="TIME", help="a burn-in at the end, say 12h")
     add(
         "--timeout",
         type=duration_s,
@@ -51,32 +51,41 @@ def _accept(arguments: argparse.Namespace) -> Output:
     if placement.local_rank:
         # One process on each node starts the ranks that each measurement needs.
         return Output({}, "")
-    from trainmark.accept import session
+    if placement.rank:
+        from trainmark.accept.agent import follow
+
+        return Output({}, "", follow(placement))
+    from trainmark.accept.coordinator import lead
     from trainmark.accept.request import read_request
 
-    if placement.rank:
-        return Output({}, "", session.follow(placement))
     options = options_of(arguments)
-    asked = (arguments.benchmarks, arguments.each, arguments.soak, arguments.expect)
-    read = partial(read_request, options, *asked, arguments.baseline, placement.nodes == 1)
-    acceptance = session.lead(placement, read, arguments.timeout, ["trainmark", *arguments.words])
+    read = partial(
+        read_request,
+        options,
+        names=arguments.benchmarks,
+        each=arguments.each,
+        soak_s=arguments.soak,
+        expect=arguments.expect,
+        baseline=arguments.baseline,
+        is_one_node=placement.nodes == 1,
+    )
+    acceptance = lead(placement, read, arguments.timeout, ["trainmark", *arguments.words])
     text = _describe(acceptance, options.out)
-    return Output(acceptance.model_dump(mode="json"), text, int(acceptance.verdict != "pass"))
+    return Output(acceptance.model_dump(mode="json"), text, acceptance.exit_code)
 
 
 def _describe(acceptance: "Acceptance", out: Path) -> str:
     from trainmark.accept import tables
-    from trainmark.accept.report.files import REPORT_FILE
+    from trainmark.accept.report import REPORT_FILE
+    from trainmark.report.formats import filled
 
-    parts = []
-    for make in (
-        tables.rates_table,
-        tables.promises_table,
-        tables.remarks_table,
-        tables.suspects_table,
-    ):
-        if (own := make(acceptance)).rows:
-            parts.append(f"{own.title}\n{table([own.columns, *own.rows])}")
+    shown = filled(
+        tables.throughput_table(acceptance),
+        tables.promises_table(acceptance),
+        tables.remarks_table(acceptance),
+        tables.suspects_table(acceptance),
+    )
+    parts = [f"{part.title}\n{table([part.columns, *part.rows])}" for part in shown]
     closing = [tables.headline(acceptance), *tables.sentences(acceptance)]
     if acceptance.exclude:
         closing.append(f"To keep jobs off the suspects: --exclude={acceptance.exclude}")

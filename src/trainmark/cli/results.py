@@ -130,7 +130,7 @@ def _configure_report(parser: Parser) -> None:
 
 
 def _report(arguments: argparse.Namespace) -> Output:
-    from trainmark.accept.report.files import rewrite_page
+    from trainmark.accept.report import rewrite_page
     from trainmark.records.acceptance import is_acceptance
     from trainmark.report.pages import write_report
 

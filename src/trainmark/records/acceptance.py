@@ -176,6 +176,10 @@ class Figure(Record):
     bandwidths: dict[int, float] = Field(default_factory=dict)
 
     @property
+    def rate_per_device(self) -> float:
+        return self.rate / self.device_count
+
+    @property
     def size(self) -> str:
         if self.device_count == 1:
             return "1 device"

@@ -1,83 +1,84 @@
-"""Finds a device that computes other numbers than its like."""
+"""Finds a device that computes other numbers than its peers."""
 
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from trainmark.accept.evidence import Evidence, Member
-from trainmark.accept.verdicts import Finding
+from trainmark.accept.evidence import ClusterEvidence, DeviceGroup, Judgement
 from trainmark.records.acceptance import CheckResult
 
 # A benchmark's kernels may sum in any order on a GPU, and Mask R-CNN then samples other regions.
 _LOSS_TOLERANCE_GPU, _LOSS_TOLERANCE_CPU = 0.05, 1e-3
 
 
-def arithmetic_checks(evidence: Evidence) -> Iterator[CheckResult]:
-    yield from _seeded_steps(evidence)
-    for benchmark in evidence.works("gpu"):
-        for member, finding in first_losses(evidence, benchmark).items():
-            yield finding.on(f"{benchmark} loss", member)
-
-
-def _seeded_steps(evidence: Evidence) -> Iterator[CheckResult]:
-    """Bit for bit, which libraries promise only for one kind of device and one version."""
-    groups: dict[object, dict[Member, list[str]]] = defaultdict(lambda: defaultdict(list))
-    wrong = set()
+def check_seeded_steps(evidence: ClusterEvidence) -> Iterator[CheckResult]:
+    """Require the same seeded steps to agree bit for bit on like devices."""
+    # Libraries promise that only for one kind of device and one version.
+    by_kind: dict[object, dict[DeviceGroup, list[str]]] = defaultdict(lambda: defaultdict(list))
+    with_wrong_matmul = set()
     for host in evidence.like_hosts:
         for node in evidence.surveys[host]:
             for device in node.devices:
-                member = Member((host,), device.index)
+                gpu = DeviceGroup((host,), device.index)
                 kind = device.name, node.versions.get("torch"), node.versions.get("driver")
-                groups[kind][member] += device.seeded_outcomes
+                by_kind[kind][gpu] += device.seeded_outcomes
                 if not device.multiplies_correctly:
-                    wrong.add(member)
-    for group in groups.values():
-        for member, finding in _compared(group).items():
-            if member in wrong:
-                finding = Finding("failed", "it multiplies whole numbers wrongly", "arithmetic")
-            yield finding.on("arithmetic", member)
+                    with_wrong_matmul.add(gpu)
+    wrong_matmul = Judgement("failed", "its matmul of whole numbers is wrong", "arithmetic")
+    for outcomes in by_kind.values():
+        for gpu, by_vote in _judge_by_majority(outcomes).items():
+            judgement = wrong_matmul if gpu in with_wrong_matmul else by_vote
+            yield judgement.as_result("arithmetic", gpu)
 
 
-def _compared(outcomes: dict[Member, list[str]]) -> dict[Member, Finding]:
-    steady = [own[0] for own in outcomes.values() if len(set(own)) == 1]
+def _judge_by_majority(outcomes: dict[DeviceGroup, list[str]]) -> dict[DeviceGroup, Judgement]:
+    steady = [tries[0] for tries in outcomes.values() if len(set(tries)) == 1]
     if 2 * len(steady) < len(outcomes):
-        unsteady = Finding("not checked", "the same steps do not repeat exactly on these devices")
-        return dict.fromkeys(outcomes, unsteady)
-    ((usual, votes),) = Counter(steady).most_common(1)
+        detail = "the same steps do not repeat exactly on these devices"
+        return dict.fromkeys(outcomes, Judgement("not checked", detail))
+    usual, votes = Counter(steady).most_common(1)[0]
     if 2 * votes <= len(steady):
         return {
-            member: Finding("inconclusive", f"it gives {own[0]}, and no outcome has a majority")
-            for member, own in outcomes.items()
+            gpu: Judgement("inconclusive", f"it gives {tries[0]}, and no outcome has a majority")
+            for gpu, tries in outcomes.items()
         }
-    findings = {}
-    for member, own in outcomes.items():
-        if odd := [outcome for outcome in own if outcome != usual]:
-            detail = f"in {len(odd)} of {len(own)} tries it gave {odd[0]}, and others give {usual}"
-            findings[member] = Finding("failed", detail, "arithmetic")
+    judgements = {}
+    for gpu, tries in outcomes.items():
+        if odd := [outcome for outcome in tries if outcome != usual]:
+            detail = (
+                f"in {len(odd)} of {len(tries)} tries it gave {odd[0]}, and others give {usual}"
+            )
+            judgements[gpu] = Judgement("failed", detail, "arithmetic")
         else:
-            findings[member] = Finding("passed", usual)
-    return findings
+            judgements[gpu] = Judgement("passed", usual)
+    return judgements
 
 
-def first_losses(evidence: Evidence, benchmark: str) -> dict[Member, Finding]:
-    """Of one seeded step. A device that has differed only once is `inconclusive`."""
-    losses = {
-        member: found
-        for member, own in evidence.by_member("gpu", benchmark).items()
-        if (found := [each.first_loss for each in own if each.first_loss is not None])
-    }
+def check_first_losses(evidence: ClusterEvidence) -> Iterator[CheckResult]:
+    """Require each benchmark's first, seeded step to give nearly the same loss on all devices."""
+    for benchmark in evidence.works_at("gpu"):
+        for gpu, judgement in judge_first_losses(evidence, benchmark).items():
+            yield judgement.as_result(f"{benchmark} loss", gpu)
+
+
+def judge_first_losses(evidence: ClusterEvidence, benchmark: str) -> dict[DeviceGroup, Judgement]:
+    """Judge each device's first loss. One that has differed only once is `inconclusive`."""
+    losses: dict[DeviceGroup, list[float]] = defaultdict(list)
+    for result in evidence.results_of("gpu", benchmark):
+        if result.measurement and result.measurement.first_loss is not None:
+            losses[result.group].append(result.measurement.first_loss)
     node = evidence.usual_node
     if len(losses) < 2 or node is None:
         return {}
-    usual = statistics.median_low(own[0] for own in losses.values())
+    usual = statistics.median_low(tries[0] for tries in losses.values())
     allowed = abs(usual) * (_LOSS_TOLERANCE_CPU if node.is_cpu else _LOSS_TOLERANCE_GPU)
-    findings = {}
-    for member, own in losses.items():
-        odd = [loss for loss in own if abs(loss - usual) > allowed]
+    judgements = {}
+    for gpu, tries in losses.items():
+        odd = [loss for loss in tries if abs(loss - usual) > allowed]
         if not odd:
-            findings[member] = Finding("passed", f"{own[0]:.6g}")
+            judgements[gpu] = Judgement("passed", f"{tries[0]:.6g}")
             continue
-        is_certain = len(odd) > 1 and len(losses) > 2
-        detail = f"{odd[0]:.6g} in {len(odd)} of {len(own)} tries, where others give {usual:.6g}"
-        findings[member] = Finding("failed" if is_certain else "inconclusive", detail, "arithmetic")
-    return findings
+        is_sure = len(odd) > 1 and len(losses) > 2
+        detail = f"{odd[0]:.6g} in {len(odd)} of {len(tries)} tries, where others give {usual:.6g}"
+        judgements[gpu] = Judgement("failed" if is_sure else "inconclusive", detail, "arithmetic")
+    return judgements

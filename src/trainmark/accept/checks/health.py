@@ -1,17 +1,24 @@
 """Checks each node's readings, by themselves and against the other nodes'."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from trainmark.accept.evidence import SURVEY, Evidence, Member, best_of_many, commonest
-from trainmark.accept.verdicts import Finding
+from trainmark.accept.evidence import (
+    SURVEY,
+    ClusterEvidence,
+    DeviceGroup,
+    Judgement,
+    best_of_many,
+    commonest,
+)
 from trainmark.errors import abridge
 from trainmark.records.acceptance import CheckResult, Device, Node, Status
 from trainmark.wording import counted
 
-_UNREAD = Finding("not checked", "it cannot be read here")
+_UNREAD = Judgement("not checked", "it cannot be read here")
 # A GPU at full load is meant to run at its power cap, and may touch its thermal target.
 _HARMFUL_THROTTLING = {"hardware slowdown", "hardware thermal", "power brake"}
+#: What a node gets whose version differs from the others'.
 _IF_DIFFERENT: dict[str, Status] = {
     "driver": "failed",
     "GPU firmware": "failed",
@@ -21,170 +28,195 @@ _IF_DIFFERENT: dict[str, Status] = {
 }
 
 
-def health_checks(evidence: Evidence) -> Iterator[CheckResult]:
-    yield from _presence(evidence)
-    nodes = {host: evidence.surveys[host][-1] for host in evidence.like_hosts}
-    usual = _usual_device([device for node in nodes.values() for device in node.devices])
-    throttling = _throttling(evidence)
-    for host, node in nodes.items():
-        for before, device in zip(evidence.nodes[host].devices, node.devices, strict=False):
-            member = Member((host,), device.index)
-            yield _ecc(before, device).on("ECC errors", member)
-            yield _rows(device).on("remapped rows", member)
-            yield _pcie(device, usual).on("PCIe link", member)
-            yield _nvlink(device, usual).on("NVLink", member)
-            yield _power(device, usual).on("power limit", member)
-            yield _throttled(device, throttling.get(member)).on("throttling", member)
-    yield from _ports(evidence, nodes)
-    versions = {host: node.versions_and_firmware for host, node in nodes.items()}
-    for name, status in _IF_DIFFERENT.items():
-        yield from _odd_ones(name, {host: own.get(name) for host, own in versions.items()}, status)
-
-
-def _presence(evidence: Evidence) -> Iterator[CheckResult]:
-    usual, like, surveys = (
-        evidence.usual_node,
-        set(evidence.like_hosts),
-        evidence.by_member("survey", SURVEY),
-    )
+def check_devices_present(evidence: ClusterEvidence) -> Iterator[CheckResult]:
+    """Require each node to answer to the end, and to have the same devices as the others."""
+    usual = evidence.usual_node
+    like_hosts = set(evidence.like_hosts)
+    surveys = evidence.by_group("survey", SURVEY)
     for host in evidence.hosts:
-        last = surveys[Member((host,))][-1]
+        group = DeviceGroup((host,))
+        last = surveys[group][-1]
         if last.node is None:
-            finding = Finding("failed", last.failure, "host")
+            yield Judgement("failed", last.failure, "host").as_result("devices", group)
+            continue
+        assert usual is not None
+        found = f"{len(last.node.devices)} x {last.node.device_model}"
+        if host in like_hosts and last.node.kind == usual.kind:
+            judgement = Judgement("passed", found)
         else:
-            assert usual is not None
-            count, name = last.node.kind
-            wanted = f"{last.node.wanted_devices or usual.kind[0]} x {usual.kind[1]}"
-            finding = Finding("passed", f"{count} x {name}")
-            if host not in like or last.node.kind != usual.kind:
-                finding = Finding("failed", f"it has {count} x {name}, not {wanted}", "host")
-        yield finding.on("devices", Member((host,)))
+            wanted = f"{last.node.wanted_devices or len(usual.devices)} x {usual.device_model}"
+            judgement = Judgement("failed", f"it has {found}, not {wanted}", "host")
+        yield judgement.as_result("devices", group)
 
 
-def _usual_device(devices: Sequence[Device]) -> Device:
-    keys = ("pcie_width", "pcie_generation", "nvlinks_up", "power_limit_w")
-    values = {key: best_of_many(getattr(own, key) for own in devices) for key in keys}
-    return Device.model_validate({"index": 0, "name": "", **values})
+def check_gpus(evidence: ClusterEvidence) -> Iterator[CheckResult]:
+    """Judge each GPU's memory, links, power limit and throttling."""
+    first_surveys, last_surveys = evidence.nodes, _last_surveys(evidence)
+    best = _best_device([device for node in last_surveys.values() for device in node.devices])
+    throttling = _throttling_reasons(evidence)
+    for host, node in last_surveys.items():
+        for before, device in zip(first_surveys[host].devices, node.devices, strict=False):
+            gpu = DeviceGroup((host,), device.index)
+            yield _judge_ecc(before, device).as_result("ECC errors", gpu)
+            yield _judge_rows(device).as_result("remapped rows", gpu)
+            yield _judge_pcie(device, best).as_result("PCIe link", gpu)
+            yield _judge_nvlink(device, best).as_result("NVLink", gpu)
+            yield _judge_power_limit(device, best).as_result("power limit", gpu)
+            yield _judge_throttling(device, throttling.get(gpu)).as_result("throttling", gpu)
 
 
-def _ecc(before: Device, device: Device) -> Finding:
+def _last_surveys(evidence: ClusterEvidence) -> dict[str, Node]:
+    return {host: evidence.surveys[host][-1] for host in evidence.like_hosts}
+
+
+def _best_device(devices: Sequence[Device]) -> Device:
+    """Make up a device with the best links and power limit that a quorum has."""
+    return Device(
+        index=0,
+        name="",
+        pcie_width=best_of_many(device.pcie_width for device in devices),
+        pcie_generation=best_of_many(device.pcie_generation for device in devices),
+        nvlinks_up=best_of_many(device.nvlinks_up for device in devices),
+        power_limit_w=best_of_many(device.power_limit_w for device in devices),
+    )
+
+
+def _judge_ecc(before: Device, device: Device) -> Judgement:
     if device.ecc_uncorrected is None:
         return _UNREAD
     if device.ecc_uncorrected:
-        return Finding("failed", counted(device.ecc_uncorrected, "uncorrected error"), "memory")
-    if (new := (device.ecc_corrected or 0) - (before.ecc_corrected or 0)) > 0:
-        return Finding("warning", f"{counted(new, 'corrected error')} during the acceptance")
-    return Finding("passed", "no uncorrected error since the driver was loaded")
+        return Judgement("failed", counted(device.ecc_uncorrected, "uncorrected error"), "memory")
+    new_errors = (device.ecc_corrected or 0) - (before.ecc_corrected or 0)
+    if new_errors > 0:
+        detail = f"{counted(new_errors, 'corrected error')} during the acceptance"
+        return Judgement("warning", detail)
+    return Judgement("passed", "no uncorrected error since the driver was loaded")
 
 
-def _rows(device: Device) -> Finding:
+def _judge_rows(device: Device) -> Judgement:
     if device.remapping_failed:
-        return Finding("failed", "a row could not be remapped", "memory")
+        return Judgement("failed", "a row could not be remapped", "memory")
     if device.awaits_remapping:
-        return Finding("failed", "bad memory is waiting for a reset to be replaced", "memory")
+        return Judgement("failed", "bad memory is waiting for a reset to be replaced", "memory")
     if device.remapped_rows:
-        return Finding("warning", f"{counted(device.remapped_rows, 'row')} remapped")
-    return _UNREAD if device.awaits_remapping is None else Finding("passed", "none is waiting")
+        return Judgement("warning", f"{counted(device.remapped_rows, 'row')} remapped")
+    return _UNREAD if device.awaits_remapping is None else Judgement("passed", "none is waiting")
 
 
-def _pcie(device: Device, usual: Device) -> Finding:
+def _judge_pcie(device: Device, best: Device) -> Judgement:
     if not (device.pcie_width and device.pcie_generation):
         return _UNREAD
     found = f"generation {device.pcie_generation}, x{device.pcie_width}"
-    width = max(device.pcie_widest or 0, usual.pcie_width or 0)
-    if device.pcie_width < width or device.pcie_generation < (usual.pcie_generation or 0):
-        return Finding("failed", f"{found}, not {usual.pcie_generation}, x{width}", "link")
-    return Finding("passed", found)
+    width = max(device.pcie_widest or 0, best.pcie_width or 0)
+    if device.pcie_width < width or device.pcie_generation < (best.pcie_generation or 0):
+        return Judgement("failed", f"{found}, not {best.pcie_generation}, x{width}", "link")
+    return Judgement("passed", found)
 
 
-def _nvlink(device: Device, usual: Device) -> Finding:
-    if not usual.nvlinks_up or device.nvlinks_up is None:
-        return Finding("not checked", "there is none, or it cannot be read here")
-    if device.nvlinks_up < usual.nvlinks_up:
-        return Finding("failed", f"{device.nvlinks_up} of {usual.nvlinks_up} links are up", "link")
-    return Finding("passed", f"{device.nvlinks_up} links are up")
+def _judge_nvlink(device: Device, best: Device) -> Judgement:
+    if not best.nvlinks_up or device.nvlinks_up is None:
+        return Judgement("not checked", "there is none, or it cannot be read here")
+    if device.nvlinks_up < best.nvlinks_up:
+        return Judgement("failed", f"{device.nvlinks_up} of {best.nvlinks_up} links are up", "link")
+    return Judgement("passed", f"{device.nvlinks_up} links are up")
 
 
-def _power(device: Device, usual: Device) -> Finding:
-    if not (device.power_limit_w and usual.power_limit_w):
+def _judge_power_limit(device: Device, best: Device) -> Judgement:
+    if not (device.power_limit_w and best.power_limit_w):
         return _UNREAD
-    if device.power_limit_w < usual.power_limit_w:
-        lower = f"{device.power_limit_w:g} W, where others have {usual.power_limit_w:g}"
-        return Finding("failed", lower, "power")
-    return Finding("passed", f"{device.power_limit_w:g} W")
+    if device.power_limit_w < best.power_limit_w:
+        detail = f"{device.power_limit_w:g} W, where others have {best.power_limit_w:g}"
+        return Judgement("failed", detail, "power")
+    return Judgement("passed", f"{device.power_limit_w:g} W")
 
 
-def _throttling(evidence: Evidence) -> dict[Member, set[str]]:
-    """From each measurement that has a reading of all its devices."""
-    reasons: dict[Member, set[str]] = {}
-    for own in evidence.measurements:
-        if len(own.readings) == own.device_count:
-            per_node = own.device_count // len(own.hosts)
-            for place, readings in enumerate(own.readings):
-                node, index = divmod(place, per_node)
-                member = Member((own.hosts[node],), index if own.device is None else own.device)
-                reasons.setdefault(member, set()).update(readings.throttled_by)
+def _throttling_reasons(evidence: ClusterEvidence) -> dict[DeviceGroup, set[str]]:
+    """Collect what throttled each GPU, from each job that has a reading of all its GPUs."""
+    reasons: dict[DeviceGroup, set[str]] = {}
+    for result in evidence.results:
+        if len(result.gpu_readings) != result.device_count:
+            continue
+        per_node = result.device_count // len(result.hosts)
+        for rank, readings in enumerate(result.gpu_readings):
+            node, local_rank = divmod(rank, per_node)
+            index = local_rank if result.device is None else result.device
+            gpu = DeviceGroup((result.hosts[node],), index)
+            reasons.setdefault(gpu, set()).update(readings.throttled_by)
     return reasons
 
 
-def _throttled(device: Device, reasons: set[str] | None) -> Finding:
+def _judge_throttling(device: Device, reasons: set[str] | None) -> Judgement:
     if reasons is None or not device.shows_throttling:
         return _UNREAD
-    if harmful := reasons & _HARMFUL_THROTTLING:
+    if harmful := sorted(reasons & _HARMFUL_THROTTLING):
         is_hot = "hardware thermal" in harmful
-        return Finding("failed", f"by {_set_of(harmful)}", "temperature" if is_hot else "power")
+        return Judgement("failed", f"by {', '.join(harmful)}", "temperature" if is_hot else "power")
     if "thermal" in reasons:
-        return Finding("warning", "it reached its temperature limit")
-    return Finding("passed", "only by its power cap" if reasons else "none")
+        return Judgement("warning", "it reached its temperature limit")
+    return Judgement("passed", "only by its power cap" if reasons else "none")
 
 
-def _ports(evidence: Evidence, nodes: dict[str, Node]) -> Iterator[CheckResult]:
-    # By rate and not by name, since like adapters are not always numbered alike.
-    active = {
-        host: tuple(
-            sorted(
-                (own.gbit_per_s or 0 for own in node.ports if own.state == "ACTIVE"), reverse=True
-            )
-        )
-        for host, node in nodes.items()
-    }
-    best = best_of_many((sum(rates), rates) for rates in active.values())
-    usual = best[1] if best else ()
-    for host, node in nodes.items():
-        found = _describe_rates(active[host])
-        idle = [f"{own.name} is {own.state}" for own in node.ports if own.state != "ACTIVE"]
-        errors = sum(own.link_errors or 0 for own in node.ports)
-        errors -= sum(own.link_errors or 0 for own in evidence.nodes[host].ports)
-        if len(active[host]) < len(usual) or sum(active[host]) < sum(usual):
-            detail = "; ".join([f"{found}, where others have {_describe_rates(usual)}", *idle])
-            finding = Finding("failed", detail, "link")
-        elif not node.ports:
-            finding = Finding("not checked", "no InfiniBand or RoCE adapter is visible")
-        elif not active[host]:
-            finding = Finding("warning", abridge(idle))
-        elif errors > 0:
-            finding = Finding("warning", f"{counted(errors, 'link error')} during the acceptance")
-        else:
-            finding = Finding("passed", "; ".join([found, *idle]))
-        yield finding.on("InfiniBand ports", Member((host,)))
+def check_ports(evidence: ClusterEvidence) -> Iterator[CheckResult]:
+    """Require each node's active ports to be as many and as fast as the best nodes'."""
+    first_surveys, last_surveys = evidence.nodes, _last_surveys(evidence)
+    # They are compared by speed and not by name, since like adapters are not always numbered alike.
+    speeds = [_active_speeds(node) for node in last_surveys.values()]
+    _, best = best_of_many((sum(of_node), of_node) for of_node in speeds) or (0, ())
+    for host, node in last_surveys.items():
+        judgement = _judge_ports(first_surveys[host], node, best)
+        yield judgement.as_result("InfiniBand ports", DeviceGroup((host,)))
 
 
-def _describe_rates(rates: Sequence[float]) -> str:
-    counts = Counter(rates)
-    return ", ".join(f"{count} at {rate:g} Gb/s" for rate, count in counts.items()) or "none active"
+def _active_speeds(node: Node) -> tuple[float, ...]:
+    speeds = (port.gbit_per_s or 0 for port in node.ports if port.state == "ACTIVE")
+    return tuple(sorted(speeds, reverse=True))
 
 
-def _set_of(values: Iterable[str | None]) -> str | None:
-    return ", ".join(sorted(set(filter(None, values)))) or None
+def _link_errors(node: Node) -> int:
+    return sum(port.link_errors or 0 for port in node.ports)
 
 
-def _odd_ones(name: str, versions: dict[str, str | None], status: Status) -> Iterator[CheckResult]:
-    usual = commonest(versions.values())
-    for host, found in versions.items():
-        if found is None:
-            finding = _UNREAD
-        elif found == usual:
-            finding = Finding("passed", found)
-        else:
-            finding = Finding(status, f"{found}, where others have {usual}", "software")
-        yield finding.on(name, Member((host,)))
+def _judge_ports(before: Node, node: Node, best: Sequence[float]) -> Judgement:
+    speeds = _active_speeds(node)
+    found = _describe_speeds(speeds)
+    idle = [f"{port.name} is {port.state}" for port in node.ports if port.state != "ACTIVE"]
+    if len(speeds) < len(best) or sum(speeds) < sum(best):
+        detail = "; ".join([f"{found}, where others have {_describe_speeds(best)}", *idle])
+        return Judgement("failed", detail, "link")
+    if not node.ports:
+        return Judgement("not checked", "no InfiniBand or RoCE adapter is visible")
+    if not speeds:
+        return Judgement("warning", abridge(idle))
+    new_errors = _link_errors(node) - _link_errors(before)
+    if new_errors > 0:
+        return Judgement("warning", f"{counted(new_errors, 'link error')} during the acceptance")
+    return Judgement("passed", "; ".join([found, *idle]))
+
+
+def _describe_speeds(speeds: Sequence[float]) -> str:
+    parts = [f"{count} at {speed:g} Gb/s" for speed, count in Counter(speeds).items()]
+    return ", ".join(parts) or "none active"
+
+
+def check_versions(evidence: ClusterEvidence) -> Iterator[CheckResult]:
+    """Find each node whose driver, firmware, kernel or torch is not the commonest."""
+    by_host = {host: node.versions_and_firmware for host, node in _last_surveys(evidence).items()}
+    for name, status in _IF_DIFFERENT.items():
+        usual = commonest(versions.get(name) for versions in by_host.values())
+        for host, versions in by_host.items():
+            found = versions.get(name)
+            if found is None:
+                judgement = _UNREAD
+            elif found == usual:
+                judgement = Judgement("passed", found)
+            else:
+                judgement = Judgement(status, f"{found}, where others have {usual}", "software")
+            yield judgement.as_result(name, DeviceGroup((host,)))
+
+
+def check_transport(evidence: ClusterEvidence) -> Iterator[CheckResult]:
+    """Fail once for each transport that NCCL should not have taken, such as TCP past InfiniBand."""
+    faulty = (result for result in evidence.results if result.transport_fault)
+    faults = {result.transport: result.transport_fault for result in faulty}
+    for fault in faults.values():
+        yield Judgement("failed", fault).as_result("transport")

@@ -1,18 +1,26 @@
-"""Holds the measured figures against a vendor's promises."""
+"""Holds the measured figures against a vendor's promises, and against an earlier acceptance.
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+To add a kind of promise, give it an entry in `_PROMISE_KINDS`, and its key a field in the table
+of the `--expect` file that may hold it.
+"""
+
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
-from trainmark.accept.evidence import ALL_REDUCE, FULL_MESSAGE_BYTES, OTHER_MODEL
-from trainmark.accept.verdicts import WHOLE_CLUSTER, Finding
+from trainmark.accept.evidence import (
+    ALL_REDUCE,
+    OTHER_MODEL,
+    ClusterEvidence,
+    Expectations,
+    Judgement,
+)
 from trainmark.errors import InputError, abridge, suggest
 from trainmark.files import read_toml
 from trainmark.plan.frozen import Record
-from trainmark.records.acceptance import Acceptance, CheckResult, Figure, Node, Status, subjects_of
+from trainmark.records.acceptance import CheckResult, Figure, Status, subjects_of
 from trainmark.records.statistics import (
     ComparisonProblem,
     compare_throughputs,
@@ -21,152 +29,155 @@ from trainmark.records.statistics import (
 )
 from trainmark.wording import format_rate
 
-BASELINE = "baseline"
-_BY_VERDICT: dict[str, Status] = {"slower": "failed", "inconclusive": "inconclusive"}
-
-
-def baseline_checks(
-    earlier: Acceptance, figures: Sequence[Figure], nodes: dict[str, Node], tolerance: float
-) -> Iterator[CheckResult]:
-    old, new = subjects_of(earlier.figures, earlier.nodes), subjects_of(figures, nodes)
-    rows = compare_throughputs(old, new, tolerance)
-    if not rows:
-        nothing = Finding("inconclusive", "it has no work in common at the same size")
-        yield nothing.on(BASELINE, WHOLE_CLUSTER)
-    # A faulty member leaves the median figures as they are, but a crash or a missed promise not.
-    failures = (check for check in earlier.checks if check.status == "failed")
-    if failed := [check.name for check in failures if not check.hosts]:
-        unfit = Finding("inconclusive", f"it failed itself, at {abridge(dict.fromkeys(failed))}")
-        yield unfit.on(BASELINE, WHOLE_CLUSTER)
-    for row in rows:
-        detail = f"earlier {format_rate(row.old)}, now {format_rate(row.new)} {row.unit}"
-        if row.changed:
-            detail += f"; changed: {'; '.join(row.changed)}"
-        finding = Finding(_BY_VERDICT.get(row.verdict, "passed"), detail)
-        name = f"{BASELINE}: {row.benchmark} on {row.size}"
-        yield finding.on(name, WHOLE_CLUSTER, value=row.new, unit=row.unit, ratio=row.ratio)
-    for problem in unmatched(old, new):
-        name = f"{BASELINE}: {problem.benchmark} on {problem.size}"
-        yield _without_match(problem).on(name, WHOLE_CLUSTER)
-
-
-def _without_match(problem: ComparisonProblem) -> Finding:
-    findings = {
-        "new": Finding("inconclusive", "missing: the baseline has it, but it was not measured now"),
-        "old": Finding("not checked", "the baseline does not have it"),
-        "both": Finding("inconclusive", f"different work: {problem.detail}"),
-    }
-    return findings[problem.side]
-
-
-PROMISE = "promise"
+#: How the names of the two checks' results begin.
+PROMISE, BASELINE = "promise", "baseline"
+#: The message for which an all-reduce's bandwidth is promised.
+_FULL_MESSAGE_BYTES = 1 << 30
+_STATUS_OF_CHANGE: dict[str, Status] = {"slower": "failed", "inconclusive": "inconclusive"}
 _Positive = Annotated[float, Field(gt=0, strict=True)]
 
 
-class _Top(Record):
+class _TopLevel(Record):
     tolerance: Annotated[float, Field(gt=0, lt=1, strict=True)] | None = None
 
 
-class _OfBenchmark(Record):
+class _BenchmarkTable(Record):
     samples_per_s_per_device: _Positive | None = None
     scaling_efficiency: Annotated[float, Field(gt=0, le=1, strict=True)] | None = None
 
 
-class _OfAllReduce(Record):
+class _AllReduceTable(Record):
     bus_gb_per_s: _Positive | None = None
 
 
-@dataclass(frozen=True)
-class Expectations:
-    tolerance: float | None = None
-    #: By benchmark, then by key.
-    promised: dict[str, dict[str, float]] = field(default_factory=dict)
+#: The tables of the `--expect` file that are not a benchmark's.
+_OTHER_TABLES: dict[str, type[Record]] = {ALL_REDUCE: _AllReduceTable}
 
 
-class Extent(NamedTuple):
-    nodes: int
-    #: On each node.
-    devices: int
+class _PromiseKind(NamedTuple):
+    #: Reads the promised quantity off a figure, or gives None if that does not have it.
+    read: Callable[[Figure], float | None]
+    #: Whether it is promised for all devices of one node, and not for the whole cluster.
+    is_for_one_node: bool = False
+
+
+_PROMISE_KINDS = {
+    "samples_per_s_per_device": _PromiseKind(
+        lambda figure: figure.rate_per_device, is_for_one_node=True
+    ),
+    "scaling_efficiency": _PromiseKind(lambda figure: figure.scaling_efficiency),
+    "bus_gb_per_s": _PromiseKind(lambda figure: figure.rate),
+}
 
 
 def read_expectations(path: Path, benchmarks: Collection[str]) -> Expectations:
+    """Read the `--expect` file, which may make promises for any of `benchmarks`."""
     values: dict[str, Any] = read_toml(path)
-    promised, known = {}, [*benchmarks, ALL_REDUCE]
-    top = _Top.parse({"tolerance": values.pop("tolerance", None)}, path)
+    tolerance = _TopLevel.parse({"tolerance": values.pop("tolerance", None)}, path).tolerance
+    schemas = dict.fromkeys(benchmarks, _BenchmarkTable) | _OTHER_TABLES
+    promised = {}
     for name, table in values.items():
         if not isinstance(table, dict):
             raise InputError(
                 f"{path}: {name} is not a table. Only tolerance stands alone; write each promise "
                 "under the name of its benchmark, such as [bert]."
             )
-        if name not in known:
-            raise InputError(f"{path}: [{name}] is not a benchmark. {suggest(name, known)}")
-        kind = _OfAllReduce if name == ALL_REDUCE else _OfBenchmark
-        promised[name] = kind.parse(table, f"{path}, [{name}]").model_dump(exclude_none=True)
+        if name not in schemas:
+            raise InputError(f"{path}: [{name}] is not a benchmark. {suggest(name, schemas)}")
+        schema = schemas[name]
+        promised[name] = schema.parse(table, f"{path}, [{name}]").model_dump(exclude_none=True)
         if not promised[name]:
             raise InputError(
-                f"{path}: [{name}] promises nothing. Add {' or '.join(kind.model_fields)}."
+                f"{path}: [{name}] promises nothing. Add {' or '.join(schema.model_fields)}."
             )
-    if not (promised or top.tolerance):
+    if not (promised or tolerance):
         raise InputError(f"{path} is empty, so nothing would be held to it. Write the promises in.")
-    return Expectations(top.tolerance, promised)
+    return Expectations(tolerance, promised)
 
 
-def promise_checks(
-    expected: Expectations,
-    figures: Sequence[Figure],
-    tolerance: float,
-    whole: Extent,
-    is_rehearsal: bool,
-) -> Iterator[CheckResult]:
-    for benchmark, table in expected.promised.items():
-        sizes = [figure for figure in figures if figure.benchmark == benchmark]
+def check_promises(evidence: ClusterEvidence) -> Iterator[CheckResult]:
+    """Judge each promise, but only on a measurement of just what was promised."""
+    for work, table in evidence.terms.expected.promised.items():
         for key, promised in table.items():
-            name = f"{PROMISE}: {benchmark}.{key}"
-            wanted = whole._replace(nodes=1) if key == "samples_per_s_per_device" else whole
-            reached = [figure for figure in sizes if figure.nodes <= wanted.nodes]
-            if not reached or (measured := _measured(key, reached[-1])) is None:
-                missing = Finding("inconclusive", f"{promised:g} was promised, but not measured")
-                yield missing.on(name, WHOLE_CLUSTER)
-                continue
-            figure = reached[-1]
-            detail = f"promised {promised:g}, measured {format_rate(measured)} on {figure.size}"
-            if model := figure.settings.get("model"):
-                detail += f", with {model}"
-            if shortfalls := _shortfalls(figure, wanted, is_rehearsal):
-                # It gets no ratio, since a share of the promise would be read as a result.
-                unjudged = f"{detail}; not judged, since {' and '.join(shortfalls)}"
-                yield Finding("inconclusive", unjudged).on(name, WHOLE_CLUSTER)
-                continue
-            ratio = measured / promised
-            finding = Finding(_status(ratio, figure, tolerance), detail)
-            yield finding.on(name, WHOLE_CLUSTER, value=measured, ratio=ratio)
+            yield _check_promise(evidence, work, key, promised)
 
 
-def _measured(key: str, figure: Figure) -> float | None:
-    values = {
-        "samples_per_s_per_device": figure.rate / figure.device_count,
-        "scaling_efficiency": figure.scaling_efficiency,
-        "bus_gb_per_s": figure.rate,
-    }
-    return values[key]
+def _check_promise(evidence: ClusterEvidence, work: str, key: str, promised: float) -> CheckResult:
+    name = f"{PROMISE}: {work}.{key}"
+    kind = _PROMISE_KINDS[key]
+    nodes = 1 if kind.is_for_one_node else len(evidence.hosts)
+    sizes = [size for size in evidence.figures if size.benchmark == work and size.nodes <= nodes]
+    measured = kind.read(sizes[-1]) if sizes else None
+    if measured is None:
+        missing = Judgement("inconclusive", f"{promised:g} was promised, but not measured")
+        return missing.as_result(name)
+    figure = sizes[-1]
+    detail = f"promised {promised:g}, measured {format_rate(measured)} on {figure.size}"
+    if model := figure.settings.get("model"):
+        detail += f", with {model}"
+    if reasons := _reasons_not_to_judge(evidence, figure, nodes):
+        # It gets no ratio, since a share of the promise would be read as a result.
+        detail += f"; not judged, since {' and '.join(reasons)}"
+        return Judgement("inconclusive", detail).as_result(name)
+    ratio = measured / promised
+    status = _status_of_promise(ratio, figure, evidence.tolerance)
+    return Judgement(status, detail).as_result(name, value=measured, ratio=ratio)
 
 
-def _shortfalls(figure: Figure, wanted: Extent, is_rehearsal: bool) -> list[str]:
-    """How the measurement falls short of what a promise is about."""
-    message_bytes = max(figure.bandwidths, default=FULL_MESSAGE_BYTES)
-    is_smaller = figure.device_count < wanted.nodes * wanted.devices
-    reasons = {
-        "this is a rehearsal": is_rehearsal,
-        "that is not the benchmark's model": OTHER_MODEL in figure.settings,
-        f"the promise is for {wanted.nodes} x {wanted.devices} devices": is_smaller,
-        "the messages were smaller than 1 GiB": message_bytes < FULL_MESSAGE_BYTES,
-    }
-    return [reason for reason, applies in reasons.items() if applies]
+def _reasons_not_to_judge(evidence: ClusterEvidence, figure: Figure, nodes: int) -> list[str]:
+    """Say how a measurement falls short of what a promise for `nodes` nodes is about."""
+    usual = evidence.usual_node
+    devices = len(usual.devices) if usual else 0
+    reasons = []
+    if evidence.rehearsal_because:
+        reasons.append("this is a rehearsal")
+    if OTHER_MODEL in figure.settings:
+        reasons.append("that is not the benchmark's model")
+    if figure.device_count < nodes * devices:
+        reasons.append(f"the promise is for {nodes} x {devices} devices")
+    if figure.bandwidths and max(figure.bandwidths) < _FULL_MESSAGE_BYTES:
+        reasons.append("the messages were smaller than 1 GiB")
+    return reasons
 
 
-def _status(ratio: float, figure: Figure, tolerance: float) -> Status:
+def _status_of_promise(ratio: float, figure: Figure, tolerance: float) -> Status:
     if ratio >= 1 - tolerance:
         return "passed"
     is_sure = ratio * (1 + 3 * relative_error(figure.repeats)) < 1
     return "failed" if is_sure else "inconclusive"
+
+
+def check_baseline(evidence: ClusterEvidence) -> Iterator[CheckResult]:
+    """Fail each figure that has fallen since the `--baseline`, as `compare` would judge it."""
+    earlier = evidence.terms.baseline
+    if earlier is None:
+        return
+    old = subjects_of(earlier.figures, earlier.nodes)
+    new = subjects_of(evidence.figures, evidence.nodes)
+    changes = compare_throughputs(old, new, evidence.tolerance)
+    if not changes:
+        nothing = Judgement("inconclusive", "it has no work in common at the same size")
+        yield nothing.as_result(BASELINE)
+    # A faulty node leaves the median figures as they are, but a crash or a missed promise not.
+    failures = (check for check in earlier.checks if check.status == "failed")
+    if failed := dict.fromkeys(check.name for check in failures if not check.hosts):
+        unfit = Judgement("inconclusive", f"it failed itself, at {abridge(failed)}")
+        yield unfit.as_result(BASELINE)
+    for change in changes:
+        detail = f"earlier {format_rate(change.old)}, now {format_rate(change.new)} {change.unit}"
+        if change.changed:
+            detail += f"; changed: {'; '.join(change.changed)}"
+        judgement = Judgement(_STATUS_OF_CHANGE.get(change.verdict, "passed"), detail)
+        name = f"{BASELINE}: {change.benchmark} on {change.size}"
+        yield judgement.as_result(name, value=change.new, unit=change.unit, ratio=change.ratio)
+    for problem in unmatched(old, new):
+        name = f"{BASELINE}: {problem.benchmark} on {problem.size}"
+        yield _judge_unmatched(problem).as_result(name)
+
+
+def _judge_unmatched(problem: ComparisonProblem) -> Judgement:
+    if problem.side == "old":
+        return Judgement("not checked", "the baseline does not have it")
+    if problem.side == "both":
+        return Judgement("inconclusive", f"different work: {problem.detail}")
+    return Judgement("inconclusive", "missing: the baseline has it, but it was not measured now")

@@ -1,1 +1,0 @@
-"""An acceptance's page, tables and files. Imports no torch."""
