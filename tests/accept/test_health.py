@@ -4,7 +4,7 @@ import pynvml
 import pytest
 
 from trainmark.accept.measuring import ErrorWatch
-from trainmark.hardware import health
+from trainmark.hardware import fabric, health
 from trainmark.records.acceptance import Device, Port
 
 
@@ -66,8 +66,8 @@ def test_ports_and_their_new_errors_are_read_from_sysfs(driver, tmp_path, monkey
     for name, text in files.items():
         (tmp_path / "mlx5_0" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "mlx5_0" / name).write_text(f"{text}\n")
-    monkeypatch.setattr(health, "_ADAPTERS", tmp_path)
-    assert health.read_ports() == [
+    monkeypatch.setattr(fabric, "_ADAPTERS", tmp_path)
+    assert fabric.read_ports() == [
         Port(name="mlx5_0:1", state="ACTIVE", gbit_per_s=400, firmware="28.39.1002", link_errors=2)
     ]
     monkeypatch.setattr("torch.cuda.get_device_properties", lambda _: SimpleNamespace(uuid="1"))

@@ -1,4 +1,4 @@
-"""Which network NCCL took. The library is real; the adapters are a made-up sysfs."""
+"""Which network NCCL took. The library is real; the adapters are a fake sysfs."""
 
 import shutil
 import sys
@@ -41,7 +41,7 @@ def test_the_network_is_read_from_the_log(log, network):
     [
         ({"NCCL_DEBUG": "WARN"}, False),
         ({"NCCL_DEBUG": "INFO"}, True),
-        ({"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": "own.%h.%p"}, False),
+        ({"NCCL_DEBUG": "INFO", "NCCL_DEBUG_FILE": "mine.%h.%p"}, False),
     ],
 )
 def test_the_real_librarys_log_is_read_and_the_user_sees_what_was_asked_for(
@@ -52,7 +52,7 @@ def test_the_real_librarys_log_is_read_and_the_user_sees_what_was_asked_for(
     )
     assert ran.out.split()[-2:] == ["True", variables["NCCL_DEBUG"]], ran.err
     assert ("NCCL INFO Bootstrap" in ran.err) == is_shown
-    assert len(list(tmp_path.iterdir())) == ("NCCL_DEBUG_FILE" in variables)
+    assert len(list(tmp_path.iterdir())) == (1 if "NCCL_DEBUG_FILE" in variables else 0)
 
 
 def test_tcp_beside_an_active_port_fails_doctor(tmp_path, monkeypatch):
@@ -65,9 +65,11 @@ def test_tcp_beside_an_active_port_fails_doctor(tmp_path, monkeypatch):
     assert fabric_fault("TCP") is None
     (port / "state").write_text("4: ACTIVE\n")
     finding = fabric_fault("TCP")
-    assert (finding.status, "mlx5_0:1 (InfiniBand)" in finding.detail) == ("failed", True)
+    assert finding.status == "failed"
+    assert "mlx5_0:1 (InfiniBand)" in finding.detail
     assert finding.fix.startswith("NCCL_IB_DISABLE is 1")
-    assert (fabric_fault("InfiniBand"), fabric_fault(None).status) == (None, "warning")
+    assert fabric_fault("InfiniBand") is None
+    assert fabric_fault(None).status == "warning"
     monkeypatch.setenv("TRAINMARK_ALLOW_TCP", "1")
     assert fabric_fault("TCP").status == "warning"
 
@@ -77,5 +79,6 @@ def test_mpirun_gives_one_run(tmp_path):
     mpirun = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-np", 2]
     command = [*mpirun, *TRAINMARK, "run", TOY, "--platform=CPU", "--set=targets={}", "--json"]
     result = execute(command, tmp_path).json
-    assert (result["world_size"], result["transport"]) == (2, "Gloo within one node")
+    assert result["world_size"] == 2
+    assert result["transport"] == "Gloo within one node"
     assert [path.name for path in (tmp_path / "results").iterdir()] == ["run_0"]

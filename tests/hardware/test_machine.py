@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support import log_events
+from trainmark.files import file_system_of
 from trainmark.hardware import page_cache
 from trainmark.hardware.affinity import parse_cpu_list, share_out
 from trainmark.measure.doctor import check_for_stragglers
@@ -25,12 +26,13 @@ def siblings(core):
 
 def test_a_dgx1s_ranks_get_whole_cores_on_their_gpus_socket():
     shares = share_out(set(range(80)), [SOCKETS[0]] * 4 + [SOCKETS[1]] * 4, siblings)
-    assert (shares[0], shares[7]) == (parse_cpu_list("0-4,40-44"), parse_cpu_list("35-39,75-79"))
+    assert shares[0] == parse_cpu_list("0-4,40-44")
+    assert shares[7] == parse_cpu_list("35-39,75-79")
 
 
 @given(
     st.sets(st.integers(0, 79), min_size=8),
-    st.lists(st.sampled_from([*SOCKETS]), min_size=1, max_size=8),
+    st.lists(st.sampled_from(SOCKETS), min_size=1, max_size=8),
 )
 def test_shares_are_disjoint_and_within_what_the_job_owns(owned, near):
     shares = share_out(owned, near, siblings)
@@ -58,7 +60,7 @@ def unprivileged(monkeypatch, tmp_path):
 def test_without_privileges_the_data_is_evicted_and_the_log_is_truthful(
     toy, tmp_path, unprivileged
 ):
-    if page_cache.file_system_of(tmp_path) == "tmpfs":
+    if file_system_of(tmp_path) == "tmpfs":
         pytest.skip("the temporary folder lies in RAM")
     (tmp_path / "data").write_bytes(bytes(1 << 20))
     assert cached_pages(tmp_path / "data") > 0
@@ -81,14 +83,16 @@ def test_the_kernels_switch_is_used_where_permitted(monkeypatch, tmp_path):
 
 def test_doctor_gives_each_fault_its_fix(cli, monkeypatch):
     ran = cli("doctor", "--out=kept", "--json")
-    assert (ran.code, json.loads(Path("kept/doctor_0.json").read_text())) == (0, ran.json)
+    assert ran.code == 0
+    assert json.loads(Path("kept/doctor_0.json").read_text()) == ran.json
     assert any(item["unit"].startswith("TFLOP") and item["values"] for item in ran.json["findings"])
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=64 << 20))
     ran = cli("doctor", "--data=nowhere", "--json")
     fixes = {
         item["check"]: item["fix"] for item in ran.json["findings"] if item["status"] == "failed"
     }
-    assert (ran.code, list(fixes)) == (1, ["shared memory", "data", "disk"])
+    assert ran.code == 1
+    assert list(fixes) == ["shared memory", "data", "disk"]
     assert "--ipc=host" in fixes["shared memory"]
     assert "needs 1 GPU" in cli("doctor", "--platform=P100").err
 
@@ -110,5 +114,7 @@ def test_doctor_wants_room_for_the_benchmarks_real_checkpoints(cli, monkeypatch)
 
 def test_a_straggler_is_named():
     (finding,) = check_for_stragglers("link", {"a": 10, "b": 4, "c": 9.5}, "GB/s", "Mend it.")
-    assert (finding.status, finding.where, finding.fix) == ("warning", "b", "Mend it.")
+    assert finding.status == "warning"
+    assert finding.where == "b"
+    assert finding.fix == "Mend it."
     assert check_for_stragglers("link", {"a": 10, "b": 9}, "GB/s", "")[0].status == "ok"

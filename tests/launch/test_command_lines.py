@@ -72,10 +72,13 @@ def test_pyxis(launch, tmp_path):
     variables = {"CONT": "registry#trainmark:1", "NCCL_TOPO_FILE": tmp_path / "topo.xml"}
     ran, (_, doctor, drop, trial, score, removal) = launch("slurm/run.sub", **variables)
     assert ran.code == 0, ran.err
-    assert (drop[-1], "container" in str(drop)) == ("drop-caches", False)
+    assert drop[-1] == "drop-caches"
+    assert "container" not in str(drop)
     assert "_TRAINMARK_CACHES_DROPPED=1" in trial
     assert removal == ["remove", "--force", "pyxis_trainmark_7"]
-    assert ("doctor" in doctor, "--check" in score, "--ntasks=32" in trial) == (True, True, True)
+    assert "doctor" in doctor
+    assert "--check" in score
+    assert "--ntasks=32" in trial
     assert {flag for flag in flags(trial) if "container" in flag} == PYXIS
     mounts = f"{tmp_path}/logs:/results,{tmp_path / NASTY}:/data:ro"
     assert f"--container-mounts={mounts},{tmp_path}/topo.xml:{tmp_path}/topo.xml:ro" in trial
@@ -84,9 +87,10 @@ def test_pyxis(launch, tmp_path):
 
 def test_apptainer(launch, tmp_path):
     trial = launch("slurm/run.sub", CONT="my image.sif")[1][3]
-    own = trial[trial.index("apptainer") : trial.index("my image.sif")]
-    assert (own[1], flags(own)) == ("exec", APPTAINER)
-    assert own[-1] == f"{tmp_path}/logs:/results,{tmp_path / NASTY}:/data:ro"
+    apptainer = trial[trial.index("apptainer") : trial.index("my image.sif")]
+    assert apptainer[1] == "exec"
+    assert flags(apptainer) == APPTAINER
+    assert apptainer[-1] == f"{tmp_path}/logs:/results,{tmp_path / NASTY}:/data:ro"
 
 
 def test_an_acceptance_sees_its_promises_inside_the_container(launch, tmp_path):
@@ -95,9 +99,14 @@ def test_an_acceptance_sees_its_promises_inside_the_container(launch, tmp_path):
     options = shlex.join(["--expect", f"{NASTY}/promised.toml", "--soak=1h"])
     ran, (step,) = launch("slurm/accept.sub", CONT="image.sif", EXTRA_PARAMS=options, **job)
     file = f"{tmp_path / NASTY}/promised.toml"
-    assert (ran.code, f"{tmp_path}/logs:/results,{file}:{file}:ro" in step) == (0, True), ran.err
+    assert ran.code == 0, ran.err
+    assert f"{tmp_path}/logs:/results,{file}:{file}:ro" in step
     assert step[step.index("accept") + 1 :] == [
-        *("--out=/results/accept_7", "--platform=dgx2", "--expect", file, "--soak=1h")
+        "--out=/results/accept_7",
+        "--platform=dgx2",
+        "--expect",
+        file,
+        "--soak=1h",
     ]
 
 
@@ -115,23 +124,23 @@ def test_a_file_that_cannot_be_mounted_is_refused(launch, tmp_path):
 
 def test_docker(launch, tmp_path):
     ran, (trial, score) = launch("containers/run_with_docker.sh", CONT="image", EXTRA_PARAMS=NASTY)
-    assert (ran.code, "--check" in score) == (0, True)
-    own = trial[: trial.index("image")]
-    assert {"--gpus", "--ipc=host", f"{os.getuid()}:{os.getgid()}", f"EXTRA_PARAMS={NASTY}"} <= set(
-        own
-    )
-    mounts = list(csv.reader(word for word in own if word.startswith("type=bind")))
+    assert ran.code == 0
+    assert "--check" in score
+    options, user = trial[: trial.index("image")], f"{os.getuid()}:{os.getgid()}"
+    assert {"--gpus", "--ipc=host", user, f"EXTRA_PARAMS={NASTY}"} <= set(options)
+    mounts = list(csv.reader(word for word in options if word.startswith("type=bind")))
     assert mounts[1] == ["type=bind", f"source={tmp_path / NASTY}", "target=/data", "readonly"]
     if shutil.which("docker"):
         # The client parses every option before it prints its help.
-        assert execute(["docker", *own, "--help"]).code == 0
+        assert execute(["docker", *options, "--help"]).code == 0
 
 
 def test_docker_gets_amds_devices_the_users_groups_and_nccls_settings(launch):
     variables = {"DGXSYSTEM": "mi300x", "NCCL_IB_HCA": NASTY, "NEXP": 2, "SEED": 7}
     _, (first, second, _) = launch("containers/run_with_docker.sh", CONT="image", **variables)
     assert {"/dev/kfd", "/dev/dri", f"NCCL_IB_HCA={NASTY}", "SEED=7"} <= set(first)
-    assert ("--gpus" in first, "SEED=8" in second) == (False, True)
+    assert "--gpus" not in first
+    assert "SEED=8" in second
     groups = {int(first[at + 1]) for at, word in enumerate(first) if word == "--group-add"}
     assert groups == {os.getgid(), *os.getgroups()}
 

@@ -50,7 +50,8 @@ def test_by_default_a_run_saves_hourly_and_resumes_after_a_crash(toy, slow_steps
 
 def test_a_run_that_succeeds_removes_the_checkpoints_that_nobody_asked_for(toy, slow_steps):
     assert toy("--set=targets={}").json["status"] == "success"
-    assert (len(slow_steps), saved_steps()) == (2, [])
+    assert len(slow_steps) == 2
+    assert saved_steps() == []
     assert (CHECKPOINTS / "model.safetensors").exists()
 
 
@@ -64,7 +65,8 @@ def test_ranks_agree_on_when_to_save_and_a_killed_run_goes_on_exactly(toy):
     options = [*STATEFUL, "--devices=2", *settings(load_s=0.02)]
     often = "--set=engine.checkpoint_minutes=0.001"
     killed = toy(*options, often, *settings(fault="SIGKILL once", fault_rank=1, fault_batch=15))
-    assert (killed.code, len(saved_steps())) == (1, 2)
+    assert killed.code == 1
+    assert len(saved_steps()) == 2
     resumed = toy("--resume", FOLDER).json
     assert resumed["phases_s"]["checkpoint"] > 0
     assert sum(resumed["phases_s"].values()) == pytest.approx(resumed["wall_s"], rel=0.01)
@@ -104,7 +106,8 @@ def small_disk(toy, monkeypatch):
 def test_with_room_for_two_checkpoints_the_oldest_gives_way(toy, small_disk, is_quota):
     small_disk(2.5, is_quota)
     stopped = toy(*STATEFUL, "--checkpoint-every=4", *settings(fault="SIGTERM", fault_batch=9))
-    assert (stopped.code, saved_steps()) == (5, [8, 10])
+    assert stopped.code == 5
+    assert saved_steps() == [8, 10]
 
 
 def test_the_last_good_checkpoint_never_gives_way(toy, small_disk):
@@ -115,7 +118,8 @@ def test_the_last_good_checkpoint_never_gives_way(toy, small_disk):
     newest.write_bytes(contents)
     small_disk(1.5, is_quota=True)
     resumed = toy("--resume", FOLDER, "--checkpoint-every=5", "--max-steps=5")
-    assert ("Cannot write" in resumed.err, saved_steps()) == (True, [2])
+    assert "Cannot write" in resumed.err
+    assert saved_steps() == [2]
 
 
 def test_what_a_killed_save_left_behind_counts_as_room(toy, small_disk):
@@ -125,7 +129,8 @@ def test_what_a_killed_save_left_behind_counts_as_room(toy, small_disk):
     shards.mkdir()
     (shards / "0.pt").write_bytes(bytes(3 * (CHECKPOINTS / "step_000000002.pt").stat().st_size))
     resumed = toy("--resume", FOLDER, "--max-steps=4")
-    assert (resumed.code, saved_steps()) == (3, [2, 4])
+    assert resumed.code == 3
+    assert saved_steps() == [2, 4]
 
 
 def test_a_run_without_room_for_its_checkpoints_does_not_start(toy, small_disk):
@@ -202,4 +207,5 @@ def test_a_fault_past_the_last_step_is_never_met():
         raise InputError("gone")
 
     ahead = ReadAhead(batches(), ahead=3, total=4)
-    assert ([next(ahead) for _ in range(4)], ahead.fault) == ([0, 1, 2, 3], None)
+    assert [next(ahead) for _ in range(4)] == [0, 1, 2, 3]
+    assert ahead.fault is None

@@ -29,7 +29,8 @@ def assert_same_run(first, second):
 )
 def test_a_signal_saves_and_the_resumed_run_equals_an_uninterrupted_one(toy, name, options):
     stopped = toy(*STATEFUL, *options, *settings(fault=name, fault_batch=7, load_s=0.02))
-    assert (stopped.code, stopped.json["status"]) == (5, "interrupted")
+    assert stopped.code == 5
+    assert stopped.json["status"] == "interrupted"
     resumed = toy("--resume", FOLDER).json
     assert_same_run(resumed, toy(*STATEFUL, *options).json)
     assert "the run was resumed from a checkpoint" in resumed["not_submittable_because"]
@@ -43,7 +44,8 @@ def test_a_signal_saves_and_the_resumed_run_equals_an_uninterrupted_one(toy, nam
 @pytest.mark.system
 def test_a_signal_to_one_rank_stops_both_and_each_gets_its_own_state_back(toy):
     stopped = toy(*STATEFUL, "--devices=2", *settings(fault="SIGTERM", fault_rank=1, fault_batch=5))
-    assert (stopped.code, stopped.json["steps"]) == (5, 6)
+    assert stopped.code == 5
+    assert stopped.json["steps"] == 6
     assert_same_run(toy("--resume", FOLDER).json, toy(*STATEFUL, "--devices=2").json)
 
 
@@ -55,7 +57,8 @@ def test_a_damaged_newest_checkpoint_falls_back_and_says_so(toy):
     newest.write_bytes(contents)
     resumed = toy("--resume", FOLDER, "--max-steps=20")
     assert f"{newest.name} is damaged" in resumed.err
-    assert (older.name, "resumed after step 9" in resumed.err) == ("step_000000009.pt", True)
+    assert older.name == "step_000000009.pt"
+    assert "resumed after step 9" in resumed.err
     assert_same_run(resumed.json, toy(*STATEFUL).json)
 
 
@@ -73,7 +76,8 @@ def test_a_full_disk_during_a_save_leaves_the_previous_checkpoint_whole(toy, tmp
         env={**os.environ, "PYTHONDONTWRITEBYTECODE": "1"},
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)),
     )
-    assert (ran.returncode, "Earlier checkpoints are whole" in ran.stderr) == (3, True)
+    assert ran.returncode == 3
+    assert "Earlier checkpoints are whole" in ran.stderr
     assert [path.read_bytes() for path in FOLDER.glob("checkpoints/*step_*")] == [before]
 
 

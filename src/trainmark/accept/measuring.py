@@ -21,7 +21,8 @@ from trainmark.accept.request import Request
 from trainmark.errors import InputError, RunError
 from trainmark.hardware.affinity import core_shares, move_to, pci_address
 from trainmark.hardware.device import claim_device
-from trainmark.hardware.health import GpuHealth, read_ports
+from trainmark.hardware.fabric import read_ports
+from trainmark.hardware.health import GpuHealth
 from trainmark.hardware.system import describe_node, versions
 from trainmark.launch.inventory import describe_transport
 from trainmark.launch.ranks import JoinedRanks, join

@@ -1,4 +1,4 @@
-"""Gives each rank cores of its own, near its GPU, from those that the job owns."""
+"""Binds each rank to its share of the job's cores, near its GPU."""
 
 import os
 from collections.abc import Callable, Collection, Sequence
@@ -12,7 +12,7 @@ from trainmark.plan.launcher import Placement
 
 
 def bind_cores(placement: Placement, device: torch.device) -> int | None:
-    """Returns how many cores this rank got; `None` if there are too few to share out."""
+    """Bind this rank, and return how many cores it got, or `None` if there are too few."""
     if not hasattr(os, "sched_setaffinity"):
         return None
     # A rank that sees only its own GPU cannot know the others', so all split the job's cores.
@@ -25,12 +25,13 @@ def bind_cores(placement: Placement, device: torch.device) -> int | None:
 
 
 def core_shares(count: int, near_gpus: bool) -> list[set[int]]:
-    """For each of a node's devices. They are empty if there are fewer cores than devices."""
+    """Return the cores for each of a node's devices. With too few cores, all get none."""
     near = [_near_gpu(index) if near_gpus else set() for index in range(count)]
     return share_out(os.sched_getaffinity(0), near, _siblings)
 
 
 def move_to(cores: Collection[int]) -> None:
+    """Bind every thread of this process to `cores`."""
     for thread in Path("/proc/self/task").iterdir():
         with suppress(ProcessLookupError):
             os.sched_setaffinity(int(thread.name), cores)
@@ -39,13 +40,18 @@ def move_to(cores: Collection[int]) -> None:
 def share_out(
     owned: set[int], near: Sequence[set[int]], siblings: Callable[[int], set[int]]
 ) -> list[set[int]]:
-    """Ranks near the same cores split them evenly. The threads of one core stay together."""
+    """Divide the `owned` cores among ranks, given the cores that are `near` each one's GPU.
+
+    Ranks near the same cores split them evenly, and the threads of one core stay together. If that
+    leaves a rank without any, all the cores are split evenly instead.
+    """
 
     def split(pools: list[set[int]]) -> list[set[int]]:
         shares = []
         for rank, pool in enumerate(pools):
             ordered = sorted(pool, key=lambda core: (min(siblings(core)), core))
-            size, place = len(pool) // pools.count(pool), pools[:rank].count(pool)
+            size = len(pool) // pools.count(pool)
+            place = pools[:rank].count(pool)
             shares.append(set(ordered[place * size : (place + 1) * size]))
         return shares
 
@@ -54,8 +60,12 @@ def share_out(
 
 
 def parse_cpu_list(text: str) -> set[int]:
-    spans = (span.partition("-") for span in text.strip().split(",") if span)
-    return {core for low, _, high in spans for core in range(int(low), int(high or low) + 1)}
+    """Parse a list of cores in the kernel's format, such as `0-19,40-59`."""
+    cores: set[int] = set()
+    for span in filter(None, text.strip().split(",")):
+        first, _, last = span.partition("-")
+        cores.update(range(int(first), int(last or first) + 1))
+    return cores
 
 
 def _read_cpu_list(path: str) -> set[int]:
@@ -75,5 +85,6 @@ def _near_gpu(index: int) -> set[int]:
 
 
 def pci_address(index: int) -> str:
+    """Return a GPU's address on the PCI bus, as sysfs spells it."""
     gpu: Any = torch.cuda.get_device_properties(index)
     return f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"

@@ -26,14 +26,14 @@ COMPUTE_TYPES = {
     "tf32": torch.float32,
     "fp16": torch.float16,
     "bf16": torch.bfloat16,
-    # Only linear layers multiply in fp8.
+    # Only the linear layers' matmuls run in fp8.
     "fp8": torch.bfloat16,
 }
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def claim_device(plan: Plan, placement: Placement) -> tuple[torch.device, int]:
-    """The device, and how many cores are this rank's."""
+    """Set this rank's device up for the plan, and return it with the rank's number of cores."""
     if plan.loader == "dali" and not dali_is_installed():
         raise InputError(
             "DALI is not installed. Install nvidia-dali-cuda120, or use --loader torch."
@@ -57,19 +57,20 @@ def claim_device(plan: Plan, placement: Placement) -> tuple[torch.device, int]:
     return device, cores
 
 
-def driven_devices(plan: Plan, own: torch.device) -> list[torch.device]:
-    """A rank's own device, or all that it drives through DataParallel."""
+def driven_devices(plan: Plan, device: torch.device) -> list[torch.device]:
+    """Return a rank's device, or all those that it drives through DataParallel."""
     count = plan.devices_per_rank
-    return [torch.device(own.type, index) for index in range(count)] if count > 1 else [own]
+    return [torch.device(device.type, index) for index in range(count)] if count > 1 else [device]
 
 
 def peak_flops_of(device: torch.device, precision: Precision) -> float | None:
-    """By the GPU that is really there, whichever platform was named."""
+    """Return the peak FLOP/s of the GPU that is really there, whichever platform was named."""
     on_gpu = device.type == "cuda"
     return peak_flops(torch.cuda.get_device_name(device), precision) if on_gpu else None
 
 
 def set_precision(precision: Precision) -> None:
+    """Allow TF32 in matmuls and convolutions, unless the precision is `fp32`."""
     # cuDNN allows TF32 by default, which would make "fp32" untrue.
     torch.backends.cuda.matmul.allow_tf32 = precision != "fp32"
     torch.backends.cudnn.allow_tf32 = precision != "fp32"
@@ -118,14 +119,17 @@ def _check_gpu(plan: Plan, device: torch.device) -> None:
 
 
 def _keep_torch_from_compiling() -> None:
-    """From 2.14, some eager operations build kernels: that needs gcc, and would be timed."""
+    """Stop torch 2.14 from building kernels for eager operations: it needs gcc, and is timed."""
     if native := getattr(torch.backends, "python_native", None):
         for language in native.available_dsls:
             getattr(native, language).enabled = False
 
 
 def has_code_for(architectures: Iterable[str], major: int, minor: int) -> bool:
-    """Machine code runs on later GPUs of its major version; PTX runs on any later GPU."""
+    """Return whether a torch that was built for `architectures` runs on a GPU of this capability.
+
+    Machine code runs on later GPUs of its major version, and PTX runs on any later GPU.
+    """
     for architecture in architectures:
         if match := re.fullmatch(r"(sm|compute)_(\d+)(\d)([af]?)", architecture):
             built = int(match[2]), int(match[3])
@@ -146,6 +150,7 @@ def _cores_per_rank(placement: Placement) -> int:
 
 
 def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[Any]:
+    """Return the autocast context for a precision. In 32 bits it does nothing."""
     dtype = COMPUTE_TYPES[precision]
     mixed = dtype != torch.float32
     # A cast that is cached under `no_grad` must not be reused where gradients are wanted.
@@ -159,7 +164,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def _keep_freed_memory() -> None:
-    """glibc unmaps each large block when freed, so every step would fault its pages in again."""
+    """Stop glibc from unmapping large blocks, whose pages every step would fault in again."""
     if sys.platform == "linux":
         with suppress(AttributeError):
             mallopt = ctypes.CDLL(None).mallopt

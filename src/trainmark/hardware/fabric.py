@@ -1,4 +1,4 @@
-"""Which fast network a node has, and which one the ranks really use."""
+"""Finds which InfiniBand or RoCE ports a node has, and which network NCCL really uses."""
 
 import ctypes
 import os
@@ -14,22 +14,30 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from trainmark.records.acceptance import Port
+
+_ADAPTERS = Path("/sys/class/infiniband")
+_DEVICES = Path("/dev/infiniband")
+_LINK_COUNTERS = ("symbol_error", "link_error_recovery", "link_downed", "port_rcv_errors")
 _FORWARD_EVERY_S = 0.25
 _VERBOSE = ("INFO", "TRACE")
 _READ_BYTES = 4 << 20
 
 
 class NcclLog:
-    """NCCL opens its log once in a process, so `nccl_log()` gives the one instance."""
+    """Captures NCCL's log, which alone tells the network that NCCL took.
+
+    NCCL opens its log once in a process, so `nccl_log()` gives the one instance.
+    """
 
     def __init__(self) -> None:
         self._level = os.environ.get("NCCL_DEBUG", "").upper()
-        own_file = os.environ.get("NCCL_DEBUG_FILE")
-        self._is_redirected = not own_file or self._level not in (*_VERBOSE, "WARN")
+        users_file = os.environ.get("NCCL_DEBUG_FILE")
+        self._is_redirected = not users_file or self._level not in (*_VERBOSE, "WARN")
         self._lock, self._forwarded = threading.Lock(), 0
-        if own_file and not self._is_redirected:
+        if users_file and not self._is_redirected:
             host = socket.gethostname().partition(".")[0]
-            self._path = Path(own_file.replace("%h", host).replace("%p", str(os.getpid())))
+            self._path = Path(users_file.replace("%h", host).replace("%p", str(os.getpid())))
         else:
             # In memory, so that nothing is left behind however the process ends.
             self._path = Path(f"/proc/self/fd/{os.memfd_create('nccl-log')}")
@@ -37,7 +45,7 @@ class NcclLog:
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
-        """NCCL must start inside this."""
+        """Make NCCL write its INFO lines to this log. NCCL must start inside this context."""
         wanted = {}
         if self._is_redirected:
             wanted["NCCL_DEBUG_FILE"] = str(self._path)
@@ -56,12 +64,13 @@ class NcclLog:
             self.forward()
 
     def text(self) -> str:
+        """Return the start of the log."""
         with suppress(OSError), self._path.open("rb") as file:
             return file.read(_READ_BYTES).decode(errors="replace")
         return ""
 
     def forward(self) -> None:
-        """Pass on what the user's own NCCL_DEBUG would have shown, and every warning."""
+        """Print every warning, and whatever else the user's NCCL_DEBUG would have shown."""
         if not self._is_redirected:
             return
         with self._lock, self._path.open("rb") as file:
@@ -86,7 +95,7 @@ def nccl_log() -> NcclLog:
 
 
 def network_in(log: str) -> str | None:
-    """`InfiniBand`, `RoCE`, `TCP`, or a plug-in's own name."""
+    """Return the network that a log names: `InfiniBand`, `RoCE`, `TCP`, or a plug-in's name."""
     if not (chosen := re.search(r"NCCL INFO Using network (.+)", log)):
         return None
     name = chosen[1].strip()
@@ -98,12 +107,8 @@ def network_in(log: str) -> str | None:
     return name
 
 
-_ADAPTERS = Path("/sys/class/infiniband")
-_DEVICES = Path("/dev/infiniband")
-
-
 def active_ports() -> list[str]:
-    """InfiniBand and RoCE ports, as the kernel's sysfs-class-infiniband describes them."""
+    """Return the name and kind of each InfiniBand or RoCE port that is up."""
     found = []
     for port in sorted(_ADAPTERS.glob("*/ports/*")):
         with suppress(OSError):
@@ -114,7 +119,7 @@ def active_ports() -> list[str]:
 
 
 def why_unused() -> str:
-    """The likely reason why NCCL takes TCP on a node with an active port, and its fix."""
+    """Return the likely reason why NCCL takes TCP on a node with an active port, and its fix."""
     for name, value in (("NCCL_IB_DISABLE", "1"), ("NCCL_NET", "Socket")):
         if os.environ.get(name, "").lower() == value.lower():
             return f"{name} is {value}: unset it."
@@ -128,5 +133,32 @@ def why_unused() -> str:
 
 
 def network_in_use() -> str | None:
-    """Between nodes. None if NCCL's log does not say."""
+    """Return the network that this rank uses between nodes, or `None` if the log is silent."""
     return network_in(nccl_log().text()) if dist.get_backend() == "nccl" else "TCP"
+
+
+def read_ports() -> list[Port]:
+    """Read the state, speed and error counters of each InfiniBand or RoCE port from sysfs."""
+    ports = []
+    for folder in sorted(_ADAPTERS.glob("*/ports/*")):
+        adapter = folder.parents[1]
+        counts = [_word(folder / "counters" / name) for name in _LINK_COUNTERS]
+        known = [int(count) for count in counts if count and count.isdecimal()]
+        rate = _word(folder / "rate")  # "400 Gb/sec (4X NDR)"
+        ports.append(
+            Port(
+                name=f"{adapter.name}:{folder.name}",
+                state=_word(folder / "state", -1),  # "4: ACTIVE"
+                gbit_per_s=float(rate) if rate else None,
+                firmware=_word(adapter / "fw_ver"),
+                link_errors=sum(known) if known else None,
+            )
+        )
+    return ports
+
+
+def _word(path: Path, place: int = 0) -> str | None:
+    try:
+        return path.read_text().split()[place]
+    except (OSError, IndexError):
+        return None

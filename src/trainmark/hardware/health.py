@@ -1,16 +1,11 @@
-"""Reads a GPU's health from NVML, and the fabric's ports from sysfs. `None` is "cannot be read"."""
+"""Reads a GPU's health from NVML. A reading of `None` means that it cannot be read."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
 import pynvml
 
-from trainmark.records.acceptance import Port
-
 Value = TypeVar("Value")
-_ADAPTERS = Path("/sys/class/infiniband")
-_LINK_COUNTERS = ("symbol_error", "link_error_recovery", "link_downed", "port_rcv_errors")
 
 
 def _or_none(read: Callable[..., Value], *arguments: object) -> Value | None:
@@ -21,6 +16,8 @@ def _or_none(read: Callable[..., Value], *arguments: object) -> Value | None:
 
 
 class GpuHealth:
+    """Reads the error counters, links and limits of the GPU with this UUID."""
+
     def __init__(self, uuid: str) -> None:
         _or_none(pynvml.nvmlInit)
         self._gpu = _or_none(pynvml.nvmlDeviceGetHandleByUUID, f"GPU-{uuid}")
@@ -29,13 +26,14 @@ class GpuHealth:
         return None if self._gpu is None else _or_none(call, self._gpu, *arguments)
 
     def ecc_errors(self, kind: int = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED) -> int | None:
+        """Return the number of ECC errors since the driver was loaded."""
         count: int | None = self._read(
             pynvml.nvmlDeviceGetTotalEccErrors, kind, pynvml.NVML_VOLATILE_ECC
         )
         return count
 
     def readings(self) -> dict[str, Any]:
-        """Fields of a `Device`."""
+        """Return all readings, by the names that an acceptance's record of a device has."""
         limit_mw = self._read(pynvml.nvmlDeviceGetEnforcedPowerLimit)
         throttling = self._read(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons)
         return {
@@ -53,7 +51,7 @@ class GpuHealth:
         }
 
     def _bad_memory(self) -> dict[str, Any]:
-        """Ampere and later remap rows; earlier GPUs retire pages."""
+        """Read the rows that Ampere and later GPUs remap, or the pages that earlier ones retire."""
         if rows := self._read(pynvml.nvmlDeviceGetRemappedRows):
             correctable, uncorrectable, is_pending, has_failed = rows
             return {
@@ -70,30 +68,3 @@ class GpuHealth:
         if all(state is None for state in states):
             return None
         return states.count(pynvml.NVML_FEATURE_ENABLED)
-
-
-def read_ports() -> list[Port]:
-    """As the kernel's sysfs-class-infiniband describes them."""
-    ports = []
-    for folder in sorted(_ADAPTERS.glob("*/ports/*")):
-        adapter = folder.parents[1]
-        counts = [_word(folder / "counters" / name) for name in _LINK_COUNTERS]
-        known = [int(count) for count in counts if count and count.isdecimal()]
-        rate = _word(folder / "rate")  # "400 Gb/sec (4X NDR)"
-        ports.append(
-            Port(
-                name=f"{adapter.name}:{folder.name}",
-                state=_word(folder / "state", -1),  # "4: ACTIVE"
-                gbit_per_s=float(rate) if rate else None,
-                firmware=_word(adapter / "fw_ver"),
-                link_errors=sum(known) if known else None,
-            )
-        )
-    return ports
-
-
-def _word(path: Path, place: int = 0) -> str | None:
-    try:
-        return path.read_text().split()[place]
-    except (OSError, IndexError):
-        return None

@@ -21,11 +21,14 @@ _EVICTION_LIMIT_S = 600
 
 
 class Cleared(NamedTuple):
+    """Says whether a node's caches are now cold, and what was done to clear them."""
+
     is_cold: bool
     description: str
 
 
 def clear_caches(data: Path | None) -> Cleared:
+    """Drop this node's page cache, or else evict the files of `data` from it."""
     if data and file_system_of(data) in ("tmpfs", "ramfs"):
         return Cleared(False, f"{data} lies in RAM, which no clearing can make cold")
     # It holds for one run only.
@@ -44,23 +47,30 @@ def clear_caches(data: Path | None) -> Cleared:
         return Cleared(False, "may not drop the kernel's caches, and has no --data to evict")
     evicted, total = evict_files(data)
     description = f"may not drop the kernel's caches; evicted {evicted:,} of {total:,} data files"
-    return Cleared(0 < total == evicted, description)
+    return Cleared(total > 0 and evicted == total, description)
 
 
 def _is_read_only(path: Path) -> bool:
-    """In a container, sysctl ignores a read-only /proc/sys and still exits with 0."""
+    """Tell a container's read-only /proc/sys, which sysctl ignores while it exits with 0."""
     return bool(os.statvfs(path).f_flag & os.ST_RDONLY)
 
 
 def evict_files(root: Path) -> tuple[int, int]:
-    """Returns how many were evicted, of how many. It gives up before the set-up time is spent."""
+    """Evict the files under `root`, and return how many were evicted and how many there are.
+
+    It gives up before the time that the rules allow for the set-up is spent.
+    """
     paths = [root] if root.is_file() else [root / name for name in walk_files(root)]
     if root.is_file() and root.suffix in _PAIR_SUFFIXES:
         paths = [root.with_suffix(suffix) for suffix in _PAIR_SUFFIXES]
     deadline = time.monotonic() + _EVICTION_LIMIT_S
 
     def evict_share(first: int) -> int:
-        return sum(time.monotonic() < deadline and evict(path) for path in paths[first::_THREADS])
+        evicted = 0
+        for path in paths[first::_THREADS]:
+            if time.monotonic() < deadline and evict(path):
+                evicted += 1
+        return evicted
 
     with ThreadPoolExecutor(_THREADS) as pool:
         return sum(pool.map(evict_share, range(_THREADS))), len(paths)

@@ -1,4 +1,4 @@
-"""Reads one GPU's sensors. A field that it lacks is `None`, never an error."""
+"""Samples GPUs' sensors in the background. A sensor that a GPU lacks reads `None`."""
 
 import statistics
 import threading
@@ -28,7 +28,10 @@ def _or_none(read: Callable[[], Any], scale: float = 1) -> float | None:
 
 
 def nvml_sensor(uuid: str) -> Sensor | None:
-    """By UUID, because CUDA_VISIBLE_DEVICES renumbers GPUs and NVML ignores it."""
+    """Return a reader of an NVIDIA GPU's sensors, or `None` if NVML does not know the GPU.
+
+    It goes by UUID, because CUDA_VISIBLE_DEVICES renumbers GPUs and NVML ignores it.
+    """
     try:
         pynvml.nvmlInit()
         gpu = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
@@ -59,7 +62,10 @@ def nvml_sensor(uuid: str) -> Sensor | None:
 
 
 def amdsmi_sensor(index: int) -> Sensor:
-    """torch wraps amdsmi on ROCm, and maps HIP_VISIBLE_DEVICES. There its power is in watts."""
+    """Return a reader of an AMD GPU's sensors.
+
+    torch wraps amdsmi on ROCm, maps HIP_VISIBLE_DEVICES, and there gives the power in watts.
+    """
     from torch import cuda
 
     return lambda: {
@@ -84,7 +90,7 @@ _SHOWN = {
 
 
 class Track:
-    """One GPU's readings. Energy uses them all; the history keeps ever fewer."""
+    """Holds one GPU's readings in bounded memory. The history is thinned; the energy is not."""
 
     def __init__(self) -> None:
         self.history: list[Reading] = []
@@ -94,9 +100,11 @@ class Track:
         self._integrated_j: float | None = None
 
     def add(self, reading: Reading) -> None:
-        if self.recent and None not in (powers := (self.recent[-1]["power_w"], reading["power_w"])):
-            seconds = reading["elapsed_s"] - self.recent[-1]["elapsed_s"]
-            self._integrated_j = (self._integrated_j or 0) + sum(powers) / 2 * seconds
+        previous = self.recent[-1] if self.recent else None
+        if previous and previous["power_w"] is not None and reading["power_w"] is not None:
+            seconds = reading["elapsed_s"] - previous["elapsed_s"]
+            mean_power_w = (previous["power_w"] + reading["power_w"]) / 2
+            self._integrated_j = (self._integrated_j or 0) + mean_power_w * seconds
         self.recent.append(reading)
         self.throttled_by.update(reading.get("throttled_by", ()))
         if self._count % self._stride == 0:
@@ -107,33 +115,43 @@ class Track:
 
     @property
     def energy_j(self) -> float | None:
-        """From the GPU's own counter; before Volta there is none, and power is integrated."""
+        """The energy used, by the GPU's counter. GPUs before Volta have their power integrated."""
         first, last = self.history[0].get("energy_j"), self.recent[-1].get("energy_j")
         if first is None or last is None or last <= first:
             return self._integrated_j
         return float(last - first)
 
     def typical(self) -> Reading:
-        """The medians of what sets a GPU's speed, and whatever throttled it."""
+        """Return the median clock, power and temperature, and whatever throttled the GPU."""
         medians: Reading = {}
         for name in ("clock_mhz", "power_w", "temperature_c"):
-            values = [own[name] for own in self.history if own.get(name) is not None]
+            values = [reading[name] for reading in self.history if reading.get(name) is not None]
             medians[name] = statistics.median(values) if values else None
         return {**medians, "throttled_by": sorted(self.throttled_by)}
 
     def view(self) -> str:
+        """Format the latest reading for the progress line, with sparklines for heat and fan."""
         recent = list(self.recent)
-        parts = []
+        if not recent:
+            return ""
+        latest, parts = recent[-1], []
         for name, shape in _SHOWN.items():
-            if recent and recent[-1].get(name) is not None:
-                parts.append(shape.format(recent[-1][name]))
-                if name in ("temperature_c", "fan_percent"):
-                    levels = (min(99, max(0, own[name] or 0)) for own in recent)
-                    parts.append("".join(_BARS[int(level * len(_BARS) / 100)] for level in levels))
-        return "  ".join([*parts, *(recent[-1].get("throttled_by", ()) if recent else ())])
+            if latest.get(name) is None:
+                continue
+            parts.append(shape.format(latest[name]))
+            if name in ("temperature_c", "fan_percent"):
+                parts.append("".join(_bar(reading[name] or 0) for reading in recent))
+        return "  ".join([*parts, *latest.get("throttled_by", ())])
+
+
+def _bar(percent: float) -> str:
+    bounded = min(99, max(0, percent))
+    return _BARS[int(bounded * len(_BARS) / 100)]
 
 
 class Sampler:
+    """Reads each sensor into its track at a fixed interval, on a background thread."""
+
     def __init__(
         self, sensors: Sequence[Sensor], interval_s: float, now: Callable[[], float]
     ) -> None:

@@ -1,4 +1,4 @@
-"""Describes the machine for `system.json`. It records no environment variables."""
+"""Describes this node, its devices and its software. It records no environment variables."""
 
 import os
 import platform
@@ -19,6 +19,7 @@ _PACKAGES = ("torchvision", "transformers", "mlperf-logging", "nvidia-dali-cuda1
 
 
 def versions() -> dict[str, str]:
+    """Return the versions of trainmark, its main libraries and the GPU's software."""
     found = {
         "python": platform.python_version(),
         "torch": str(torch.__version__),
@@ -29,9 +30,10 @@ def versions() -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     if torch.cuda.is_available():
-        found["rocm" if torch.version.hip else "cuda"] = str(
-            torch.version.hip or torch.version.cuda
-        )
+        if torch.version.hip:
+            found["rocm"] = str(torch.version.hip)
+        else:
+            found["cuda"] = str(torch.version.cuda)
         found["cudnn"] = str(torch.backends.cudnn.version())
         with suppress(pynvml.NVMLError):
             pynvml.nvmlInit()
@@ -41,6 +43,7 @@ def versions() -> dict[str, str]:
 
 
 def describe_node() -> dict[str, Any]:
+    """Return this node's name, operating system, processors and memory."""
     processors = _processors()
     name = platform.system()
     with suppress(OSError):
@@ -64,11 +67,15 @@ def _processors() -> list[dict[str, str]]:
         blocks = Path("/proc/cpuinfo").read_text().strip().split("\n\n")
     except OSError:
         return [{}]
-    pairs = ([line.partition(":") for line in block.splitlines()] for block in blocks)
-    return [{key.strip(): value.strip() for key, _, value in block} for block in pairs]
+    processors = []
+    for block in blocks:
+        fields = (line.partition(":") for line in block.splitlines())
+        processors.append({key.strip(): value.strip() for key, _, value in fields})
+    return processors
 
 
 def describe_device(rank: int, device: torch.device) -> dict[str, Any]:
+    """Return the kind, name and size of a rank's device, and the cores that the rank may use."""
     described = {"rank": rank, "host": socket.gethostname(), "kind": device.type}
     if hasattr(os, "sched_getaffinity"):
         described["cpus"] = sorted(os.sched_getaffinity(0))

@@ -1,4 +1,4 @@
-"""Whether this machine can build and run Triton kernels."""
+"""Checks whether this machine can build and run Triton kernels."""
 
 import importlib.util
 import os
@@ -12,7 +12,10 @@ FIX = "Install gcc and Python's headers (python3-dev), or use the container."
 
 
 def missing() -> str:
-    """Empty if nothing is. Triton builds a small C module on first use, as does `torch.compile`."""
+    """Return what is missing to build kernels, or "" if nothing is.
+
+    Triton builds a small C module on first use, as does `torch.compile`.
+    """
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
@@ -24,5 +27,6 @@ def missing() -> str:
 
 
 def runs_triton(device: torch.device) -> bool:
+    """Return whether the device is an NVIDIA GPU from Ampere on, as the fused kernels need."""
     is_nvidia = device.type == "cuda" and not torch.version.hip
     return is_nvidia and torch.cuda.get_device_capability(device) >= (8, 0)

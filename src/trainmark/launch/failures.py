@@ -15,6 +15,7 @@ _PEER_GONE = ("Connection closed by peer", "Connection reset by peer", "Broken p
 
 
 def as_failure(error: BaseException, rank: int, world_size: int) -> Failure:
+    """Return `error` as an `InputError` or a `RunError`, with a message that says what to do."""
     if isinstance(error, InputError | RunError):
         return error
     if isinstance(error, OSError) and error.errno:
@@ -35,6 +36,7 @@ def as_failure(error: BaseException, rank: int, world_size: int) -> Failure:
 
 
 def encode_failure(failure: Failure) -> str:
+    """Encode a failure as JSON, for another process."""
     result = failure.result if isinstance(failure, RunError) else None
     return json.dumps([failure.exit_code, str(failure), result])
 
@@ -49,15 +51,16 @@ def decode_failure(text: str | bytes) -> Failure:
 
 
 def speaks_for_node(failure: BaseException, placement: Placement) -> bool:
-    """One line for each node, since a folder may be missing on one only.
+    """Return whether this rank prints the failure for its node.
 
-    The rank that wrote the result speaks too, as it may stand in for a first rank that is gone.
+    Each node prints it once, since a folder may be missing on only one. The rank that wrote the
+    result prints it too, as it may stand in for a first rank that is gone.
     """
     return placement.local_rank == 0 or getattr(failure, "result", None) is not None
 
 
 def report(failure: Failure, placement: Placement) -> None:
-    """To trainmark's own launcher, or else to the user."""
+    """Hand the failure to trainmark's launcher if that started this rank, or else print it."""
     with suppress(OSError):
         if folder := os.environ.get(JOB_FOLDER_VARIABLE):
             Path(folder, f"failure_{placement.rank}").write_text(encode_failure(failure))

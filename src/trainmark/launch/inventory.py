@@ -13,15 +13,16 @@ FORMAT_VERSION = 1
 
 
 def describe_system(plan: Plan, ranks: Ranks) -> System:
+    """Describe every node and device of the job. All ranks must call this together."""
     nodes = ranks.gather(describe_node() if ranks.local_rank == 0 else None)
-    shares = ranks.gather(
+    devices_by_rank = ranks.gather(
         [describe_device(ranks.rank, device) for device in driven_devices(plan, ranks.device)]
     )
     return System.model_validate(
         {
             "format_version": FORMAT_VERSION,
             "nodes": [node for node in nodes if node],
-            "devices": [device for share in shares for device in share],
+            "devices": [device for devices in devices_by_rank for device in devices],
             "transport": describe_transport(ranks, plan.nodes),
             "versions": versions(),
         }
@@ -29,6 +30,7 @@ def describe_system(plan: Plan, ranks: Ranks) -> System:
 
 
 def describe_transport(ranks: Ranks, nodes: int) -> str | None:
+    """Say how the ranks communicate, such as "NCCL over RoCE". All ranks must call this."""
     if ranks.world_size == 1:
         return None
     library = "NCCL" if dist.get_backend() == "nccl" else "Gloo"

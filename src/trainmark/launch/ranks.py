@@ -1,4 +1,4 @@
-"""This process among the others, and the few collectives that benchmarks need."""
+"""Joins this process to the other ranks, and offers the few collectives that benchmarks need."""
 
 import os
 import socket
@@ -30,6 +30,7 @@ _WAIT_VARIABLE, _DEFAULT_WAIT_S = "TRAINMARK_RENDEZVOUS_S", 180
 
 
 def wait_s() -> int:
+    """Return how many seconds the ranks wait for each other to start."""
     text = os.environ.get(_WAIT_VARIABLE) or str(_DEFAULT_WAIT_S)
     if not text.isdecimal():
         raise InputError(f"{_WAIT_VARIABLE} is {text}. Set it to a number of seconds.")
@@ -37,6 +38,7 @@ def wait_s() -> int:
 
 
 def open_store(placement: Placement) -> dist.Store:
+    """Connect to the key-value store in which the ranks meet. Rank 0 or the launcher holds it."""
     timeout, address = timedelta(seconds=wait_s()), urlsplit(placement.rendezvous)
     try:
         if address.hostname and address.port:
@@ -58,6 +60,7 @@ def open_store(placement: Placement) -> dist.Store:
 
 
 def roll_call(store: dist.Store, placement: Placement) -> None:
+    """Wait until all ranks have reached the store, and name any that do not arrive in time."""
     store.set(f"here/{placement.rank}", "")
     store.add("here", 1)
     deadline = time.monotonic() + wait_s()
@@ -65,7 +68,8 @@ def roll_call(store: dist.Store, placement: Placement) -> None:
         # All give up together, so that none is still calling when rank 0 closes the store.
         if time.monotonic() > deadline or store.check(["given_up"]):
             store.set("given_up", "")
-            absent = [r for r in range(placement.world_size) if not store.check([f"here/{r}"])]
+            expected = range(placement.world_size)
+            absent = [rank for rank in expected if not store.check([f"here/{rank}"])]
             nodes = dict.fromkeys(placement.node_of(rank) for rank in absent)
             raise RunError(
                 f"{'Rank' if len(absent) == 1 else 'Ranks'} {abridge(absent)} on {abridge(nodes)} "
@@ -76,12 +80,14 @@ def roll_call(store: dist.Store, placement: Placement) -> None:
 
 
 Value = TypeVar("Value")
-# Dead ranks are the watchdog's job, and stalled data is the guard's. That leaves NCCL's own hangs.
+# The watchdog finds dead ranks, and the stall guard stalled data. That leaves NCCL's hangs.
 # The limits must outlast rank 0 indexing data, and they go on running while a job is suspended.
 _TIMEOUTS = {"nccl": timedelta(minutes=60), "gloo": timedelta(days=7)}
 
 
 class Ranks:
+    """This process's place among the ranks, its device, and collectives over all of them."""
+
     def __init__(self, placement: Placement, device: torch.device, cores: int = 1) -> None:
         self.rank = placement.rank
         self.world_size = placement.world_size
@@ -94,21 +100,21 @@ class Ranks:
         self.have_failed_together = False
 
     def sum(self, values: Sequence[float] | torch.Tensor) -> list[float]:
-        """Add up over all ranks, in float64 so that counts stay exact."""
+        """All-reduce `values` by adding them, in float64 so that counts stay exact."""
         total = torch.as_tensor(values, dtype=torch.float64, device=self.device).clone()
         if self.world_size > 1:
             dist.all_reduce(total)
         return total.tolist()
 
     def gather(self, value: Value) -> list[Value]:
-        """Every rank's value, in rank order, on every rank."""
+        """Return every rank's value, in rank order, on every rank."""
         values = [value] * self.world_size
         if self.world_size > 1:
             dist.all_gather_object(values, value)
         return values
 
     def gather_on_main(self, value: Value) -> list[Value]:
-        """Every rank's value on rank 0, and an empty list elsewhere."""
+        """Return every rank's value on rank 0, and an empty list elsewhere."""
         values = [value] * self.world_size if self.is_main else []
         if self.world_size > 1:
             dist.gather_object(value, values or None)
@@ -127,7 +133,7 @@ class Ranks:
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """Around work without collectives. If it fails on any rank, all raise that failure."""
+        """Raise on all ranks what fails on any of them. The work inside must use no collectives."""
         encoded = None
         try:
             yield
@@ -148,25 +154,25 @@ class JoinedRanks(Ranks):
         self._last_resort, self._watchdog = last_resort, last_resort.watchdog
 
     def first_failure(self, error: BaseException) -> Failure:
-        """`error`, unless another rank failed earlier."""
-        own = as_failure(error, self.rank, self.world_size)
-        return self._watchdog.first_failure(own) if self._watchdog else own
+        """Return `error` as a failure, or the failure of a rank that failed earlier."""
+        failure = as_failure(error, self.rank, self.world_size)
+        return self._watchdog.first_failure(failure) if self._watchdog else failure
 
     def may_rescue(self) -> bool:
-        """Whether this rank, of all that have just failed, is the one to save a checkpoint."""
+        """Return whether this rank, of all that have just failed, is to save a checkpoint."""
         return self._watchdog is None or self._watchdog.may_rescue()
 
     def is_first_survivor(self) -> bool:
-        """After a failure: rank 0, or else the rank that stands in for it."""
+        """Return whether, after a failure, this is rank 0 or the rank that stands in for it."""
         return self._watchdog is None or self._watchdog.is_first_survivor()
 
     def hurry(self) -> None:
-        """Somebody is waiting for the job to end, so a silent rank is given up sooner."""
+        """Give a silent rank up sooner, because somebody is waiting for the job to end."""
         if self._watchdog:
             self._watchdog.hurry()
 
     def when_stuck(self, callback: Callable[[Failure], None]) -> None:
-        """`callback` runs on another thread, just before a rank that cannot unwind is ended."""
+        """Have `callback` run on another thread, just before a rank that is stuck is ended."""
         self._last_resort.callback = callback
 
     def abandon(self, failure: Failure) -> NoReturn:
@@ -175,6 +181,8 @@ class JoinedRanks(Ranks):
 
 
 class _LastResort:
+    """Ends the process of a rank that cannot unwind, after recording and reporting why."""
+
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
         self.watchdog: Watchdog | None = None
@@ -207,7 +215,7 @@ def join(plan: Plan, placement: Placement) -> Iterator[JoinedRanks]:
         return
 
     store = open_store(placement)
-    # Its own connection: a store's client is locked while a collective's set-up waits on it.
+    # It gets a second connection, since a collective's set-up locks the one that it waits on.
     watchdog = Watchdog(dist.PrefixStore("watchdog", store.clone()), placement, last_resort.end)
     last_resort.watchdog = watchdog
     try:
@@ -220,8 +228,8 @@ def join(plan: Plan, placement: Placement) -> Iterator[JoinedRanks]:
         ranks.barrier()
         watchdog.stop()
     except Exception as error:
-        own = as_failure(error, placement.rank, placement.world_size)
-        raise watchdog.first_failure(own) from None
+        failure = as_failure(error, placement.rank, placement.world_size)
+        raise watchdog.first_failure(failure) from None
     # Rank 0 keeps the store up until every watchdog has stopped. The work is done by now,
     # so a peer that hangs up first is no failure.
     with suppress(RuntimeError):

@@ -16,12 +16,12 @@ REPEAT_AFTER_S = 1.0
 
 
 def exit_code_for(number: int) -> int:
-    """As a shell gives it for a process that this signal ended."""
+    """Return the exit code that a shell gives a process that this signal ended."""
     return 128 + number
 
 
 def exit_rank(code: int) -> NoReturn:
-    """Skips the interpreter's teardown, in which a process group's threads can hang or abort."""
+    """Exit without the interpreter's teardown, in which a process group can hang or abort."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
             stream.flush()
@@ -37,7 +37,7 @@ def _has_terminal() -> bool:
 
 
 def stop_filter() -> Callable[[int], bool]:
-    """Tells which signals ask for a stop. The SIGHUP of a terminal that was closed does not."""
+    """Return a test of whether a signal asks for a stop. A closed terminal's SIGHUP does not."""
     had_terminal = _has_terminal()
     is_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
 
@@ -51,19 +51,18 @@ def stop_filter() -> Callable[[int], bool]:
 
 @contextmanager
 def handling_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
+    """Call `handle` for each signal that asks for a stop. Off the main thread it does nothing."""
     asks_to_stop = stop_filter()
 
     def handler(number: int, frame: FrameType | None) -> None:
         if asks_to_stop(number):
             handle(number)
 
-    is_main = threading.current_thread() is threading.main_thread()
-    numbers = [
-        number
-        for number in STOP_SIGNALS
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = list(STOP_SIGNALS) if is_main_thread else []
+    if is_main_thread and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         # What nohup ignores must stay ignored in child processes too.
-        if is_main and (number, signal.getsignal(number)) != (signal.SIGHUP, signal.SIG_IGN)
-    ]
+        numbers.remove(signal.SIGHUP)
     previous = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
@@ -73,6 +72,8 @@ def handling_stop_signals(handle: Callable[[int], None]) -> Iterator[None]:
 
 
 class StopRequest:
+    """A flag that a signal sets, and that the loop reads between steps."""
+
     def __init__(self) -> None:
         self.is_set = False
 

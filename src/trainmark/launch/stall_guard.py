@@ -35,6 +35,7 @@ _INTERRUPT = signal.SIGUSR2
 
 @contextmanager
 def guarding(ranks: JoinedRanks) -> Iterator[StopRequest]:
+    """Yield the flag that a stop signal sets, and end any wait for data that lasts too long."""
     stop = StopRequest()
     if threading.current_thread() is not threading.main_thread():
         yield stop
@@ -44,6 +45,8 @@ def guarding(ranks: JoinedRanks) -> Iterator[StopRequest]:
 
 
 class _Guard:
+    """Listens for signals on a thread, and interrupts a main thread that is stalled on data."""
+
     def __init__(self, ranks: JoinedRanks, stop: StopRequest) -> None:
         self._ranks, self._stop, self._asks_to_stop = ranks, stop, stop_filter()
         self._first_signal_at: float | None = None
@@ -91,7 +94,8 @@ class _Guard:
     def _tick(self) -> None:
         wait = current_wait()
         if wait is None or wait != self._wait:
-            self._wait, self._waited_s, self._error, self._overdue_s = wait, 0, None, 0
+            self._wait, self._error = wait, None
+            self._waited_s = self._overdue_s = 0
             return
         self._waited_s += _TICK_S
         if self._error:

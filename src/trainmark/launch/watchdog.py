@@ -21,24 +21,24 @@ _RESCUE_WITHIN_S = 600.0
 
 
 def _wait_until(condition: Callable[[], bool]) -> None:
-    """Or until it is clear that a rank will not answer."""
+    """Wait until `condition` holds, or until it is clear that a rank will not answer."""
     deadline = time.monotonic() + _ACKNOWLEDGE_WITHIN_S
     while time.monotonic() < deadline and not condition():
         time.sleep(0.05)
 
 
 class Watchdog:
-    """Talks through the rendezvous store, so it works while a collective hangs.
+    """Watches for a failed or silent rank through the store, which works while a collective hangs.
 
     Each rank watches the heartbeat of the next one, and all watch one key for the first failure.
-    Silence is counted in this rank's own polls, so a job that is suspended as a whole has none.
+    Silence is counted in this rank's polls, so a job that is suspended as a whole has none.
     """
 
     def __init__(
         self, store: Store, placement: Placement, on_stuck: Callable[[Failure], None]
     ) -> None:
-        """`on_stuck` must end the process. It is called if the rank does not unwind."""
-        self._store, self._place, self._on_stuck = store, placement, on_stuck
+        """Prepare to call `on_stuck`, which must end the process, if the rank does not unwind."""
+        self._store, self._placement, self._on_stuck = store, placement, on_stuck
         self._stopped = threading.Event()
         self._lock = threading.Lock()
         self._talker = threading.Thread(target=self._talk, name="watchdog", daemon=True)
@@ -51,7 +51,7 @@ class Watchdog:
 
     def start(self) -> None:
         self._talker.start()
-        # Apart, because the talker itself hangs when the store's host does.
+        # The judge has its own thread, because the talker hangs when the store's host does.
         threading.Thread(target=self._judge, name="watchdog-judge", daemon=True).start()
 
     def stop(self) -> None:
@@ -62,7 +62,7 @@ class Watchdog:
         self._limit_s = _HURRIED_LIMIT_S
 
     def may_rescue(self) -> bool:
-        """True for the first rank to ask. The others wait here until it publishes its failure."""
+        """Return true to the first rank that asks. Others wait until it publishes its failure."""
         with suppress(RuntimeError), self._store_in_use() as store:
             if store and store.add("rescuers", 1) == 1:
                 return True
@@ -71,13 +71,13 @@ class Watchdog:
             time.sleep(0.05)
         return False
 
-    def first_failure(self, own: Failure) -> Failure:
-        """Publish `own` unless another rank failed earlier, and let the others hear of it."""
+    def first_failure(self, failure: Failure) -> Failure:
+        """Publish `failure` unless another rank failed earlier, and return the earlier one."""
         self._stopped.set()
         with suppress(RuntimeError), self._store_in_use() as store:
             if store:
-                self._adopt(store.compare_set("failure", "", encode_failure(own)))
-        self.failure = self.failure or own
+                self._adopt(store.compare_set("failure", "", encode_failure(failure)))
+        self.failure = self.failure or failure
         return self.failure
 
     def is_first_survivor(self) -> bool:
@@ -86,9 +86,9 @@ class Watchdog:
 
     @contextmanager
     def _store_in_use(self) -> Iterator[Store | None]:
-        """None once a failure is known. Rank 0 may then have left, and taken the store with it.
+        """Lock and yield the store, or yield `None` once a failure is known.
 
-        Any call after that would have torch print a C++ trace.
+        Rank 0 may then have left and taken the store with it, and a call would print a C++ trace.
         """
         if not self._has_store:
             yield None
@@ -98,11 +98,11 @@ class Watchdog:
 
     def _adopt(self, encoded: bytes) -> None:
         """Take the failure as this rank's, and finish with the store. Rank 0 finishes last."""
-        store, rank = self._store, self._place.rank
+        store, rank = self._store, self._placement.rank
         self.failure = decode_failure(encoded)
         store.set(f"heard/{rank}", "")
         store.add("heard", 1)
-        _wait_until(lambda: store.add("heard", 0) >= self._place.world_size)
+        _wait_until(lambda: store.add("heard", 0) >= self._placement.world_size)
         self._is_first_survivor = not any(store.check([f"heard/{lower}"]) for lower in range(rank))
         store.add("finished", 1)
         if rank == 0:
@@ -128,7 +128,7 @@ class Watchdog:
             except RuntimeError:
                 self._has_store = False
                 self.failure = self.failure or RunError(
-                    f"Rank {self._place.rank} lost contact with rank 0 or the launcher. "
+                    f"Rank {self._placement.rank} lost contact with rank 0 or the launcher. "
                     "Look in the system log of the first node."
                 )
             self._unanswered_polls = 0
@@ -141,8 +141,8 @@ class Watchdog:
             self._adopt(self._store.get("failure"))
 
     def _exchange_beats(self) -> None:
-        watched = (self._place.rank + 1) % self._place.world_size
-        self._store.add(f"beat/{self._place.rank}", 1)
+        watched = (self._placement.rank + 1) % self._placement.world_size
+        self._store.add(f"beat/{self._placement.rank}", 1)
         beat = self._store.add(f"beat/{watched}", 0)
         self._silent_polls = self._silent_polls + _POLLS_PER_BEAT if beat == self._beat else 0
         self._beat = beat
@@ -152,5 +152,5 @@ class Watchdog:
     def _silence_of(self, rank: int) -> RunError:
         return RunError(
             f"Rank {rank} has been silent for {self._limit_s:.0f} s: it was killed or stopped, or "
-            f"{self._place.node_of(rank)} is down. Look in that node's system log."
+            f"{self._placement.node_of(rank)} is down. Look in that node's system log."
         )

@@ -1,4 +1,4 @@
-"""How one model's training is spread over devices. The trainer knows only `Parallelism`."""
+"""Spreads one model's training over devices. The trainer knows only `Parallelism`."""
 
 import inspect
 from collections.abc import Iterator
@@ -17,45 +17,47 @@ from trainmark.plan.plan import Plan
 
 
 class TrainingState(NamedTuple):
-    """One rank's view of the model and the optimizer. Exactly one optimizer entry is set."""
+    """Holds one rank's view of the model and the optimizer, as a checkpoint's main file has it."""
 
     #: These two are the same on all ranks.
     model: Tensors
     optimizer: dict[str, Any] | None
-    #: These two are this rank's own.
+    #: These two differ between ranks. Under ZeRO, `optimizer_shard` takes the place of `optimizer`.
     buffers: Tensors
     optimizer_shard: dict[str, Any] | None
 
 
 class Parallelism:
-    """A single process on a single device, which each other kind departs from."""
+    """Trains in one process on one device. Each other kind overrides what differs."""
 
     shards_optimizer = False
     #: Over how many ranks the weights themselves are spread; 0 if each rank has them all.
     weight_shards = 0
 
     def wrap(self, module: nn.Module) -> nn.Module:
-        """The module to train through."""
+        """Return the module to train through."""
         return module
 
     def unconnected(self, model: nn.Module) -> nn.Module:
-        """A module that takes this rank's whole batch, and never talks to other ranks."""
+        """Return a module that takes this rank's whole batch, and never talks to other ranks."""
         return model
 
     def wrap_optimizer(self, optimizer: Optimizer) -> Optimizer:
         return optimizer
 
-    def skipping_exchange(self) -> AbstractContextManager[Any]:
-        """The gradients of a forward pass made inside this stay on their rank."""
+    def without_all_reduce(self) -> AbstractContextManager[Any]:
+        """Return a context whose forward passes accumulate their gradients with no all-reduce."""
         return nullcontext()
 
     def clip(self, model: nn.Module, max_norm: float) -> None:
+        """Clip the gradients to a total norm of `max_norm`."""
         nn.utils.clip_grad_norm_(model.parameters(), max_norm, foreach=True)
 
     def prepare_evaluation(self, model: nn.Module) -> None:
         """Make all ranks score the same model."""
 
     def give_state(self, model: nn.Module, optimizer: Optimizer) -> TrainingState:
+        """Return the state that this rank saves."""
         weights, moments = model.state_dict(), self._holder_of_state(optimizer).state_dict()
         buffers = _saved_buffers(model)
         if self.shards_optimizer:
@@ -65,6 +67,7 @@ class Parallelism:
     def take_state(
         self, model: nn.Module, optimizer: Optimizer, state: TrainingState, source: object
     ) -> None:
+        """Load saved state. An error names `source` as its origin."""
         load_exactly(model, {**state.model, **state.buffers}, source)
         moments = state.optimizer_shard if self.shards_optimizer else state.optimizer
         assert moments is not None
@@ -77,7 +80,7 @@ class Parallelism:
 
 
 class DataParallel(Parallelism):
-    """One process splits each batch over several GPUs."""
+    """Splits each batch over several GPUs in one process."""
 
     def __init__(self, gpus: int) -> None:
         self._gpus = gpus
@@ -90,7 +93,7 @@ class DataParallel(Parallelism):
 
 
 class Replicated(Parallelism):
-    """Each rank holds the whole model, and DistributedDataParallel averages the gradients."""
+    """Holds the whole model on each rank, and all-reduces the gradients through DDP."""
 
     def __init__(self, find_unused_parameters: bool) -> None:
         self._find_unused_parameters = find_unused_parameters
@@ -100,7 +103,7 @@ class Replicated(Parallelism):
             "gradient_as_bucket_view": True,
             "find_unused_parameters": self._find_unused_parameters,
         }
-        # Each rank keeps its own statistics. Newer torch releases have renamed this option.
+        # Each rank keeps its batch norm statistics. Newer torch releases renamed this option.
         if "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters:
             options["forward_sync_buffers"] = False
         else:
@@ -108,14 +111,15 @@ class Replicated(Parallelism):
         self._wrapped = DistributedDataParallel(module, **options)
         return self._wrapped
 
-    def skipping_exchange(self) -> AbstractContextManager[Any]:
+    def without_all_reduce(self) -> AbstractContextManager[Any]:
         return self._wrapped.no_sync()
 
     def prepare_evaluation(self, model: nn.Module) -> None:
+        """Average the batch norms' running statistics over the ranks."""
         statistics = [
             buffer
             for module in model.modules()
-            if getattr(module, "momentum", None)  # frozen norms have none
+            if getattr(module, "momentum", None)  # frozen batch norms have none
             for name, buffer in module.named_buffers(recurse=False)
             if name.endswith(("running_mean", "running_var"))
         ]
@@ -123,11 +127,11 @@ class Replicated(Parallelism):
             joined = torch.cat(statistics)
             dist.all_reduce(joined)
             joined /= dist.get_world_size()
-            torch._foreach_copy_(statistics, joined.split([len(own) for own in statistics]))
+            torch._foreach_copy_(statistics, joined.split([len(buffer) for buffer in statistics]))
 
 
 class Zero(Replicated):
-    """As `Replicated`, but each rank keeps the optimizer's state of only a share of the weights."""
+    """Replicates the model, but shards the optimizer's state over the ranks (ZeRO stage 1)."""
 
     shards_optimizer = True
 
@@ -139,8 +143,8 @@ class Zero(Replicated):
             return type(optimizer)(groups, lr=lr)  # type: ignore[call-arg]
 
         shard_class: Any = make_shard
-        rate = optimizer.defaults["lr"]
-        return ZeroRedundancyOptimizer(optimizer.param_groups, shard_class, lr=rate)
+        learning_rate = optimizer.defaults["lr"]
+        return ZeroRedundancyOptimizer(optimizer.param_groups, shard_class, lr=learning_rate)
 
     def _holder_of_state(self, optimizer: Any) -> Optimizer:
         shard: Optimizer = optimizer.optim
@@ -148,7 +152,7 @@ class Zero(Replicated):
 
 
 class Sharded(Parallelism):
-    """The workload has spread the weights through FSDP2, and no rank has them all."""
+    """Trains a model that its workload has sharded through FSDP2, so that no rank has it all."""
 
     shards_optimizer = True
 
@@ -156,16 +160,16 @@ class Sharded(Parallelism):
         self.weight_shards, self._is_skipping = shards, False
 
     def wrap(self, module: Any) -> nn.Module:
-        # FSDP2 reads this in the backward pass, when `skipping_exchange` has already ended.
-        def decide_exchange(module: Any, inputs: object) -> None:
+        # FSDP2 reads this in the backward pass, when `without_all_reduce` has already ended.
+        def decide_all_reduce(module: Any, inputs: object) -> None:
             module.set_requires_all_reduce(not self._is_skipping)
 
-        module.register_forward_pre_hook(decide_exchange)
+        module.register_forward_pre_hook(decide_all_reduce)
         return module  # type: ignore[no-any-return]
 
     @contextmanager
-    def skipping_exchange(self) -> Iterator[None]:
-        """Only between the copies. Within one, a rank has no room for a whole gradient."""
+    def without_all_reduce(self) -> Iterator[None]:
+        """Skip the all-reduce between replicas. The reduce-scatter within a replica still runs."""
         self._is_skipping = True
         try:
             yield
@@ -191,7 +195,10 @@ def choose_parallelism(plan: Plan, ranks: Ranks) -> Parallelism:
 
 
 def _match_layouts(optimizer: Optimizer) -> None:
-    """Fused optimizers pair values by address, and this run may have chosen another layout."""
+    """Give the optimizer's state the memory layout of its weights.
+
+    Fused optimizers pair values by address, and this run may have chosen another layout.
+    """
     for weight, state in optimizer.state.items():
         for name, value in state.items():
             has_same_shape = isinstance(value, torch.Tensor) and value.shape == weight.shape

@@ -1,5 +1,6 @@
-"""A rank's part of a tensor that may be sharded by rows."""
+"""Finds a rank's part of a tensor that may be sharded by rows."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 
 def is_sharded(tensor: Tensor) -> bool:
-    """Without importing `DTensor`, which takes a second."""
+    """Return whether `tensor` is a `DTensor`, without importing that, which takes a second."""
     return hasattr(tensor, "device_mesh")
 
 
@@ -29,7 +30,8 @@ def local_rows(tensor: Tensor) -> range:
     mesh = tensor.device_mesh  # type: ignore[attr-defined]
     axis = mesh.ndim - 1
     # As in `torch.chunk`, the last shards may be shorter, or empty.
-    first = -(-len(tensor) // mesh.size(axis)) * mesh.get_local_rank(axis)
+    rows_per_shard = math.ceil(len(tensor) / mesh.size(axis))
+    first = rows_per_shard * mesh.get_local_rank(axis)
     return range(first, first + len(local_shard(tensor)))
 
 
@@ -41,7 +43,7 @@ def shard_group(tensor: Tensor) -> dist.ProcessGroup:
 
 
 def keeping_weights(model: nn.Module) -> Callable[[], None]:
-    """Copies this rank's weights to the host, and returns what puts them back."""
+    """Copy this rank's weights to the host, and return a function that puts them back."""
     kept = {name: local_shard(own).to("cpu", copy=True) for name, own in model.state_dict().items()}
 
     @torch.no_grad()

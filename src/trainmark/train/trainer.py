@@ -55,7 +55,7 @@ class Trainer:
 
     def forward(self, batch: Any, is_last: bool) -> torch.Tensor:
         """One micro-batch's share of the loss. Ranks exchange gradients only after the last."""
-        exchange = nullcontext() if is_last else self.parallelism.skipping_exchange()
+        exchange = nullcontext() if is_last else self.parallelism.without_all_reduce()
         mixed = autocast(self._device, self._plan.precision)
         with exchange, self._compiling_stance(), self.kernels.active(), mixed:
             loss = self.workload.loss(self._trained, batch)

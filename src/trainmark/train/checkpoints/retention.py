@@ -1,4 +1,4 @@
-"""Which of a run's checkpoints stay on the disk. No other file is ever removed or replaced."""
+"""Decides which of a run's checkpoints stay. No other file is ever removed or replaced."""
 
 import os
 from collections.abc import Callable
@@ -8,14 +8,14 @@ from typing import Any
 from trainmark.data.weights.torch_files import load_torch_file
 from trainmark.files import free_bytes
 from trainmark.plan.checkpoint_names import saved_checkpoints, step_of
-from trainmark.train.checkpoints import files as files
+from trainmark.train.checkpoints import files
 
 # The logs go on growing beside a checkpoint.
 _MARGIN = 1.02
 
 
 def belongs_to_run(contents: Any, path: Path, seed: int) -> bool:
-    """Whether this run saved these contents under this name."""
+    """Return whether the run with this seed saved these contents under this name."""
     state = contents.get("state") if isinstance(contents, dict) else None
     if not isinstance(state, dict):
         return False
@@ -30,7 +30,7 @@ class Retention:
 
     def __init__(self, folder: Path, seed: int, note: Callable[[str], None]) -> None:
         self._folder, self._seed, self._note = folder, seed, note
-        #: The last that was saved or restored.
+        #: The checkpoint that was last saved or restored.
         self.newest: Path | None = None
         self._previous: Path | None = None
         self._written: set[Path] = set()
@@ -55,12 +55,16 @@ class Retention:
             self.make_room(files.size_on_disk(self.newest))
 
     def make_room(self, needed_bytes: int) -> None:
+        """Remove spare checkpoints until the disk has room for `needed_bytes`."""
         for spare in self._spares():
             if free_bytes(self._folder) < _MARGIN * needed_bytes:
                 files.remove(spare)
 
     def drop_spares(self) -> bool:
-        """After a write found no room, as under a quota that the free space does not show."""
+        """Remove all but the newest good checkpoint, and return whether there were any others.
+
+        It is called after a write found no room, as under a quota that the free space hides.
+        """
         self._was_full = True
         files.remove_unfinished(self._folder)
         spares = self._spares()
@@ -69,6 +73,7 @@ class Retention:
         return bool(spares)
 
     def prune(self) -> None:
+        """Remove all checkpoints but the newest two."""
         for spare in self._spares():
             if spare != self._previous:
                 files.remove(spare)
@@ -79,7 +84,7 @@ class Retention:
             files.remove(path)
 
     def reclaimable_bytes(self) -> int:
-        """What the run's checkpoints take. What a killed save left behind is removed at once."""
+        """Remove what a killed save left behind, and return the size of the run's checkpoints."""
         files.remove_unfinished(self._folder)
         return sum(map(files.size_on_disk, self._checkpoints()))
 
@@ -87,7 +92,7 @@ class Retention:
         return [path for path in saved_checkpoints(self._folder) if self._is_of_run(path)]
 
     def _spares(self) -> list[Path]:
-        """All but the newest good one. Any later one was found damaged, and comes first."""
+        """List all but the newest good checkpoint. Later ones are damaged, and come first."""
         spares = [path for path in self._checkpoints() if path != self.newest]
         return sorted(spares, key=lambda path: self.newest is not None and path < self.newest)
 
