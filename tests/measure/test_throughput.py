@@ -12,20 +12,20 @@ from trainmark.benchmarks.resnet50.model import build_classifier
 from trainmark.cli.throughput_text import describe_sweep
 from trainmark.measure.sweep import Sweep, SweepRow
 from trainmark.measure.throughput import largest_fitting
-from trainmark.plan.published import published_rates
+from trainmark.plan.published import published_throughputs
 from trainmark.records.measurement import Measurement
 
 ONE_STEP = ["--steps=1", "--warmup-steps=0", "--json"]
 
 
-def test_warm_up_is_extra_and_the_rate_is_samples_over_wall_time(cli):
+def test_warm_up_is_extra_and_throughput_is_samples_over_wall_time(cli):
     options = ["--steps=10", "--warmup-steps=7", "--repeats=2", "--batch-size=5", "--json"]
     result = cli("throughput", TOY, *options, *settings(compute_s=0.02)).json
     assert (result["steps"], result["samples_trained"], result["accumulation"]) == (20, 100, 1)
     assert result["samples_per_s"] == pytest.approx(100 / result["wall_s"])
     assert 0.02 <= result["step_time_s"]["p50"] <= result["step_time_s"]["max"] < result["wall_s"]
     assert (len(result["repeat_samples_per_s"]), result["time_to_train_s"]) == (2, None)
-    # Two products forward; backward, one for the first layer and two for the second.
+    # Two matmuls forward; backward, one for the first layer and two for the second.
     assert result["flops_per_s"] / result["samples_per_s"] == pytest.approx(2 * (2 * 32 + 3 * 16))
 
 
@@ -139,14 +139,14 @@ def test_other_models_take_a_step(cli, benchmark, model):
 def test_published_figures_need_the_same_gpu_count_model_and_precision():
     ours = {"benchmark": "resnet50", "model": "resnet50", "precision": "bf16", "device_count": 8}
     ours["device_name"] = "NVIDIA A100-SXM4-80GB"
-    assert [entry["samples_per_s"] for entry in published_rates(ours)] == [16621]
+    assert [entry.samples_per_s for entry in published_throughputs(**ours)] == [16621]
     for other in (
         {"device_name": "RTX A1000"},
         {"precision": "fp32"},
         {"device_count": 2},
         {"model": "vgg16"},
     ):
-        assert published_rates(ours | other) == []
+        assert published_throughputs(**ours | other) == []
 
 
 def test_each_row_of_a_compiled_sweep_gets_code_for_its_own_shape(cli, monkeypatch):

@@ -1,4 +1,4 @@
-"""`throughput`."""
+"""The `throughput` command."""
 
 import argparse
 import itertools
@@ -36,23 +36,29 @@ def _node_count(text: str) -> int:
     return _count(1)(text)
 
 
+def _batch_size(text: str) -> int | str:
+    return text if text == "auto" else _count(1)(text)
+
+
 def _list_of(parse: Callable[[str], Any]) -> Callable[[str], list[Any]]:
     return lambda text: [parse(part.strip().lower()) for part in text.split(",")]
 
 
 def _configure(parser: Parser) -> None:
     parser.add_benchmark()
-    parser.add_options(
-        [*(own for own in MEASURING_OPTIONS if own != "nodes"), "out", "telemetry", "profile"]
-    )
+    # This command has its own --nodes, which says where to turn for a sweep over nodes.
+    shared = [name for name in MEASURING_OPTIONS if name != "nodes"]
+    parser.add_options([*shared, "out", "telemetry", "profile"])
     parser.add_argument("--nodes", type=_node_count, metavar="N", help="number of nodes")
-    batch = _list_of(lambda text: text if text == "auto" else _count(1)(text))
     parser.add_argument("--devices", type=_list_of(_count(1)), metavar="N,...", help="on each node")
     parser.add_argument(
         "--precision", type=_list_of(str), metavar="NAME,...", help="fp32, tf32, fp16, bf16, fp8"
     )
     parser.add_argument(
-        "--batch-size", type=batch, metavar="N|auto,...", help="per device; auto finds the largest"
+        "--batch-size",
+        type=_list_of(_batch_size),
+        metavar="N|auto,...",
+        help="per device; auto finds the largest",
     )
     parser.add_argument(
         "--steps", type=_count(1), default=30, metavar="N", help="timed steps (default: 30)"
@@ -81,14 +87,14 @@ def _configure(parser: Parser) -> None:
         "--tolerance",
         type=share,
         metavar="SHARE",
-        help="exit with 1 if it slows down, or a rank lags, by more (--stress: 0.15)",
+        help="exit with 1 for a greater slowdown or straggler (--stress: 0.15)",
     )
 
 
 def _throughput(arguments: argparse.Namespace) -> Output:
-    counts, precisions, batches = (
-        getattr(arguments, key) or [None] for key in ("devices", "precision", "batch_size")
-    )
+    counts = arguments.devices or [None]
+    precisions = arguments.precision or [None]
+    batches = arguments.batch_size or [None]
     is_stress = arguments.stress or arguments.duration
     if is_stress and len(counts) * len(precisions) * len(batches) > 1:
         raise InputError("--stress never ends, so it cannot sweep. Give one value for each option.")
@@ -136,6 +142,6 @@ def _measuring_plan(
 
 COMMANDS = (
     Command(
-        "throughput", "Time training steps, on made-up data or --data", _configure, _throughput
+        "throughput", "Time training steps, on synthetic data or --data", _configure, _throughput
     ),
 )

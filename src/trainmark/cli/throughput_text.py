@@ -83,5 +83,7 @@ def _batch_per_device(measured: Measurement | FailedMeasurement) -> int:
 
 
 def _published(row: SweepRow) -> list[str]:
-    line = "{samples_per_s:,} total on {gpu} at batch {batch_size} ({source})"
-    return [line.format(**entry) for entry in row.published or []]
+    return [
+        f"{entry.samples_per_s:,} total on {entry.gpu} at batch {entry.batch_size} ({entry.source})"
+        for entry in row.published or []
+    ]

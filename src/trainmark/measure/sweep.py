@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from trainmark.plan.plan import Plan
-from trainmark.plan.published import published_rates
+from trainmark.plan.published import PublishedThroughput, published_throughputs
 from trainmark.records.measurement import FailedMeasurement, Measurement
 from trainmark.records.result import EXIT_CODES
 from trainmark.records.statistics import is_straggler
@@ -40,20 +40,20 @@ class SweepRow(NamedTuple):
 
     measurement: Measurement | FailedMeasurement
     #: `None` unless it did the work that others have published figures for.
-    published: list[dict[str, Any]] | None = None
+    published: list[PublishedThroughput] | None = None
     #: Over the sweep's first row that was timed.
     speed_up: float | None = None
     #: Against the fewest devices with the same precision and batch size.
     scaling_efficiency: float | None = None
 
     def to_json(self) -> dict[str, Any]:
-        relations = {
-            "published": self.published,
-            "speed_up": self.speed_up,
-            "scaling_efficiency": self.scaling_efficiency,
-        }
-        known = {key: value for key, value in relations.items() if value is not None}
-        return self.measurement.model_dump() | known
+        values = self.measurement.model_dump()
+        if self.published is not None:
+            values["published"] = [entry._asdict() for entry in self.published]
+        if self.speed_up is not None:
+            values["speed_up"] = self.speed_up
+            values["scaling_efficiency"] = self.scaling_efficiency
+        return values
 
 
 class Sweep(NamedTuple):
@@ -106,7 +106,7 @@ def relate_measurements(
     def relate(measured: Measurement | FailedMeasurement) -> SweepRow:
         if not (isinstance(measured, Measurement) and measured.is_timed):
             return SweepRow(measured)
-        published = published_rates(dict(measured)) if _is_official_work(plan) else None
+        published = _published_beside(measured) if _is_official_work(plan) else None
         if len(measurements) == 1:
             return SweepRow(measured, published)
         alike = [
@@ -120,6 +120,16 @@ def relate_measurements(
         return SweepRow(measured, published, speed_up, measured.efficiency_against(smallest))
 
     return Sweep([relate(measured) for measured in measurements])
+
+
+def _published_beside(measured: Measurement) -> list[PublishedThroughput]:
+    return published_throughputs(
+        benchmark=measured.benchmark,
+        model=measured.model,
+        precision=measured.precision,
+        device_name=measured.device_name,
+        device_count=measured.device_count,
+    )
 
 
 def _is_official_work(plan: Plan) -> bool:

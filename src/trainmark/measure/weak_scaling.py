@@ -1,4 +1,4 @@
-"""The work that members are compared on: every device has the same batch, at every size."""
+"""Plans for `accept` and `selftest`, in which each device has the same batch size at any scale."""
 
 from trainmark.plan.benchmarks import find_benchmark
 from trainmark.plan.detection import detect_platform
@@ -13,19 +13,22 @@ _QUICK_BATCH = 32
 
 
 def is_cpu(locator: str, options: Options) -> bool:
+    """Say whether the benchmark would train on a CPU with these options."""
     if options.platform:
         return find_platform(options.platform, find_benchmark(locator))[0].accelerator == "cpu"
     return detect_platform().accelerator == "cpu"
 
 
 def plan_for(locator: str, options: Options, nodes: int = 1, devices: int = 1) -> Plan:
+    """Plan the benchmark for one device, and repeat that work on each of `nodes` x `devices`."""
     # One step of a full model takes a CPU minutes.
     quick = options.quick or is_cpu(locator, options)
     options = options.replace(quick=quick, nodes=1, devices=1, scaling="rescale", loader="torch")
     alone = resolve(locator, options)
     if quick and alone.batch_size > _QUICK_BATCH:
         alone = resolve(locator, options.replace(batch_size=_QUICK_BATCH))
-    count, recipe = nodes * devices, alone.recipe
+    count = nodes * devices
+    recipe = alone.recipe
     if alone.layout.is_shardable:
         if not quick:
             alone = resolve(locator, options.replace(batch_size=1))
@@ -39,9 +42,9 @@ def plan_for(locator: str, options: Options, nodes: int = 1, devices: int = 1) -
 
 
 def _sharded_within_a_node(alone: Plan, devices: int) -> Recipe:
-    """At the largest size that fits there, unless the user has set one."""
-    recipe, site = alone.recipe, Site(alone.platform, 1, devices, alone.precision)
-    recipe = recipe.replace(shard_devices=None, recomputed_layers=None)
+    """Shard the model over one node, at the largest size that fits unless the user set one."""
+    site = Site(alone.platform, 1, devices, alone.precision)
+    recipe = alone.recipe.replace(shard_devices=None, recomputed_layers=None)
     if not (alone.options.quick or "model" in alone.options.settings):
         recipe = recipe.replace(
             model=largest_model_that_fits(recipe, site) or model_sizes(recipe)[-1]

@@ -1,7 +1,6 @@
 """Reads other people's times and throughputs, which are shown beside ours as context."""
 
 import tomllib
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from trainmark.plan.platforms import PLATFORMS_FOLDER, is_in_device_name
@@ -51,23 +50,35 @@ def published_times(benchmark: str | None, platform: str, device_name: str) -> l
     ]
 
 
-def published_rates(result: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Return the throughputs for a result's kind of GPU, GPU count, model and precision."""
-    column = _COLUMNS.get(result["device_count"])
+class PublishedThroughput(NamedTuple):
+    """A throughput that NVIDIA has published. The fields are keys of `throughput --json`."""
+
+    samples_per_s: float
+    gpu: str
+    batch_size: int
+    source: str
+
+
+def published_throughputs(
+    benchmark: str, model: str, precision: str, device_name: str, device_count: int
+) -> list[PublishedThroughput]:
+    """Return the throughputs for this model, precision, kind of GPU and number of GPUs."""
+    column = _COLUMNS.get(device_count)
     if column is None:
         return []
-    precision = "mixed" if result["precision"] in ("fp16", "bf16") else result["precision"]
-    work = (result["benchmark"].replace("classifier", "resnet50"), result["model"], precision)
+    if precision in ("fp16", "bf16"):
+        precision = "mixed"
+    work = (benchmark.replace("classifier", "resnet50"), model, precision)
     return [
-        {
-            "samples_per_s": entry[column],
-            "gpu": f"{entry['gpu']}-{entry['memory_gb']}GB",
-            "batch_size": entry["batch"],
-            "source": f"NVIDIA/DeepLearningExamples, {entry['source']}",
-        }
+        PublishedThroughput(
+            samples_per_s=entry[column],
+            gpu=f"{entry['gpu']}-{entry['memory_gb']}GB",
+            batch_size=entry["batch"],
+            source=f"NVIDIA/DeepLearningExamples, {entry['source']}",
+        )
         for entry in _table("throughputs")
         if (entry["benchmark"], entry["model"], entry["precision"]) == work
-        and is_in_device_name(entry["gpu"], result["device_name"])
+        and is_in_device_name(entry["gpu"], device_name)
     ]
 
 
