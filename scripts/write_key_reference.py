@@ -45,7 +45,7 @@ _LONGEST_VALUE = 40
 
 
 def comment_on(record: type[Record], key: str) -> str:
-    owner = next(own for own in record.__mro__ if key in inspect.get_annotations(own))
+    owner = next(base for base in record.__mro__ if key in inspect.get_annotations(base))
     lines = inspect.getsource(owner).splitlines()
     above = itertools.takewhile(lambda line: not line.startswith(f"    {key}: "), lines)
     comment = itertools.takewhile(lambda line: line.startswith("    #: "), reversed([*above]))

@@ -1,4 +1,4 @@
-"""Each option is defined once, so it means the same in every command."""
+"""Defines each option once, so that it means the same in every command."""
 
 import argparse
 import re
@@ -12,7 +12,101 @@ from trainmark.plan.frozen import KernelMode, Loader, Precision, Scaling
 from trainmark.plan.options import Options, parse_settings
 from trainmark.plan.platforms import builtin_platforms
 
-#: By the words that name the command.
+
+def _number(help: str, metavar: str = "N") -> dict[str, Any]:
+    return {"type": int, "metavar": metavar, "help": help}
+
+
+def _text(metavar: str, help: str) -> dict[str, Any]:
+    return {"metavar": metavar, "help": help}
+
+
+def _choice(literal: Any, help: str) -> dict[str, Any]:
+    return {"type": str.lower, "choices": get_args(literal), "help": help}
+
+
+def _switch(help: str) -> dict[str, Any]:
+    return {"action": "store_true", "help": help}
+
+
+def names(text: str) -> list[str]:
+    """Parse a list of names that commas separate."""
+    if listed := [name.strip() for name in text.split(",") if name.strip()]:
+        return listed
+    raise argparse.ArgumentTypeError("it is empty")
+
+
+def duration_s(text: str) -> float:
+    """Parse a time such as 30m into seconds."""
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(s|m|min|h|d)", text.strip().lower())
+    if not match or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 90s, 30m, 12h or 2d")
+    return float(match[1]) * {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}[match[2]]
+
+
+def share(text: str) -> float:
+    """Parse a fraction or a percentage that lies between 0 and 1."""
+    with suppress(ValueError):
+        value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+        if 0 < value < 1:
+            return value
+    raise argparse.ArgumentTypeError(f"{text!r} is not a share between 0 and 1, such as 0.05 or 5%")
+
+
+OPTIONS: dict[str, dict[str, Any]] = {
+    "platform": _text("NAME|FILE", f"{', '.join(builtin_platforms())} or a file; else detected"),
+    "quick": _switch("a small recipe and target, on data inside the package"),
+    "data": _text("PATH", "the data set"),
+    "out": _text("DIR", "where to write"),
+    "nodes": _number("number of nodes"),
+    "devices": _number("GPUs on each node; processes on a CPU"),
+    "batch-size": _number("samples in one device's micro-batch"),
+    "global-batch-size": _number("samples in one optimizer step"),
+    "scaling": _choice(Scaling, "keep the global batch by gradient accumulation, or rescale"),
+    "precision": _choice(Precision, "fp32 means TF32 off; fp8 is for the language models"),
+    "loader": _choice(Loader, "dali where it is installed"),
+    "workers": _number("loader processes for each device"),
+    "compile": {"action": argparse.BooleanOptionalAction, "help": "use torch.compile"},
+    "kernels": _choice(KernelMode, "auto takes each tuned operator that proves right and faster"),
+    "model": _text("NAME", "another model than the recipe's"),
+    "weights": _text("SOURCE", "a file, a folder or a hub name"),
+    "predictions": _text("FILE", "score this file instead of weights"),
+    "seed": _number("of the first run; further runs count up (default: random)"),
+    "runs": _number("how many runs, each with its own seed and folder"),
+    "max-steps": _number("stop after this many optimizer steps"),
+    "checkpoint-every": _number("save this often, as well as hourly; it is timed", "STEPS"),
+    "resume": _text("FOLDER", "continue a run from its newest checkpoint, and then its set"),
+    "clear-caches": _switch("empty the page cache before each run, as the rules ask"),
+    "bind-cores": _switch("give each rank its own cores, near its GPU"),
+    "telemetry": {"action": argparse.BooleanOptionalAction, "help": "sample the GPUs (default)"},
+    "tensorboard": _switch("also write TensorBoard events"),
+    "profile": _switch("write a PyTorch trace of a few steps; it slows them"),
+    "org": _text("NAME", "the submitting organisation"),
+    "ruleset": _text("X.Y.Z", "the round of the MLPerf rules (default: the benchmark's own)"),
+    "set": {"action": "append", **_text("KEY=VALUE", "change a key of the recipe; repeatable")},
+    "json": _switch("print one JSON object; progress goes to standard error"),
+}
+#: What `throughput` and `diagnose` both take.
+MEASURING_OPTIONS = (
+    "platform",
+    "quick",
+    "data",
+    "nodes",
+    "global-batch-size",
+    "loader",
+    "workers",
+    "compile",
+    "kernels",
+    "model",
+    "weights",
+    "seed",
+    "bind-cores",
+    "ruleset",
+    "set",
+    "json",
+)
+
+#: The examples that close each `--help`, by the words that name the command.
 EXAMPLES: dict[str, tuple[str, ...]] = {
     "trainmark": ("run resnet50 --quick", "throughput bert", "accept --out accepted"),
     "trainmark run": (
@@ -65,84 +159,9 @@ def examples_of(command: str) -> str | None:
     return "\n".join(["examples:", *lines]) if lines else None
 
 
-def _number(help: str, metavar: str = "N") -> dict[str, Any]:
-    return {"type": int, "metavar": metavar, "help": help}
-
-
-def _text(metavar: str, help: str) -> dict[str, Any]:
-    return {"metavar": metavar, "help": help}
-
-
-def _choice(literal: Any, help: str) -> dict[str, Any]:
-    return {"type": str.lower, "choices": get_args(literal), "help": help}
-
-
-def _switch(help: str) -> dict[str, Any]:
-    return {"action": "store_true", "help": help}
-
-
-def names(text: str) -> list[str]:
-    if listed := [name.strip() for name in text.split(",") if name.strip()]:
-        return listed
-    raise argparse.ArgumentTypeError("it is empty")
-
-
-def duration_s(text: str) -> float:
-    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?(s|m|min|h|d)", text.strip().lower())
-    if not match or not float(match[1]):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a time such as 90s, 30m, 12h or 2d")
-    return float(match[1]) * {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}[match[2]]
-
-
-def share(text: str) -> float:
-    with suppress(ValueError):
-        value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
-        if 0 < value < 1:
-            return value
-    raise argparse.ArgumentTypeError(f"{text!r} is not a share between 0 and 1, such as 0.05 or 5%")
-
-
-OPTIONS: dict[str, dict[str, Any]] = {
-    "platform": _text("NAME|FILE", f"{', '.join(builtin_platforms())} or a file; else detected"),
-    "quick": _switch("a small recipe and target, on data inside the package"),
-    "data": _text("PATH", "the data set"),
-    "out": _text("DIR", "where to write"),
-    "nodes": _number("number of nodes"),
-    "devices": _number("GPUs on each node; processes on a CPU"),
-    "batch-size": _number("samples per device in one pass"),
-    "global-batch-size": _number("samples in one optimizer step"),
-    "scaling": _choice(Scaling, "keep the global batch by accumulation, or rescale the recipe"),
-    "precision": _choice(Precision, "fp32 means TF32 off; fp8 is for the language models"),
-    "loader": _choice(Loader, "dali where it is installed"),
-    "workers": _number("loader processes for each device"),
-    "compile": {"action": argparse.BooleanOptionalAction, "help": "use torch.compile"},
-    "kernels": _choice(KernelMode, "auto takes each tuned operator that proves right and faster"),
-    "model": _text("NAME", "another model than the recipe's"),
-    "weights": _text("SOURCE", "a file, a folder or a hub name"),
-    "predictions": _text("FILE", "score this file instead of weights"),
-    "seed": _number("of the first run; further runs count up (default: random)"),
-    "runs": _number("how many runs, each with its own seed and folder"),
-    "max-steps": _number("stop after this many optimizer steps"),
-    "checkpoint-every": _number("save this often, as well as hourly; it is timed", "STEPS"),
-    "resume": _text("FOLDER", "continue a run from its newest checkpoint, and then its set"),
-    "clear-caches": _switch("empty the page cache before each run, as the rules ask"),
-    "bind-cores": _switch("give each rank its own cores, near its GPU"),
-    "telemetry": {"action": argparse.BooleanOptionalAction, "help": "sample the GPUs (default)"},
-    "tensorboard": _switch("also write TensorBoard events"),
-    "profile": _switch("write a PyTorch trace of a few steps; it slows them"),
-    "org": _text("NAME", "the submitting organisation"),
-    "ruleset": _text("X.Y.Z", "the round of the MLPerf rules (default: the benchmark's own)"),
-    "set": {"action": "append", **_text("KEY=VALUE", "change a key of the recipe; repeatable")},
-    "json": _switch("print one JSON object; progress goes to standard error"),
-}
-#: What `throughput` and `diagnose` both take.
-MEASURING_OPTIONS = (
-    *("platform", "quick", "data", "nodes", "global-batch-size", "loader", "workers", "compile"),
-    *("kernels", "model", "weights", "seed", "bind-cores", "ruleset", "set", "json"),
-)
-
-
 class Parser(argparse.ArgumentParser):
+    """An argument parser whose errors are `InputError`s with a cause and a fix."""
+
     def __init__(self, **keywords: Any) -> None:
         super().__init__(**{"allow_abbrev": False, **keywords})
         self.epilog = examples_of(self.prog)
@@ -152,7 +171,7 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
 
     def parse_known_args(self, *arguments: Any, **keywords: Any) -> Any:
-        """Objects in the command itself, where the options that it does have are known."""
+        """Refuse an unknown option within its command, where the right ones can be suggested."""
         namespace, unknown = super().parse_known_args(*arguments, **keywords)
         if unknown and unknown[0].startswith("--"):
             flag = unknown[0].partition("=")[0]
@@ -170,6 +189,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def options_of(arguments: argparse.Namespace, **overrides: Any) -> Options:
+    """Return the options that were given on the command line, validated."""
     values = {**vars(arguments), **overrides}
     given = {key: values[key] for key in Options.model_fields if values.get(key) is not None}
     if empty := [key for key, value in given.items() if value == ""]:

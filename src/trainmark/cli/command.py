@@ -1,4 +1,4 @@
-"""What a command is, and what it hands back for printing."""
+"""Defines what a command is, and what it hands back for printing."""
 
 import argparse
 import re
@@ -17,6 +17,8 @@ _CONTROL_CODE = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 @dataclass(frozen=True)
 class Output:
+    """What a command has to print: `values` under `--json`, and else `text`."""
+
     values: dict[str, Any]
     text: str
     exit_code: int = 0
@@ -26,6 +28,8 @@ class Output:
 
 @dataclass(frozen=True)
 class Command:
+    """A subcommand. `configure` adds its arguments, and `perform` carries it out."""
+
     name: str
     help: str
     configure: Callable[[Parser], None]
@@ -33,13 +37,14 @@ class Command:
 
 
 def save_on_main(folder: Path, name: str, values: dict[str, Any]) -> None:
-    """Under a launcher, every rank has the same values."""
+    """Write `values` into a numbered file, on rank 0 alone, since all ranks have the same."""
     if (launched_placement() or Placement()).rank == 0:
         make_folder(folder)
         write_numbered(folder, name, values)
 
 
 def table(rows: Iterable[Iterable[object]]) -> str:
+    """Return rows as text in aligned columns."""
     # A name from a log must not be able to steer the terminal.
     cells = [[_CONTROL_CODE.sub(" ", format_value(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]

@@ -1,4 +1,4 @@
-"""What `run_and_time.sh` runs: `trainmark run`, with its options taken from launch variables."""
+"""Runs `trainmark run` for `run_and_time.sh`, with its options taken from launch variables."""
 
 import getpass
 import os
@@ -25,6 +25,7 @@ _TOPOLOGY_FLAGS = {"DGXNNODES": "--nodes", "DGXNGPU": "--devices"}
 
 
 def run_arguments(variables: Mapping[str, str], extra: Sequence[str] = ()) -> list[str]:
+    """Return the words of the command that the launch variables describe."""
     # Under a launcher, the ranks that it started count.
     flags = _FLAGS if launched_placement(variables) else _FLAGS | _TOPOLOGY_FLAGS
     arguments = ["run", variables["BENCHMARK"]]
@@ -48,7 +49,7 @@ def _words(variables: Mapping[str, str], name: str) -> list[str]:
 
 
 def _settings(words: list[str]) -> list[str]:
-    """`KEY VALUE` pairs or `KEY=VALUE` words. A bracketed value may span several words."""
+    """Join `KEY VALUE` pairs into `KEY=VALUE` words. A bracketed value may span several words."""
     settings, remaining = [], iter(words)
     for word in remaining:
         try:
@@ -64,9 +65,9 @@ def _settings(words: list[str]) -> list[str]:
 
 
 def _result_line(values: Mapping[str, Any], started: float) -> str:
-    """As in MLPerf's scripts, the seconds include start-up: they are not the score.
+    """Return the `RESULT,` line of MLPerf's scripts, or nothing for a run that was stopped.
 
-    A run that was stopped has no result.
+    As in those scripts, its seconds include the start-up, so they are not the score.
     """
     if values.get("status") == "interrupted":
         return ""

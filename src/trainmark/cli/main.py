@@ -1,4 +1,4 @@
-"""The entry point: parses, calls one command, prints, and exits."""
+"""Parses the command line, calls one command, prints its output, and exits."""
 
 import gc
 import os
@@ -30,6 +30,7 @@ def build_parser() -> Parser:
 
 
 def invoke(argv: Arguments, closing_line: ClosingLine | None = None) -> int:
+    """Carry out one command in this process, and return its exit code."""
     with safe_standard_error():
         return _invoke(argv, closing_line)
 
@@ -76,7 +77,7 @@ def _describe(error: Exception) -> str:
 
 
 def _show(text: str) -> bool:
-    """False if standard output is closed or full."""
+    """Print `text`, and return False if standard output is closed or full."""
     try:
         print(text, flush=True)
     except OSError:
@@ -88,6 +89,7 @@ def _show(text: str) -> bool:
 def main(
     arguments: Arguments = lambda: sys.argv[1:], closing_line: ClosingLine | None = None
 ) -> NoReturn:
+    """Run the `trainmark` program. `closing_line` words a last line from a command's values."""
     make_full_collections_rare()
     sys.excepthook = _show_crash
     for stream in (sys.stdout, sys.stderr):
@@ -118,7 +120,7 @@ def _placement() -> Placement:
 
 @contextmanager
 def _stdout_reserved() -> Iterator[None]:
-    """Libraries such as Gloo and NCCL write to standard output, which must stay parseable."""
+    """Send standard output to standard error, since libraries such as NCCL would spoil the JSON."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

@@ -1,4 +1,4 @@
-"""trainmark's own commands, and a parser for any set of commands."""
+"""Lists trainmark's commands other than `aime`, and builds a parser for any set of commands."""
 
 from collections.abc import Sequence
 
@@ -24,7 +24,7 @@ def parser_for(commands: Sequence[Command]) -> Parser:
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in commands:
-        own = subparsers.add_parser(command.name, help=command.help, description=command.help)
-        command.configure(own)
-        own.set_defaults(perform=command.perform)
+        subparser = subparsers.add_parser(command.name, help=command.help, description=command.help)
+        command.configure(subparser)
+        subparser.set_defaults(perform=command.perform)
     return parser

@@ -3,8 +3,8 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Literal, NamedTuple, TypeVar
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from trainmark.records.likeness import differences
 
@@ -52,6 +52,26 @@ def ratios_to_start(repeats: Sequence[float]) -> list[float]:
     starts = range(len(repeats) - SLOWDOWN_WINDOW + 1)
     medians = [statistics.median(repeats[start : start + SLOWDOWN_WINDOW]) for start in starts]
     return [median / medians[0] for median in medians]
+
+
+def throughput_after_warmup(
+    steps: Iterable[Mapping[str, Any]], warmup_steps: int, global_batch: int, epoch_samples: int
+) -> float | None:
+    """Return samples over wall time, leaving out the first steps of each epoch.
+
+    `steps` are the training lines of `metrics.jsonl`.
+    """
+    step_ends_by_epoch: dict[int, list[float]] = {}
+    for step in steps:
+        epoch = (step["samples"] - global_batch) // epoch_samples
+        step_ends_by_epoch.setdefault(epoch, []).append(step["elapsed_s"])
+    timed_steps, seconds = 0, 0.0
+    for step_ends in step_ends_by_epoch.values():
+        # The timing starts where the warm-up's last step ends.
+        if timed := step_ends[max(0, warmup_steps - 1) :]:
+            timed_steps += len(timed) - 1
+            seconds += timed[-1] - timed[0]
+    return timed_steps * global_batch / seconds if seconds else None
 
 
 def slowdown(repeats: Sequence[float]) -> float | None:

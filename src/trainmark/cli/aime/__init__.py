@@ -1,4 +1,4 @@
-"""`trainmark aime`: the flags of aime-team/pytorch-benchmarks, translated to native commands."""
+"""Translates the flags of aime-team/pytorch-benchmarks into native commands, as `aime`."""
 
 from trainmark.cli.aime.command import COMMANDS
 

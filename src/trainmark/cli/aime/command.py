@@ -17,13 +17,16 @@ from trainmark.cli.native import COMMANDS as NATIVE_COMMANDS
 from trainmark.cli.native import parser_for
 from trainmark.files import make_folder
 from trainmark.masking import masked, masked_values
+from trainmark.records.run_folder import RunFolder
+from trainmark.records.statistics import throughput_after_warmup
 from trainmark.wording import format_rate
 
 
 def _perform(arguments: argparse.Namespace) -> Output:
     flags = Flags(arguments)
     native = translate(flags, needs_gpu=not arguments.dry_run)
-    words = [*native.words(), *(f"--set={setting}" for setting in arguments.set or [])]
+    words = native.words() + [f"--set={setting}" for setting in arguments.set or []]
+    # Every flag that has an effect must be read before the others are listed.
     is_run = native.command == "run"
     wants_mean = is_run and not flags["no_benchmark"] and flags["mean_it_per_sec"]
     warmup_steps = flags["warm_up_steps"] if wants_mean else 0
@@ -45,26 +48,24 @@ def _perform(arguments: argparse.Namespace) -> Output:
     parsed = parser_for(NATIVE_COMMANDS).parse_args(words)
     parsed.words = masked_values(words)
     output = _classify(parsed, Path(picture)) if picture else parsed.perform(parsed)
-    lines, steps = output.text.splitlines(), _steps(output) if is_run else []
+    lines = output.text.splitlines()
+    steps = _steps(output) if is_run else []
     if is_run and flags["no_benchmark"]:
         lines = [line for line in lines if not line.startswith(("throughput ", "phases "))]
     if wants_mean:
-        values["mean_samples_per_s"] = mean = _mean_rate(steps, warmup_steps, output.values)
-        unit = output.values["sample_unit"]
-        lines.append(
-            f"Mean after warm-up: {format_rate(mean)} {unit}/s total"
-            if mean
-            else "No mean: no epoch is longer than --warm_up_steps."
+        result = output.values
+        mean = throughput_after_warmup(
+            steps, warmup_steps, result["global_batch_size"], result["data"]["train_samples"]
         )
+        values["mean_samples_per_s"] = mean
+        lines.append(_describe_mean(mean, result["sample_unit"]))
     progress = [
         "step {step}  epoch {epoch:.2f}  loss {loss}  after {elapsed_s} s".format(**step)
         for step in steps
         if every and step["step"] % every == 0
     ]
-    make_folder(Path("log"))
-    with Path("log", native.log_name).open("a", encoding="utf-8", errors="replace") as log:
-        heading = f"{shown}\nData: {label}" if label else shown
-        print(masked("\n".join([heading, *progress, *lines, ""])), file=log)
+    heading = f"{shown}\nData: {label}" if label else shown
+    _append_to_log(native.log_name, [heading, *progress, *lines])
     return replace(output, values=output.values | values, text="\n".join(lines))
 
 
@@ -76,21 +77,21 @@ def _classify(parsed: argparse.Namespace, picture: Path) -> Output:
 
 
 def _steps(output: Output) -> list[dict[str, Any]]:
-    with Path(output.values["run_folder"], "metrics.jsonl").open() as lines:
+    """Read the line that the run logged for each of its steps."""
+    with RunFolder(Path(output.values["run_folder"])).metrics.open() as lines:
         return [line for line in map(json.loads, lines) if line["event"] == "train"]
 
 
-def _mean_rate(
-    steps: list[dict[str, Any]], warmup_steps: int, result: dict[str, Any]
-) -> float | None:
-    """Samples over wall time, from the end of each epoch's warm-up to the end of that epoch."""
-    batch, by_epoch = result["global_batch_size"], dict[int, list[float]]()
-    for step in steps:
-        epoch = (step["samples"] - batch) // result["data"]["train_samples"]
-        by_epoch.setdefault(epoch, []).append(step["elapsed_s"])
-    spans = [times[max(0, warmup_steps - 1) :] for times in by_epoch.values()]
-    seconds = sum(times[-1] - times[0] for times in spans if times)
-    return sum(len(times) - 1 for times in spans if times) * batch / seconds if seconds else None
+def _describe_mean(throughput: float | None, unit: str) -> str:
+    if throughput:
+        return f"Mean after warm-up: {format_rate(throughput)} {unit}/s total"
+    return "No mean: no epoch is longer than --warm_up_steps."
+
+
+def _append_to_log(name: str, lines: list[str]) -> None:
+    make_folder(Path("log"))
+    with Path("log", name).open("a", encoding="utf-8", errors="replace") as log:
+        print(masked("\n".join([*lines, ""])), file=log)
 
 
 COMMANDS = (Command("aime", "Take the flags of aime-team/pytorch-benchmarks", add_flags, _perform),)
