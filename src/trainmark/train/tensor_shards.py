@@ -44,7 +44,10 @@ def shard_group(tensor: Tensor) -> dist.ProcessGroup:
 
 def keeping_weights(model: nn.Module) -> Callable[[], None]:
     """Copy this rank's weights to the host, and return a function that puts them back."""
-    kept = {name: local_shard(own).to("cpu", copy=True) for name, own in model.state_dict().items()}
+    kept = {
+        name: local_shard(weight).to("cpu", copy=True)
+        for name, weight in model.state_dict().items()
+    }
 
     @torch.no_grad()
     def put_back() -> None:
@@ -52,7 +55,7 @@ def keeping_weights(model: nn.Module) -> Callable[[], None]:
         if not any(map(is_sharded, now.values())):
             model.load_state_dict(kept)
             return
-        for name, own in now.items():
-            local_shard(own).copy_(kept[name])
+        for name, weight in now.items():
+            local_shard(weight).copy_(kept[name])
 
     return put_back
