@@ -93,6 +93,7 @@ def test_stages_that_contradict_each_other_get_no_advice(together_s):
     assert "contradict" in found.advice[0]
 
 
+@pytest.mark.system
 def test_two_ranks_time_their_all_reduce(cli):
     assert cli("diagnose", TOY, "--devices=2", *BRIEF).json["timings"]["all_reduce_s"] > 0
 

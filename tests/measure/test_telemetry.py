@@ -49,13 +49,16 @@ def test_the_gpu_is_found_by_uuid_whatever_its_index(nvml, monkeypatch):
         torch.cuda, "get_device_properties", lambda index: SimpleNamespace(uuid="b")
     )
     ranks = SimpleNamespace(
-        device=torch.device("cuda", 0), rank=0, local_rank=0, gather=lambda own: [own]
+        device=torch.device("cuda", 0), rank=0, local_rank=0, gather=lambda value: [value]
     )
     plan = SimpleNamespace(devices=1, devices_per_rank=1)
     (sensor,) = telemetry.node_sensors(plan, ranks)
     reading = sensor()
-    assert (reading["power_w"], reading["memory_gb"], reading["clock_mhz"]) == (250, 3, 1410)
-    assert (reading["fan_percent"], reading["throttled_by"]) == (None, ["power cap"])
+    assert reading["power_w"] == 250
+    assert reading["memory_gb"] == 3
+    assert reading["clock_mhz"] == 1410
+    assert reading["fan_percent"] is None
+    assert reading["throttled_by"] == ["power cap"]
     assert nvml_sensor("of a MIG slice") is None
 
 
@@ -82,4 +85,5 @@ def test_a_long_history_is_thinned_but_its_energy_is_whole():
     track = Track()
     for second in range(10_001):
         track.add({"elapsed_s": second, "power_w": second})
-    assert (len(track.history) <= 1000, track.energy_j) == (True, 10_000**2 / 2)
+    assert len(track.history) <= 1000
+    assert track.energy_j == 10_000**2 / 2

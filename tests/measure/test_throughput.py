@@ -1,6 +1,7 @@
 import json
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,10 +11,12 @@ from hypothesis import strategies as st
 from support import TOY, TRAINMARK, settings
 from trainmark.benchmarks.resnet50.model import build_classifier
 from trainmark.cli.throughput_text import describe_sweep
-from trainmark.measure.sweep import Sweep, SweepRow
+from trainmark.measure.sweep import Sweep, SweepRow, relate_measurements
 from trainmark.measure.throughput import largest_fitting
+from trainmark.plan.options import Options
 from trainmark.plan.published import published_throughputs
-from trainmark.records.measurement import Measurement
+from trainmark.plan.resolve import resolve
+from trainmark.records.measurement import FailedMeasurement, Measurement, read_measurements
 
 ONE_STEP = ["--steps=1", "--warmup-steps=0", "--json"]
 
@@ -21,18 +24,58 @@ ONE_STEP = ["--steps=1", "--warmup-steps=0", "--json"]
 def test_warm_up_is_extra_and_throughput_is_samples_over_wall_time(cli):
     options = ["--steps=10", "--warmup-steps=7", "--repeats=2", "--batch-size=5", "--json"]
     result = cli("throughput", TOY, *options, *settings(compute_s=0.02)).json
-    assert (result["steps"], result["samples_trained"], result["accumulation"]) == (20, 100, 1)
+    assert result["steps"] == 20
+    assert result["samples_trained"] == 100
+    assert result["accumulation"] == 1
     assert result["samples_per_s"] == pytest.approx(100 / result["wall_s"])
     assert 0.02 <= result["step_time_s"]["p50"] <= result["step_time_s"]["max"] < result["wall_s"]
-    assert (len(result["repeat_samples_per_s"]), result["time_to_train_s"]) == (2, None)
+    assert len(result["repeat_samples_per_s"]) == 2
+    assert result["time_to_train_s"] is None
     # Two matmuls forward; backward, one for the first layer and two for the second.
     assert result["flops_per_s"] / result["samples_per_s"] == pytest.approx(2 * (2 * 32 + 3 * 16))
 
 
-def test_data_parallel_is_described_by_its_devices_and_not_its_one_rank(cli):
-    result = cli("throughput", TOY, "--batch-size=8", *ONE_STEP).json
-    measurement = Measurement(**result | {"device_count": 4})
-    assert "4 x CPU, batch 2 each" in describe_sweep(Sweep([SweepRow(measurement)]))
+@pytest.fixture
+def measurement(cli):
+    return Measurement(**cli("throughput", TOY, "--batch-size=8", *ONE_STEP).json)
+
+
+def test_data_parallel_is_described_by_its_devices_and_not_its_one_rank(measurement):
+    sweep = Sweep([SweepRow(measurement.replace(device_count=4))])
+    assert "4 x CPU, batch 2 each" in describe_sweep(sweep)
+
+
+def test_what_is_stored_reads_back_as_what_was_printed(cli):
+    printed = cli("throughput", TOY, "--steps=2", "--repeats=6", "--out=kept", "--json").json
+    (stored,), failed = read_measurements(Path("kept"))
+    assert json.loads(stored.model_dump_json()) == printed
+    assert failed == []
+
+
+def test_a_straggler_is_named_with_its_host(measurement):
+    ranks = [{"host": "good"}, {"host": "bad"}]
+    lagging = measurement.replace(ranks=ranks, slowest_rank=1, slowest_rank_ratio=0.8)
+    sweep = Sweep([SweepRow(lagging)])
+    (fault,) = sweep.faults(tolerance=0.15)
+    assert "Rank 1 on bad is a straggler, 20% slower" in fault
+    assert sweep.faults(tolerance=0.25) == []
+
+
+def test_a_batch_that_did_not_fit_fails_the_sweep_and_keeps_its_row(measurement):
+    size = {"device_count": 1, "precision": "fp32", "batch_size": 999}
+    too_large = FailedMeasurement(benchmark="toy", status="failed", message="No memory.", **size)
+    sweep = relate_measurements([too_large, measurement], resolve(str(TOY), Options()))
+    assert sweep.to_json()["status"] == "failed"
+    assert [row.get("speed_up") for row in sweep.to_json()["runs"]] == [None, 1]
+    assert "No memory." in describe_sweep(sweep).splitlines()[1]
+
+
+def test_a_loss_that_is_not_finite_from_the_start_is_reported_as_diverged(cli, monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "cross_entropy", lambda out, _: out.sum() * torch.nan)
+    ran = cli("throughput", TOY, "--json")
+    assert ran.code == 4
+    assert ran.json["status"] == "diverged"
+    assert ran.json["first_loss"] is None
 
 
 def test_lists_sweep_with_speed_up_and_efficiency(cli):
@@ -74,18 +117,17 @@ def test_stress_runs_until_stopped():
     job.send_signal(signal.SIGINT)
     result = json.loads(job.communicate()[0])
     assert "samples/s total" in lines[-1]
-    assert (result["status"], result["slowdown"] >= 0) == ("success", True)
-    assert job.returncode == (result["slowdown"] > 0.15)
+    assert result["status"] == "success"
+    assert result["slowdown"] >= 0
+    assert job.returncode == (1 if result["slowdown"] > 0.15 else 0)
 
 
 @pytest.mark.parametrize("benchmark", ["resnet50", "bert", "squad", "maskrcnn", "spark"])
 def test_every_benchmark_is_measured_without_data_or_downloads(cli, benchmark):
     result = cli("throughput", benchmark, "--quick", "--batch-size=2", *ONE_STEP).json
-    assert (result["status"], result["loader"], result["submittable"]) == (
-        "success",
-        "synthetic",
-        False,
-    )
+    assert result["status"] == "success"
+    assert result["loader"] == "synthetic"
+    assert result["submittable"] is False
     assert min(result["flops_per_s"], result["peak_memory_gb"]) > 0
 
 
@@ -99,7 +141,8 @@ def test_resnet50s_arithmetic_is_the_published_4_1_billion_multiply_adds(cli):
 def test_real_data_goes_through_the_loader(cli):
     cli("data", "prepare", "maskrcnn", "--quick", "--out=set")
     result = cli("throughput", "maskrcnn", "--quick", "--data=set", *ONE_STEP).json
-    assert (result["loader"], result["data"]["train_samples"]) == ("dali", 800)
+    assert result["loader"] == "dali"
+    assert result["data"]["train_samples"] == 800
 
 
 CLASSIFIERS = [
@@ -133,7 +176,8 @@ def test_other_models_take_a_step(cli, benchmark, model):
     result = cli(
         "throughput", benchmark, "--model", model, "--batch-size=2", *small, *ONE_STEP
     ).json
-    assert (result["status"], result["model"]) == ("success", model)
+    assert result["status"] == "success"
+    assert result["model"] == model
 
 
 def test_published_figures_need_the_same_gpu_count_model_and_precision():
@@ -153,26 +197,25 @@ def test_each_row_of_a_compiled_sweep_gets_code_for_its_own_shape(cli, monkeypat
     sizes, compile = [], torch.nn.Module.compile
 
     def note_sizes(graph, inputs):
-        sizes.extend(own for own in inputs if isinstance(own, torch.SymInt))
+        sizes.extend(value for value in inputs if isinstance(value, torch.SymInt))
         sizes.append("compiled")
         return graph
 
     monkeypatch.setattr(
-        torch.nn.Module, "compile", lambda own, mode: compile(own, backend=note_sizes)
+        torch.nn.Module, "compile", lambda module, mode: compile(module, backend=note_sizes)
     )
     ran = cli("throughput", TOY, "--compile", "--batch-size=4,8", "--steps=1", "--warmup-steps=1")
-    assert (ran.code, sizes) == (0, ["compiled"] * 2)
+    assert ran.code == 0
+    assert sizes == ["compiled"] * 2
 
 
 def test_a_stress_test_ends_after_its_duration_and_fails_on_a_slowdown(cli, monkeypatch):
     options = ["throughput", TOY, "--duration=0.2s", "--steps=2", "--json"]
-    monkeypatch.setattr("trainmark.measure.throughput.slowdown", lambda rates: 0.41)
+    monkeypatch.setattr("trainmark.measure.throughput.slowdown", lambda repeats: 0.41)
     ran = cli(*options)
-    assert (ran.code, ran.json["status"], ran.json["repeat_ends_s"][-1] >= 0.2) == (
-        1,
-        "success",
-        True,
-    )
+    assert ran.code == 1
+    assert ran.json["status"] == "success"
+    assert ran.json["repeat_ends_s"][-1] >= 0.2
     assert "Throughput fell by 41%" in ran.err
     assert cli(*options, "--tolerance=50%").code == 0
     cli("throughput", TOY, "--nodes=1,2").refused("accept.sub")

@@ -13,12 +13,12 @@ from trainmark.records.statistics import PooledThroughput, compare_throughputs
 
 @pytest.fixture
 def measured(cli, tmp_path):
-    """Writes a throughput result with these repeats."""
+    """Return a function that writes a measurement with these repeats."""
     real = cli("throughput", TOY, "--steps=3", "--repeats=3", "--json").json
 
-    def write(name, rates, **changes):
+    def write(name, repeats, **changes):
         (tmp_path / name).mkdir(exist_ok=True)
-        values = {"samples_per_s": sum(rates) / len(rates), "repeat_samples_per_s": rates}
+        values = {"samples_per_s": sum(repeats) / len(repeats), "repeat_samples_per_s": repeats}
         file = tmp_path / name / f"throughput_{len(list((tmp_path / name).iterdir()))}.json"
         file.write_text(json.dumps(real | values | changes))
         return name
@@ -39,12 +39,14 @@ def measured(cli, tmp_path):
 def test_the_verdict_allows_for_the_spread(cli, measured, new, verdict, code):
     ran = cli("compare", measured("old", [99, 100, 101]), measured("new", new), "--json")
     (row,) = ran.json["rows"]
-    assert (row["verdict"], ran.code, row["ratio"]) == (verdict, code, pytest.approx(new[1] / 100))
+    assert row["verdict"] == verdict
+    assert ran.code == code
+    assert row["ratio"] == pytest.approx(new[1] / 100)
 
 
 def test_the_range_is_welchs():
     old, new = [98, 100, 103, 99], [90, 95, 88]
-    sides = [[PooledThroughput("b", "1", stats.gmean(own), "", own, {})] for own in (old, new)]
+    sides = [[PooledThroughput("b", "1", stats.gmean(side), "", side, {})] for side in (old, new)]
     (row,) = compare_throughputs(*sides, 0.03)
     test = stats.ttest_ind([*map(math.log, new)], [*map(math.log, old)], equal_var=False)
     assert [row.low, row.high] == pytest.approx([*map(math.exp, test.confidence_interval())])
@@ -55,17 +57,19 @@ def test_what_changed_is_listed_and_the_tolerance_counts(cli, measured):
     new = measured("new", [95, 95.1], versions={"driver": "570"}, precision="bf16")
     (row,) = cli("compare", old, new, "--json").json["rows"]
     assert sorted(row["changed"]) == ["driver: 550 -> 570", "precision: fp32 -> bf16"]
-    assert [cli("compare", old, new, *own).code for own in ([], ["--tolerance=10%"])] == [1, 0]
+    assert cli("compare", old, new).code == 1
+    assert cli("compare", old, new, "--tolerance=10%").code == 0
 
 
-def test_runs_are_compared_by_rate_and_bare_logs_by_time(cli, runs, tmp_path):
+def test_runs_are_compared_by_throughput_and_bare_logs_by_time(cli, runs, tmp_path):
     shutil.copytree(runs / "run_0", tmp_path / "slow")
     file = tmp_path / "slow/result.json"
     old = json.loads(file.read_text())
     slower = {"wall_s": 100 * old["wall_s"], "samples_per_s": old["samples_per_s"] / 100}
     file.write_text(json.dumps(old | slower))
     (row,) = cli("compare", runs / "run_0", "slow", "--json").json["rows"]
-    assert (row["ratio"], row["verdict"]) == (pytest.approx(0.01), "slower")
+    assert row["ratio"] == pytest.approx(0.01)
+    assert row["verdict"] == "slower"
     logs = shared_data("mlperf-logs")
     assert [row["ratio"] for row in cli("compare", logs, logs, "--json").json["rows"]] == [1] * 3
 
@@ -78,7 +82,7 @@ def test_unlike_things_are_refused(cli, measured, runs):
 
 
 def problems(ran):
-    return [(own["side"], own["benchmark"], own["status"]) for own in ran.json["problems"]]
+    return [(row["side"], row["benchmark"], row["status"]) for row in ran.json["problems"]]
 
 
 @pytest.mark.parametrize("broken", ["run_0", "run_*"], ids=["one", "all"])
@@ -88,7 +92,8 @@ def test_diverged_and_unfinished_runs_are_listed_and_fail(cli, runs, tmp_path, b
     for file in files:
         file.write_text(json.dumps(json.loads(file.read_text()) | {"status": "diverged"}))
     ran = cli("compare", runs, "new", "--json")
-    assert (ran.code, [own[2] for own in problems(ran)].count("diverged")) == (1, len(files))
+    assert ran.code == 1
+    assert [status for _, _, status in problems(ran)].count("diverged") == len(files)
     assert "diverged" in cli("compare", runs, "new").out
     files[0].unlink()
     (files[0].parent / "mllog.txt").write_text("")
@@ -99,7 +104,9 @@ def test_runs_that_max_steps_cut_short_are_compared(cli, toy):
     for out in ("old", "new"):
         toy("--max-steps=3", "--out", out)
     ran = cli("compare", "old", "new", "--json", "--tolerance=0.99")
-    assert (ran.code, len(ran.json["rows"]), problems(ran)) == (0, 1, [])
+    assert ran.code == 0
+    assert len(ran.json["rows"]) == 1
+    assert problems(ran) == []
 
 
 def test_a_measurement_that_is_missing_or_ran_out_of_memory_is_listed(cli, measured, tmp_path):
@@ -110,7 +117,8 @@ def test_a_measurement_that_is_missing_or_ran_out_of_memory_is_listed(cli, measu
     sweep = {"benchmark": "toy", "runs": [{"status": "failed", "message": "No memory.", **shape}]}
     (tmp_path / "new/throughput_9.json").write_text(json.dumps(sweep))
     ran = cli("compare", "old", "new", "--json")
-    assert (ran.code, [row["verdict"] for row in ran.json["rows"]]) == (1, ["same"])
+    assert ran.code == 1
+    assert [row["verdict"] for row in ran.json["rows"]] == ["same"]
     assert problems(ran) == [("new", "toy", "failed"), ("new", "toy", "missing")]
 
 
@@ -126,9 +134,15 @@ def test_a_measurement_that_is_missing_or_ran_out_of_memory_is_listed(cli, measu
 def test_different_work_gets_no_verdict(cli, measured, change, is_other_work):
     old, new = measured("old", [100, 100]), measured("new", [200, 200], **change)
     ran = cli("compare", old, new, "--json")
-    outcome = ran.code, [row["verdict"] for row in ran.json["rows"]], problems(ran)
-    unlike, alike = (1, [], [("both", "toy", "different work")]), (0, ["faster"], [])
-    assert outcome == (unlike if is_other_work else alike)
+    verdicts = [row["verdict"] for row in ran.json["rows"]]
+    if is_other_work:
+        assert ran.code == 1
+        assert verdicts == []
+        assert problems(ran) == [("both", "toy", "different work")]
+    else:
+        assert ran.code == 0
+        assert verdicts == ["faster"]
+        assert problems(ran) == []
 
 
 def test_runs_of_another_model_get_no_verdict(cli, runs, tmp_path):
@@ -136,7 +150,9 @@ def test_runs_of_another_model_get_no_verdict(cli, runs, tmp_path):
     file = tmp_path / "other/result.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"model": "squeezenet1_0"}))
     ran = cli("compare", runs / "run_0", "other")
-    assert (ran.code, "different work" in ran.out, "verdict" in ran.out) == (1, True, False)
+    assert ran.code == 1
+    assert "different work" in ran.out
+    assert "verdict" not in ran.out
 
 
 def test_starting_weights_at_another_path_are_the_same_work(cli, runs, tmp_path):
@@ -147,7 +163,8 @@ def test_starting_weights_at_another_path_are_the_same_work(cli, runs, tmp_path)
         file.write_text(json.dumps(config))
     ran = cli("compare", "here", "there", "--json")
     (row,) = ran.json["rows"]
-    assert (ran.code, row["changed"]) == (0, ["weights: /here/R-50.pkl -> /there/R-50.pkl"])
+    assert ran.code == 0
+    assert row["changed"] == ["weights: /here/R-50.pkl -> /there/R-50.pkl"]
 
 
 def test_what_crashed_in_an_acceptance_is_listed(cli, tmp_path):
@@ -159,17 +176,30 @@ def test_what_crashed_in_an_acceptance_is_listed(cli, tmp_path):
         (tmp_path / name / "accept.json").write_text(stored)
     ran = cli("compare", "old", "new", "--json")
     assert ran.code == 1
-    assert {("new", "resnet50 on one device", "failed"), ("new", "bert", "missing")} <= {
-        *problems(ran)
-    }
+    assert ("new", "resnet50 on one device", "failed") in problems(ran)
+    assert ("new", "bert", "missing") in problems(ran)
 
 
 def test_a_report_takes_throughput_results(cli, measured, tmp_path):
-    measured("rates", [100, 100])
-    measured("rates", [180, 180], device_count=2)
-    assert cli("report", "rates").code == 0
+    measured("sweep", [100, 100])
+    measured("sweep", [180, 180], device_count=2)
+    assert cli("report", "sweep").code == 0
     assert re.search(r"\| 180 \| 90 \|.* 90.0% \|", (tmp_path / "report.md").read_text())
     assert 'alt="Scaling"' in (tmp_path / "report.html").read_text()
+
+
+def test_different_work_gets_no_scaling_efficiency(cli, measured, tmp_path):
+    measured("sweep", [100, 100])
+    measured("sweep", [180, 180], device_count=2, command=["trainmark", "throughput", "--quick"])
+    cli("report", "sweep", "--out=report.md")
+    page = (tmp_path / "report.md").read_text()
+    assert "| 180 | 90 |" in page
+    assert "| 90.0% |" not in page
+
+
+def test_a_newer_releases_measurement_is_refused(cli, measured):
+    old, new = measured("old", [1, 2]), measured("new", [1, 2], format_version=2)
+    cli("compare", old, new).refused("newer trainmark")
 
 
 def test_bare_logs_of_1_and_8_nodes_have_a_scaling_efficiency(cli, tmp_path):
@@ -187,8 +217,7 @@ def test_plan_shows_the_published_times_of_like_gpus(cli, tmp_path):
     (tmp_path / "mine.toml").write_text('device_name = "NVIDIA L40S"\nmemory_gb = 48\ndevices = 8')
     for platform, minutes in (("DGXH200", 5.21), ("DGXB200", 3.5), ("mine.toml", 33.68)):
         published = cli("plan", "bert", "--platform", platform, "--json").json["published"]
-        assert [own["minutes"] for own in published] == [minutes]
-    assert "trademarks of MLCommons" in cli("plan", "bert", "--platform=DGXH200").out.replace(
-        "\n", " "
-    )
+        assert [time["minutes"] for time in published] == [minutes]
+    text = cli("plan", "bert", "--platform=DGXH200").out.replace("\n", " ")
+    assert "trademarks of MLCommons" in text
     assert cli("plan", "bert", "--platform=DGXH200", "--quick", "--json").json["published"] == []
