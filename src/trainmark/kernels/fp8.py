@@ -46,33 +46,47 @@ def scaled_matmul(
     )
 
 
-def _quantize(values: torch.Tensor, dtype: torch.dtype) -> Quantized:
-    """Scale a matrix to fill the range of `dtype`, and pad its rows with zeros for cuBLAS."""
+def _dynamic_scale(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Return the scale with which `values` just fill the range of `dtype`."""
+    return values.abs().amax().float().clamp(min=_SMALLEST_AMAX) / torch.finfo(dtype).max
+
+
+def _quantize(values: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype) -> Quantized:
+    """Round a matrix to `dtype`, and pad its rows with zeros for cuBLAS."""
     largest = torch.finfo(dtype).max
-    scale = values.abs().amax().float().clamp(min=_SMALLEST_AMAX) / largest
     padded = functional.pad(values, (0, -values.shape[1] % _INNER_MULTIPLE))
     scaled = (padded / scale).clamp(-largest, largest)
     return Quantized(scaled.contiguous().to(dtype), scale)
 
 
 class _DynamicLinear(torch.autograd.Function):
+    """Each tensor takes part in two matmuls, and is measured once for both."""
+
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(values, weight)
-        left, right = _quantize(values, FORWARD_TYPE), _quantize(weight, FORWARD_TYPE)
+        left = _quantize(values, _dynamic_scale(values, FORWARD_TYPE), FORWARD_TYPE)
+        right = _quantize(weight, _dynamic_scale(weight, FORWARD_TYPE), FORWARD_TYPE)
+        ctx.save_for_backward(values, left.scale, weight, right.scale)
         return scaled_matmul(left, right, values.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        def multiply(left: torch.Tensor, right: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-            return scaled_matmul(
-                _quantize(left, GRADIENT_TYPE), _quantize(right, FORWARD_TYPE), dtype
-            )
-
-        values, weight = ctx.saved_tensors
+        values, values_scale, weight, weight_scale = ctx.saved_tensors
         needs_values, needs_weight = ctx.needs_input_grad
-        to_values = multiply(gradient, weight.T, values.dtype) if needs_values else None
-        to_weight = multiply(gradient.T, values.T, weight.dtype) if needs_weight else None
+        gradient_scale = _dynamic_scale(gradient, GRADIENT_TYPE)
+        to_values = to_weight = None
+        if needs_values:
+            to_values = scaled_matmul(
+                _quantize(gradient, gradient_scale, GRADIENT_TYPE),
+                _quantize(weight.T, weight_scale, FORWARD_TYPE),
+                values.dtype,
+            )
+        if needs_weight:
+            to_weight = scaled_matmul(
+                _quantize(gradient.T, gradient_scale, GRADIENT_TYPE),
+                _quantize(values.T, values_scale, FORWARD_TYPE),
+                weight.dtype,
+            )
         return to_values, to_weight
 
 
