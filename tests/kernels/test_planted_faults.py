@@ -50,7 +50,7 @@ NAN = 'float("nan")'
 
 
 def new_bottleneck():
-    """As a run builds it, with norms of 1 and 0, on the last stage's pixels at a batch of 400."""
+    """Return a call of a newly built block, on the last stage's pixels at a batch of 400."""
     block = Bottleneck(32, 8).to(memory_format=torch.channels_last)
     for module in block.modules():
         if isinstance(module, nn.Conv2d):
@@ -71,13 +71,13 @@ def new_layer():
 
 
 def new_attention():
-    """With scores as small as those of an untrained BERT-large."""
+    """Return a call with scores as small as those of an untrained BERT-large."""
     projected = (0.64 * torch.randn(89, 3, 2, 64)).half()
     return attention, projected.requires_grad_(), two_sequences(), 0.1
 
 
 def new_convolution():
-    """With a frozen norm that has no trained weights."""
+    """Return a call with a frozen batch norm that has no trained weights."""
     maps, weight = torch.randn(2, 16, 6, 6).half(), torch.randn(8, 16, 3, 3, requires_grad=True)
     bias, scale = torch.zeros(8), torch.ones(8, 1, 1, 1)
     return operators._CONVOLVE, maps.requires_grad_(), weight, bias, None, scale, 1, True
@@ -87,9 +87,9 @@ FAULTS = {
     "batch norm goes backward without its mean and variance": (
         new_bottleneck,
         ("batch_norm", "scale * (gradient - offset - (value - mean) * slope)", "scale * gradient"),
-        ("projected_norm", "folded, plus_product=(values, pull), bias=offset)", "folded)"),
+        ("projected_norm", "folded, plus_matmul=(values, pull), bias=offset)", "folded)"),
     ),
-    "the last norm ignores its weight and bias": (
+    "the last batch norm ignores its weight and bias": (
         new_bottleneck,
         ("projected_norm", "weight * tl.load(norm_weight + channel) * inverse", "weight * inverse"),
         ("projected_norm", "tl.load(norm_bias + channel) - ", "-"),
@@ -116,7 +116,7 @@ FAULTS = {
         ("attention", "head, queries, first_key", "head + 1, queries, first_key"),
     ),
     "attention drops nothing": (new_attention, ("dropout", ">= threshold", ">= 0")),
-    "a convolution ignores its frozen norm's shift": (
+    "a convolution ignores its frozen batch norm's shift": (
         new_convolution,
         ("convolution", " + tl.load(bias + column, column < columns)", ""),
     ),
@@ -137,7 +137,7 @@ def error_with(tmp_path, monkeypatch):
         torch.manual_seed(0)
         operator, *arguments = make_call()
         with torch.autocast("cpu", torch.float16):
-            # A copy of the operator has not yet looked its tuned form up.
+            # A copy of the operator has not yet looked its fused implementation up.
             return error_of(
                 replace(operator), KernelContext(CPU, "fp16", torch.float16), tuple(arguments)
             )

@@ -1,6 +1,6 @@
 """Flash attention with dropout, over sequences that lie end to end.
 
-Queries, keys and values, and their gradients, stay side by side as one product made them:
+Queries, keys and values, and their gradients, stay side by side as one matmul made them:
 tokens x 3 x heads x width. Each program takes one block of one head of one sequence.
 """
 
@@ -21,6 +21,8 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 class Sequences(NamedTuple):
+    """The packed sequences of a batch."""
+
     #: Where each begins, and where the last ends.
     starts: torch.Tensor
     longest: int
@@ -51,7 +53,7 @@ def _load(
 
 @triton.jit
 def _stretch(length: Value, COLUMNS: tl.constexpr, IS_TAIL: tl.constexpr) -> Value:
-    """A sequence's whole tiles, which need no mask, or the partial one after them."""
+    """Return the range of a sequence's whole tiles, which need no mask, or of its tail."""
     whole = length // COLUMNS * COLUMNS
     if IS_TAIL:
         return whole, length
@@ -137,7 +139,7 @@ def _back_to_queries(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Also leaves in `deltas` the softmax's own term, which `_back_to_keys` needs."""
+    """Compute the queries' gradients, and in `deltas` a softmax term for `_back_to_keys`."""
     first, length = _span(starts)
     if tl.program_id(0) * ROWS >= length:
         return
@@ -185,7 +187,7 @@ def _back_to_keys(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The scores are transposed here: rows are keys, and columns are queries."""
+    """Compute the gradients of keys and values. Here rows are keys, and columns are queries."""
     first, length = _span(starts)
     if tl.program_id(0) * ROWS >= length:
         return
@@ -222,14 +224,13 @@ def _back_to_keys(
 def attend(
     projected: torch.Tensor, sequences: Sequences, dropout: Draw
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Contexts, and each softmax's logarithmic sum."""
+    """Return the attended values, and each softmax's log-sum-exp."""
     tokens, hidden = len(projected), projected.shape[1] // 3
     contexts = projected.new_empty(tokens, hidden)
     log_sums = projected.new_empty(sequences.heads, tokens, dtype=torch.float32)
+    sizes = (tokens, hidden, hidden // sequences.heads)
     _attend[_grid(sequences, _FORWARD)](
-        *(contexts, log_sums, projected, sequences.starts, *dropout),
-        *(tokens, hidden, hidden // sequences.heads),
-        **_FORWARD.launch,
+        contexts, log_sums, projected, sequences.starts, *dropout, *sizes, **_FORWARD.launch
     )
     return contexts, log_sums
 

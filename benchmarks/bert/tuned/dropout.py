@@ -13,7 +13,7 @@ from trainmark.kernels.fused.tiles import Pointer, Value
 def are_kept(
     seed: Pointer, threshold: Value, stream: Value, row: Value, first: Value, COLUMNS: tl.constexpr
 ) -> Value:
-    """Rows x `COLUMNS`, for a column vector `row`, from a column `first` that 8 divides."""
+    """Return the mask of rows `row` and of `COLUMNS` columns from `first`, which 8 divides."""
     zeros = tl.zeros((row.shape[0], COLUMNS // 8), tl.int32)
     eighth = zeros + first // 8 + tl.arange(0, COLUMNS // 8)[None, :]
     a, b, c, d = tl.philox(tl.load(seed), eighth, zeros + row.to(tl.int32), zeros + stream, zeros)

@@ -17,9 +17,9 @@ _BACKWARD = Tile(2, 0)
 
 
 class Normalised(NamedTuple):
-    """What the backward pass needs."""
+    """What the backward pass needs from the forward pass."""
 
-    #: Before the norm's weight and bias.
+    #: The values before the layer norm's weight and bias.
     values: torch.Tensor
     inverse_deviations: torch.Tensor
     dropout: Draw
@@ -118,14 +118,13 @@ def add_norm(
     residual: torch.Tensor,
     norm: nn.LayerNorm,
 ) -> tuple[torch.Tensor, Normalised]:
-    """`norm(dropout(values + bias) + residual)`. Overwrites `values`."""
+    """Return `norm(dropout(values + bias) + residual)`, and overwrite `values`."""
     rows, columns = values.shape
     dropout = Draw.of(dropout_rate, values.device)
     out, inverses = torch.empty_like(values), values.new_empty(rows, dtype=torch.float32)
+    inputs = values, bias, residual, norm.weight, norm.bias, norm.eps
     _add_norm[(blocks(rows, _FORWARD.rows),)](
-        *(out, inverses, values, bias, residual, norm.weight, norm.bias, norm.eps, *dropout),
-        *(rows, columns),
-        **_covering(_FORWARD, columns),
+        out, inverses, *inputs, *dropout, rows, columns, **_covering(_FORWARD, columns)
     )
     return out, Normalised(values, inverses, dropout)
 
@@ -136,11 +135,12 @@ def add_norm_backward(
     norm: nn.LayerNorm,
     saved: Normalised,
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Gradients of the values, of the residual, and of (bias, norm's weight, norm's bias)."""
+    """Return the gradients of the values, the residual, and (bias, norm.weight, norm.bias)."""
     rows, columns = gradients.shape
     to_values, to_residual = torch.empty_like(gradients), torch.empty_like(gradients)
     inputs = gradients, more_gradients, norm.weight, saved.values, saved.inverse_deviations
-    rest, tile = (*inputs, *saved.dropout, rows, columns), _covering(_BACKWARD, columns)
+    rest = (*inputs, *saved.dropout, rows, columns)
+    tile = _covering(_BACKWARD, columns)
     # Each program loops over rows, so any beyond those that fit at once would run as a thin wave.
     programs = resident_programs(
         _add_norm_backward, to_values, to_residual, torch.float32, *rest, **tile

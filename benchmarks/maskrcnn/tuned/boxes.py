@@ -1,4 +1,4 @@
-"""Suppression and anchor matching for a whole batch, without waiting for the device.
+"""Non-maximum suppression and anchor matching for a whole batch, without a host sync.
 
 A box's width is x2 - x1 + 1.
 """
@@ -16,7 +16,7 @@ _PAIRED_ROWS, _ANCHORS = 128, 1024
 
 @triton.jit
 def _load_boxes(boxes: Pointer, number: Value, inside: Value) -> Value:
-    """With the far corner just outside the box."""
+    """Load boxes, with the far corner moved just outside each."""
     return (
         tl.load(boxes + 4 * number, inside, other=0),
         tl.load(boxes + 4 * number + 1, inside, other=0),
@@ -44,7 +44,7 @@ def _find_conflicts(
     WORDS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """For each box, a bit for each later box of its group that overlaps it too much."""
+    """Set, for each box, a bit for each later box of its group that overlaps it too much."""
     group, word = tl.program_id(2).to(tl.int64), tl.program_id(0)
     if (word + 1) * _WORD <= tl.program_id(1) * ROWS:
         return
@@ -60,21 +60,21 @@ def _find_conflicts(
 
 @triton.jit(do_not_specialize=["count"])
 def _sweep(kept: Pointer, conflicts: Pointer, count: Value, WORDS: tl.constexpr) -> None:
-    """Goes through one group in order, a word's worth of boxes at a time."""
+    """Go through one group in order, a word's worth of boxes at a time."""
     group, word, bit = tl.program_id(0).to(tl.int64), tl.arange(0, WORDS), tl.arange(0, _WORD)
     conflicts += group * count * WORDS
     removed = tl.zeros((WORDS,), tl.int32)
     for current in range(0, tl.cdiv(count, _WORD)):
-        own = tl.sum(tl.where(word == current, removed, 0))
+        removed_here = tl.sum(tl.where(word == current, removed, 0))
         for place in tl.static_range(_WORD):
             row = current * _WORD + place
-            is_kept = (own >> place) & 1 == 0
+            is_kept = (removed_here >> place) & 1 == 0
             within = tl.load(conflicts + row * WORDS + current, row < count, other=0)
             later = tl.load(conflicts + row * WORDS + word, row < count, other=0)
-            own |= tl.where(is_kept, within, 0)
+            removed_here |= tl.where(is_kept, within, 0)
             removed |= tl.where(is_kept, later, 0)
         number = current * _WORD + bit
-        tl.store(kept + group * count + number, (own >> bit) & 1 == 0, number < count)
+        tl.store(kept + group * count + number, (removed_here >> bit) & 1 == 0, number < count)
 
 
 def survivors(context: KernelContext, boxes: torch.Tensor, threshold: float) -> torch.Tensor:
@@ -103,25 +103,25 @@ def _compare(
     KNOWS_HIGHEST: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The first pass finds each true box's highest overlap, and the second who reaches it."""
+    """Find each true box's highest overlap; or, once that is known, the anchors that reach it."""
     image, number = tl.program_id(1), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = number < count
     anchor = _load_boxes(anchors, number, inside)
-    own_best, own_nearest = tl.full((BLOCK,), -1, tl.float32), tl.zeros((BLOCK,), tl.int32)
-    own_is_best = tl.zeros((BLOCK,), tl.int1)
+    best_overlap, nearest_truth = tl.full((BLOCK,), -1, tl.float32), tl.zeros((BLOCK,), tl.int32)
+    is_highest = tl.zeros((BLOCK,), tl.int1)
     for truth in range(0, tl.load(truth_counts + image).to(tl.int32)):
         place = image * most + truth
         overlap = _iou(_load_boxes(truths, place, truth < most), anchor)
         if KNOWS_HIGHEST:
-            own_nearest = tl.where(overlap > own_best, truth, own_nearest)
-            own_best = tl.maximum(overlap, own_best)
-            own_is_best |= overlap == tl.load(highest + place)
+            nearest_truth = tl.where(overlap > best_overlap, truth, nearest_truth)
+            best_overlap = tl.maximum(overlap, best_overlap)
+            is_highest |= overlap == tl.load(highest + place)
         else:
             tl.atomic_max(highest + place, tl.max(tl.where(inside, overlap, 0)), sem="relaxed")
     if KNOWS_HIGHEST:
-        tl.store(best + image * count + number, own_best, inside)
-        tl.store(nearest + image * count + number, own_nearest, inside)
-        tl.store(is_best + image * count + number, own_is_best, inside)
+        tl.store(best + image * count + number, best_overlap, inside)
+        tl.store(nearest + image * count + number, nearest_truth, inside)
+        tl.store(is_best + image * count + number, is_highest, inside)
 
 
 def compare_anchors(
@@ -132,21 +132,11 @@ def compare_anchors(
     nearest, is_best = (torch.empty_like(best, dtype=kind) for kind in (torch.long, torch.bool))
     on_device = upload(counts, context.device)
     highest = anchors.new_zeros(images, most)
+    outputs = best, nearest, is_best, highest
+    inputs = anchors, truths.contiguous(), on_device, count, most
     for knows_highest in (False, True):
         # Ties decide which anchors are positive, so both passes must round exactly as torch does.
         _compare[(blocks(count, _ANCHORS), images)](
-            *(
-                best,
-                nearest,
-                is_best,
-                highest,
-                anchors,
-                truths.contiguous(),
-                on_device,
-                count,
-                most,
-            ),
-            *(knows_highest, _ANCHORS),
-            enable_fp_fusion=False,
+            *outputs, *inputs, knows_highest, _ANCHORS, enable_fp_fusion=False
         )
     return best, nearest, is_best

@@ -16,7 +16,7 @@ _FINEST_STRIDE = tl.constexpr(4)
 
 @triton.jit
 def _neighbours(start: Value, cell_size: Value, cell: Value, size: Value) -> Value:
-    """Along one axis, where the two samples of a cell lie, and what each counts."""
+    """Return where the two samples of a cell lie along one axis, and what each counts."""
     near = start + (cell + 0.25) * cell_size
     far = start + (cell + 0.75) * cell_size
     # Samples more than a pixel outside count as zero, and nearer ones move onto the edge.
@@ -29,7 +29,7 @@ def _neighbours(start: Value, cell_size: Value, cell: Value, size: Value) -> Val
 
 @triton.jit
 def _tap(samples: Value, NUMBER: tl.constexpr) -> Value:
-    """One of the four pixels along an axis, and its weight. A pixel that repeats gets none."""
+    """Return one of the four pixels along an axis, and its weight. A repeated one gets none."""
     near, far, near_share, far_share = samples
     pixel = tl.floor(near if NUMBER < 2 else far) + NUMBER % 2
     weight = near_share * tl.maximum(1 - tl.abs(near - pixel), 0)
@@ -55,7 +55,7 @@ def _align(
     IS_BACKWARD: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:
-    """One row of cells of one region. Backward, adds `pooled` into the pyramid instead."""
+    """Pool one row of cells of one region; or, going backward, add `pooled` into the pyramid."""
     region, cell_y = tl.program_id(0) // GRID, tl.program_id(0) % GRID
     channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
     level = tl.load(levels + region).to(tl.int32)
@@ -104,10 +104,9 @@ def _launch(
 ) -> None:
     count, grid, _, channels = pooled.shape
     if count:
+        arguments = pooled, *pyramid, regions, levels, *shape[2:], channels
         _align[(count * grid, blocks(channels, _CHANNELS))](
-            *(pooled, *pyramid, regions, levels, *shape[2:], channels),
-            *(grid, is_backward, _CHANNELS),
-            num_warps=2 if is_backward else 1,
+            *arguments, grid, is_backward, _CHANNELS, num_warps=2 if is_backward else 1
         )
 
 
@@ -140,5 +139,5 @@ class _Pool(torch.autograd.Function):
 def pool_all(
     context: KernelContext, pyramid: list[torch.Tensor], requests: Sequence[Any]
 ) -> list[torch.Tensor]:
-    """A request is regions, their levels and a grid. Each of four levels is half the last."""
+    """Pool each request (regions, their levels, a grid) from four levels that halve in size."""
     return list(_Pool.apply(requests, *pyramid))

@@ -17,7 +17,7 @@ _PROGRAMS_PER_MULTIPROCESSOR = 4
 
 @triton.jit
 def load_statistics(statistics: Pointer, column: Value, columns: Value) -> Value:
-    """Mean, inverse deviation, and the scale and shift that include the norm's weights."""
+    """Load mean and inverse deviation, and the scale and shift that include weight and bias."""
     inside = column < columns
     return (
         tl.load(statistics + column, inside, other=0),
@@ -65,7 +65,7 @@ def _sum_columns(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Values and their squares; or, given gradients, those of the norm's bias and weight."""
+    """Sum values and their squares; or, given gradients, the gradients of bias and weight."""
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     if gradients is not None:
         mean, inverse, scale, shift = load_statistics(statistics, column, columns)
@@ -95,7 +95,7 @@ def sum_columns(
     gradients: torch.Tensor | None = None,
     statistics: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Each program's two sums for each column."""
+    """Return each program's two sums for each column."""
     rows, columns = values.shape
     across = blocks(columns, _SUMMING.columns)
     programs = _PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(values.device)
@@ -146,13 +146,12 @@ def _finish_statistics(
 
 
 def gather_statistics(values: torch.Tensor, norm: nn.BatchNorm2d) -> torch.Tensor:
-    """What `load_statistics` reads. Also moves the norm's running statistics."""
+    """Compute what `load_statistics` reads, and update the running statistics."""
     parts, (count, columns) = sum_columns(values), values.shape
     statistics = parts.new_empty(4, columns)
+    sizes = len(parts), columns, count
     _finish_statistics[(blocks(columns, _FINISHING.columns),)](
-        *(statistics, parts, norm.weight, norm.bias, *tracked_by(norm)),
-        *(len(parts), columns, count),
-        **_FINISHING.launch,
+        statistics, parts, norm.weight, norm.bias, *tracked_by(norm), *sizes, **_FINISHING.launch
     )
     return statistics
 
@@ -167,7 +166,7 @@ def input_gradient(
     columns: Value,
     count: Value,
 ) -> Value:
-    """Back through the ReLU and the norm."""
+    """Take a gradient back through the ReLU and the batch norm."""
     mean, inverse, scale, shift = load_statistics(statistics, column, columns)
     offset = tl.load(sums + column, column < columns) / count
     slope = tl.load(sums + columns + column, column < columns) * inverse / count
@@ -187,7 +186,7 @@ def _apply(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The output; or, given its gradients, those of the input."""
+    """Compute the output; or, given its gradients, those of the input."""
     across = tl.cdiv(columns, COLUMNS)
     row = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -232,5 +231,6 @@ class _NormRelu(torch.autograd.Function):
 
 
 def norm_relu(values: torch.Tensor, norm: nn.BatchNorm2d) -> torch.Tensor:
+    """Apply batch norm and ReLU to pixels x channels."""
     out: torch.Tensor = _NormRelu.apply(values, norm, norm.weight, norm.bias)
     return out

@@ -1,4 +1,4 @@
-"""The tuned stem and bottleneck. ResNet-50 is bound by memory traffic, so they save passes."""
+"""The fused stem and bottleneck. ResNet-50 is bound by memory traffic, so they save passes."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ def stem(
 class _Fork(torch.autograd.Function):
     """A block's first convolution, and the pixels that its shortcut takes.
 
-    Going backward, one product joins the two gradients and undoes the ReLU that made the input.
+    Going backward, one matmul joins the two gradients and undoes the ReLU that made the input.
     """
 
     @staticmethod
@@ -55,7 +55,7 @@ class _Fork(torch.autograd.Function):
 
 
 def bottleneck(context: KernelContext, block: Any, maps: torch.Tensor) -> torch.Tensor:
-    """Takes the output of a ReLU. What follows must be another tuned block, or a ReLU."""
+    """Run a block on the output of a ReLU. Another fused block or a ReLU must follow."""
     rows, shortcut = _Fork.apply(maps.to(context.dtype), as_rows(block.conv1.weight), block.stride)
     middle = _convolve(block.conv2, as_maps(norm_relu(rows, block.bn1), maps.shape))
     if block.downsample is not None:

@@ -22,7 +22,7 @@ _TILE = Tile(16, 64)
 def _locate(
     rows: Value, height: Value, width: Value, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> Value:
-    """This program's pooled pixels, where each lies, and its channels."""
+    """Return this program's pooled pixels, where each lies, and its channels."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     pooled_height, pooled_width = (height + 1) // 2, (width + 1) // 2
@@ -52,9 +52,9 @@ def _pool(
     winner = tl.zeros((ROWS, COLUMNS), tl.float32)
     corner = tl.zeros((ROWS, COLUMNS), tl.int32)
     for cell in tl.static_range(9):
-        own_y, own_x = 2 * y - 1 + cell // 3, 2 * x - 1 + cell % 3
-        exists = inside & (own_y >= 0) & (own_y < height) & (own_x >= 0) & (own_x < width)
-        place = ((image * height + own_y) * width + own_x) * columns + column
+        input_y, input_x = 2 * y - 1 + cell // 3, 2 * x - 1 + cell % 3
+        exists = inside & (input_y >= 0) & (input_y < height) & (input_x >= 0) & (input_x < width)
+        place = ((image * height + input_y) * width + input_x) * columns + column
         value = tl.load(values + place, exists, other=0).to(tl.float32)
         wins = exists & (value * scale > best)
         best = tl.where(wins, value * scale, best)
@@ -82,7 +82,7 @@ def _unpool(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """For each pooled pixel, the 2 x 2 input pixels that start at the centre of its window."""
+    """Compute the gradients of the 2 x 2 input pixels from the centre of each pooling window."""
     row, column, image, y, x = _locate(rows, height, width, ROWS, COLUMNS)
     inside = (row < rows) & (column < columns)
     pooled_height, pooled_width = (height + 1) // 2, (width + 1) // 2
@@ -96,9 +96,9 @@ def _unpool(
                 cell = 3 * (1 + pixel // 2 - 2 * down) + 1 + pixel % 2 - 2 * right
                 has_won = tl.load(corners + window, has_window, other=-1) == cell
                 gradient += tl.where(has_won, tl.load(gradients + window, has_window), 0)
-        own_y, own_x = 2 * y + pixel // 2, 2 * x + pixel % 2
-        exists = inside & (own_y < height) & (own_x < width)
-        place = ((image * height + own_y) * width + own_x) * columns + column
+        input_y, input_x = 2 * y + pixel // 2, 2 * x + pixel % 2
+        exists = inside & (input_y < height) & (input_x < width)
+        place = ((image * height + input_y) * width + input_x) * columns + column
         value = tl.load(values + place, exists).to(tl.float32)
         result = input_gradient(gradient, value, statistics, sums, column, columns, count)
         tl.store(out + place, result, exists)
@@ -125,12 +125,11 @@ class _NormReluPool(torch.autograd.Function):
     def backward(ctx: Any, gradient_maps: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         values, winners, corners, statistics = ctx.saved_tensors
         gradients, out = as_rows(gradient_maps), torch.empty_like(values)
-        # Only the winners have a gradient, so the norm's sums need no other pixel.
+        # Only the winners have a gradient, so the batch norm's sums need no other pixel.
         sums = sum_columns(winners, gradients, statistics).sum(dim=0)
+        sizes = len(winners), *values.shape, *ctx.shape[2:]
         _unpool[_grid(winners)](
-            *(out, values, gradients, corners, statistics, sums),
-            *(len(winners), *values.shape, *ctx.shape[2:]),
-            **_TILE.launch,
+            out, values, gradients, corners, statistics, sums, *sizes, **_TILE.launch
         )
         return as_maps(out, ctx.shape), None, sums[1], sums[0]
 

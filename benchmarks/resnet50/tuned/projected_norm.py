@@ -1,9 +1,9 @@
-"""A 1 x 1 convolution and its batch norm as one product, in training.
+"""A 1 x 1 convolution and its batch norm as one matmul, in training.
 
 The convolution is linear, so its output's statistics follow from the input's mean m and
-covariance S: a channel with weights w has mean w.m and variance w.S.w. The norm can then be
-folded into the weights, and the output before the norm is never stored. Its gradients follow in
-the same way. In a bottleneck the input is a quarter as wide, which is where the gain comes from.
+covariance S: a channel with weights w has mean w.m and variance w.S.w. The batch norm can then be
+folded into the weights, and its input is never stored. The gradients follow in the same way. In a
+bottleneck the input is a quarter as wide as the output, which is where the gain comes from.
 """
 
 from typing import Any
@@ -39,7 +39,7 @@ def _fold(
     depth: Value,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One output channel. `spread` is the weights times the input's covariance."""
+    """Fold one channel's batch norm into its weights. `spread` is weights times covariance."""
     channel, inner = tl.program_id(0), tl.arange(0, BLOCK)
     place, inside = channel * depth + inner, inner < depth
     weight = tl.load(weights + place, inside, other=0)
@@ -48,7 +48,7 @@ def _fold(
     inverse = tl.rsqrt(variance + epsilon)
     rounded = (weight * tl.load(norm_weight + channel) * inverse).to(folded.dtype.element_ty)
     tl.store(folded + place, rounded, inside)
-    # From the rounded weights, so that the product's mean is removed exactly.
+    # From the rounded weights, so that the matmul's mean is removed exactly.
     tl.store(shifts + channel, tl.load(norm_bias + channel) - tl.sum(rounded * means))
     tl.store(inverses + channel, inverse)
     mean = tl.sum(weight * means)
@@ -71,7 +71,7 @@ def _unfold(
     depth: Value,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One output channel. `pulls` is what its variance adds to the input's gradient."""
+    """Compute one channel's gradients. `pulls` is what its variance adds to the input's."""
     channel, inner = tl.program_id(0), tl.arange(0, BLOCK)
     place, inside = channel * depth + inner, inner < depth
     weight = tl.load(weights + place, inside, other=0)
@@ -102,10 +102,8 @@ class _ProjectNorm(torch.autograd.Function):
         spread = weights @ squares.addr_(mean, mean, beta=1 / count, alpha=-1)
         folded = torch.empty_like(weights, dtype=values.dtype)
         shifts, inverses = weights.new_empty(len(weights)), weights.new_empty(len(weights))
-        _fold[(len(weights),)](
-            *(folded, shifts, inverses, weights, spread, mean, *norm_weights, *tracked_by(norm)),
-            *(count, depth, _block_for(depth)),
-        )
+        inputs = weights, spread, mean, *norm_weights, *tracked_by(norm)
+        _fold[(len(weights),)](folded, shifts, inverses, *inputs, count, depth, _block_for(depth))
         ctx.save_for_backward(values, folded, weights, spread, mean, norm.weight, inverses)
         ctx.has_residual = residual is not None
         return multiply(values, folded.T, bias=shifts, residual=residual, relu=ctx.has_residual)
@@ -117,19 +115,18 @@ class _ProjectNorm(torch.autograd.Function):
         crossed, sums = cross(gradients, values)
         weight_gradients, pulls = torch.empty_like(weights), torch.empty_like(weights)
         norm_gradients = torch.empty_like(norm_weight)
-        _unfold[(len(weights),)](
-            *(weight_gradients, norm_gradients, pulls, crossed, sums, weights, spread, mean),
-            *(norm_weight, inverses, count, depth, _block_for(depth)),
-        )
+        outputs = weight_gradients, norm_gradients, pulls
+        inputs = crossed, sums, weights, spread, mean, norm_weight, inverses
+        _unfold[(len(weights),)](*outputs, *inputs, count, depth, _block_for(depth))
         pull = (weights.T @ pulls).to(values.dtype)
         offset = (mean @ pull.float()).addmv_(folded.float().T, sums, beta=-1, alpha=-1 / count)
-        value_gradients = multiply(gradients, folded, plus_product=(values, pull), bias=offset)
+        value_gradients = multiply(gradients, folded, plus_matmul=(values, pull), bias=offset)
         residual_gradients = gradients if ctx.has_residual else None
         return value_gradients, residual_gradients, weight_gradients, None, norm_gradients, sums
 
 
 def _block_for(depth: int) -> int:
-    """One size for all usual depths, so that each kernel is compiled once."""
+    """Return one block size for all usual depths, so that each kernel is compiled once."""
     return max(_BLOCK, 1 << (depth - 1).bit_length())
 
 
@@ -139,7 +136,7 @@ def project_norm(
     norm: nn.BatchNorm2d,
     residual: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """With a `residual`, adds it and applies ReLU.
+    """Apply a 1 x 1 convolution and batch norm. With a `residual`, add it and apply ReLU.
 
     The backward pass leaves that ReLU out: whatever reads the output must itself return a zero
     gradient where the output is zero.

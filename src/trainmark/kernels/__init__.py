@@ -1,1 +1,1 @@
-"""Tuned operators, each beside its plain form, and the choice between them."""
+"""The operator, its self-check, and the kernels that several benchmarks share."""

@@ -14,15 +14,15 @@ Tensors = list[list[torch.Tensor]]
 
 
 class AdamSettings(NamedTuple):
-    rate: float
-    decay: float
+    learning_rate: float
+    weight_decay: float
     beta_1: float
     beta_2: float
     epsilon: float
 
 
 def adam_step(tensors: Tensors, found_inf: torch.Tensor | None, settings: AdamSettings) -> None:
-    """Changes nothing if `found_inf` is set."""
+    """Take one step of AdamW in place, unless `found_inf` is set."""
     weights, gradients, means, mean_squares, steps = tensors
     adam(
         weights,
@@ -37,8 +37,8 @@ def adam_step(tensors: Tensors, found_inf: torch.Tensor | None, settings: AdamSe
         amsgrad=False,
         beta1=settings.beta_1,
         beta2=settings.beta_2,
-        lr=settings.rate,
-        weight_decay=settings.decay,
+        lr=settings.learning_rate,
+        weight_decay=settings.weight_decay,
         eps=settings.epsilon,
         maximize=False,
     )
@@ -46,32 +46,35 @@ def adam_step(tensors: Tensors, found_inf: torch.Tensor | None, settings: AdamSe
 
 def _lamb_step(tensors: Tensors, found_inf: torch.Tensor | None, settings: AdamSettings) -> None:
     weights = tensors[0]
-    # An Adam step of rate 1 from -decay * w ends at -u.
-    moves = list(torch._foreach_mul(weights, -settings.decay))
-    adam_step([moves, *tensors[1:]], found_inf, settings._replace(rate=1.0, decay=0.0))
-    weight_norms, move_norms = (torch.stack(torch._foreach_norm(own)) for own in (weights, moves))
+    # An Adam step of learning rate 1 from -weight_decay * w ends at LAMB's update, negated.
+    moves = list(torch._foreach_mul(weights, -settings.weight_decay))
+    adam_step(
+        [moves, *tensors[1:]], found_inf, settings._replace(learning_rate=1.0, weight_decay=0.0)
+    )
+    weight_norms = torch.stack(torch._foreach_norm(weights))
+    move_norms = torch.stack(torch._foreach_norm(moves))
     ratios = torch.where((weight_norms > 0) & (move_norms > 0), weight_norms / move_norms, 1.0)
-    rates = ratios * settings.rate
+    learning_rates = ratios * settings.learning_rate
     if found_inf is not None:
-        rates = rates * (found_inf == 0)
-    torch._foreach_mul_(moves, rates.unbind())
+        learning_rates = learning_rates * (found_inf == 0)
+    torch._foreach_mul_(moves, learning_rates.unbind())
     torch._foreach_add_(weights, moves)
 
 
-def _changes(
-    form: Callable[..., None],
+def _changes_after_two_steps(
+    step: Callable[..., None],
     tensors: Tensors,
     found_inf: torch.Tensor | None,
     settings: AdamSettings,
 ) -> Tensors:
-    """Two large steps for one weight of each shape: small ones would drown in its rounding."""
+    """Take two large steps on one weight of each shape. Small ones would drown in rounding."""
     by_shape = {row[0].shape: row for row in zip(*tensors, strict=True)}
-    own = [list(column) for column in zip(*by_shape.values(), strict=True)]
-    before = [weight.clone() for weight in own[0]]
+    sample = [list(column) for column in zip(*by_shape.values(), strict=True)]
+    before = [weight.clone() for weight in sample[0]]
     for _ in range(2):
-        form(own, found_inf, settings._replace(rate=0.1))
-        torch._foreach_add_(own[1], 0.5)
-    return [list(torch._foreach_sub(own[0], before)), *own[2:]]
+        step(sample, found_inf, settings._replace(learning_rate=0.1))
+        torch._foreach_add_(sample[1], 0.5)
+    return [list(torch._foreach_sub(sample[0], before)), *sample[2:]]
 
 
 lamb_step = Operator(
@@ -79,6 +82,6 @@ lamb_step = Operator(
     _lamb_step,
     "trainmark.kernels.fused.lamb:lamb_step",
     requirements.triton,
-    call_in_check=_changes,
+    call_in_check=_changes_after_two_steps,
     tolerance=1e-3,
 )

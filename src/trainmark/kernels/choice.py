@@ -1,4 +1,4 @@
-"""Which form of each operator a run uses, and why."""
+"""Decides which implementation of each operator a run uses, and keeps the reasons."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -17,12 +17,15 @@ _BETWEEN_SHAPES = "; "
 
 
 class KernelChoice(NamedTuple):
+    """Whether a run uses one piece of tuned code, and why."""
+
     name: str
+    #: "tuned" if it is used, and "plain" if eager code runs instead.
     chosen: Literal["tuned", "plain"]
     why: str
-    #: Whether the user should hear of it: the tuned form was expected to work, and did not.
+    #: Whether the user should hear of it: the tuned code was expected to work, and did not.
     is_fault: bool = False
-    #: Those for which it is tuned, if not for all.
+    #: The shapes for which it is used, if not for all.
     shapes: tuple[str, ...] = ()
 
     def describe(self) -> dict[str, str]:
@@ -31,16 +34,17 @@ class KernelChoice(NamedTuple):
 
 
 def stored_selection(described: Iterable[Mapping[str, str]]) -> KernelSelection:
-    """Read the `kernels` of a run's files."""
-    return {
-        entry["name"]: tuple(filter(None, entry.get("shapes", "").split(_BETWEEN_SHAPES)))
-        for entry in described
-        if entry["chosen"] == "tuned"
-    }
+    """Return the selection that `kernels` in a run's files describes."""
+    selection = {}
+    for entry in described:
+        if entry["chosen"] == "tuned":
+            shapes = entry.get("shapes")
+            selection[entry["name"]] = tuple(shapes.split(_BETWEEN_SHAPES)) if shapes else ()
+    return selection
 
 
 def rejection(name: str, check: KernelCheck) -> KernelChoice | None:
-    """The choice against tuned code that was not tried, failed, or gave wrong values."""
+    """Return the choice against tuned code that was not tried, failed or was wrong, or None."""
     if check.error > 1:
         why = f"its error was {check.error:.3g} times the allowed one"
         return KernelChoice(name, "plain", why, is_fault=True)
@@ -52,7 +56,7 @@ def rejection(name: str, check: KernelCheck) -> KernelChoice | None:
 
 
 def decide(name: str, check: KernelCheck, earlier: KernelSelection | None = None) -> KernelChoice:
-    """Take a right form where it is faster. A resumed run keeps its `earlier` choice instead."""
+    """Take tuned code where it is right and faster. A resumed run keeps its `earlier` choice."""
     if refusal := rejection(name, check):
         return refusal
     if earlier is not None:
@@ -64,8 +68,9 @@ def decide(name: str, check: KernelCheck, earlier: KernelSelection | None = None
         if times.fused_s * _LEAST_GAIN < times.eager_s
     }
     if not faster:
-        return KernelChoice(name, "plain", f"right but not clearly faster: {in_words(check.total)}")
-    gain = in_words(KernelCheck(times=faster).total)
+        why = f"right but not clearly faster: {_describe_gain(check.total)}"
+        return KernelChoice(name, "plain", why)
+    gain = _describe_gain(KernelCheck(times=faster).total)
     if ANY_SHAPE in faster:
         return KernelChoice(name, "tuned", f"right and faster: {gain}")
     why = f"right, and faster at {len(faster)} of {len(check.times)} shapes: {gain}"
@@ -75,21 +80,25 @@ def decide(name: str, check: KernelCheck, earlier: KernelSelection | None = None
 def decide_all(
     found: Mapping[str, KernelCheck], earlier: KernelSelection | None = None
 ) -> list[KernelChoice]:
-    """Decide on each operator. Of rivals that beat their plain form, only the fastest is taken."""
+    """Decide on each operator. Of alternatives that beat eager code, only the fastest is taken."""
     choices = {name: decide(name, check, earlier) for name, check in found.items()}
     tuned = [name for name, choice in choices.items() if choice.chosen == "tuned"]
     fastest: dict[str, str] = {}
     for name in sorted(tuned, key=lambda name: found[name].total.fused_s):
         winner = fastest.setdefault(found[name].alternative_to or name, name)
         if winner != name:
-            times = KernelTimes(found[winner].total.fused_s, found[name].total.fused_s)
-            why = f"right but slower than {winner}: {in_words(times)}"
+            times = describe_step_times(found[name].total.fused_s, found[winner].total.fused_s)
+            why = f"right but slower than {winner}: {times}"
             choices[name] = KernelChoice(name, "plain", why)
     return list(choices.values())
 
 
-def in_words(times: KernelTimes) -> str:
-    return f"{times.fused_s * 1000:,.1f} ms a step against {times.eager_s * 1000:,.1f} ms"
+def describe_step_times(step_s: float, against_s: float) -> str:
+    return f"{step_s * 1000:,.1f} ms a step against {against_s * 1000:,.1f} ms"
+
+
+def _describe_gain(times: KernelTimes) -> str:
+    return describe_step_times(times.fused_s, against_s=times.eager_s)
 
 
 def run_selected(
@@ -98,6 +107,7 @@ def run_selected(
     called: Operator[Any],
     arguments: tuple[Any, ...],
 ) -> Any:
+    """Call the fused implementation that `selection` names for this call, or else eager code."""
     for operator in (called, *called.alternatives):
         shapes = selection.get(operator.name)
         if shapes is not None and (not shapes or operator.shape_of(*arguments) in shapes):
@@ -106,13 +116,13 @@ def run_selected(
 
 
 class KernelDispatcher:
-    """A run's choices, and what they rest on."""
+    """Holds a run's choices and the checks behind them, and routes operators accordingly."""
 
     def __init__(self, context: KernelContext, mode: KernelMode) -> None:
         self.context, self.mode = context, mode
         self.choices: dict[str, KernelChoice] = {}
         self.selection: dict[str, tuple[str, ...]] = {}
-        #: Of each operator alone, and of each implementation of the whole step.
+        #: The checks of each operator alone, and of each implementation of the whole step.
         self.operator_checks: dict[str, KernelCheck] = {}
         self.step_checks: dict[str, KernelCheck] = {}
 
@@ -123,14 +133,14 @@ class KernelDispatcher:
             self.selection[choice.name] = choice.shapes
 
     def active(self) -> AbstractContextManager[None]:
-        """Outside of this, every operator takes its plain form."""
+        """Return a context in which the choices apply. Outside it, every operator runs eagerly."""
         return dispatching(self._dispatch)
 
     def describe(self) -> list[dict[str, str]]:
         return [choice.describe() for choice in self.choices.values()]
 
     def describe_checks(self) -> dict[str, list[dict[str, Any]]]:
-        """The errors and times that the check measured."""
+        """Return the errors and times that the self-check measured, as `system.json` has them."""
         operators = [
             {"name": name, **check.describe(), "times": check.describe_times()}
             for name, check in self.operator_checks.items()

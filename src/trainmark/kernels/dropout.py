@@ -20,19 +20,19 @@ _PHILOX_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
 
 
 class Draw(NamedTuple):
-    """What fixes one mask, in the order in which the kernels take it."""
+    """The values that fix one dropout mask, in the order in which the kernels take them."""
 
     seed: torch.Tensor | None
     threshold: int
     scale: float
 
     @classmethod
-    def of(cls, rate: float, device: torch.device) -> Self:
-        """The seed comes from torch's generator, and stays on the device."""
-        if not rate:
+    def of(cls, probability: float, device: torch.device) -> Self:
+        """Draw a mask's seed from torch's generator, on the device to avoid a host sync."""
+        if not probability:
             return cls(None, 0, 1.0)
         seed = torch.empty(1, dtype=torch.int64, device=device).random_()
-        return cls(seed, round(rate * _LEVELS), 1 / (1 - rate))
+        return cls(seed, round(probability * _LEVELS), 1 / (1 - probability))
 
     def mask(self, rows: int, columns: int, stream: int = 0) -> torch.Tensor:
         """Compute in PyTorch which elements a fused kernel keeps."""
@@ -49,7 +49,7 @@ class Draw(NamedTuple):
 
 
 def philox(seed: torch.Tensor, counter: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
-    """Philox-4x32-10 (Salmon et al., 2011), with each 32-bit word held in an int64."""
+    """Compute Philox-4x32-10 (Salmon et al., 2011), with each 32-bit word held in an int64."""
     keys = [seed & _WORD, (seed >> 32) & _WORD]
     for _ in range(_PHILOX_ROUNDS):
         first, second = counter[0] * _PHILOX_MULTIPLIERS[0], counter[2] * _PHILOX_MULTIPLIERS[1]
@@ -59,7 +59,7 @@ def philox(seed: torch.Tensor, counter: tuple[torch.Tensor, ...]) -> tuple[torch
     return counter
 
 
-def cpu_mask(like: torch.Tensor, rate: float) -> torch.Tensor:
+def cpu_mask(like: torch.Tensor, probability: float) -> torch.Tensor:
     """Draw 0 for each dropped element and 1 for each kept one, in the type of `like`.
 
     torch's own draws take 7 to 18% of BERT's step. The seed comes from torch's generator, so
@@ -67,19 +67,19 @@ def cpu_mask(like: torch.Tensor, rate: float) -> torch.Tensor:
     """
     generator = np.random.PCG64(int(torch.empty((), dtype=torch.int64).random_()))
     bits = generator.random_raw(-(-like.numel() // 4)).view(np.int16)[: like.numel()]
-    threshold = min(round(rate * _LEVELS), _LEVELS - 1) - _LEVELS // 2
+    threshold = min(round(probability * _LEVELS), _LEVELS - 1) - _LEVELS // 2
     return torch.ge(
         torch.from_numpy(bits).view(like.shape), threshold, out=like.new_empty(like.shape)
     )
 
 
-def is_drawn_by_numpy(values: torch.Tensor, rate: float) -> bool:
-    """Compiled code has fast draws of its own."""
-    return bool(rate) and values.is_cpu and not torch.compiler.is_compiling()
+def is_drawn_by_numpy(values: torch.Tensor, probability: float) -> bool:
+    """Return whether `cpu_mask` is the way to drop `values`. Compiled code draws its own."""
+    return bool(probability) and values.is_cpu and not torch.compiler.is_compiling()
 
 
 class Dropout(nn.Dropout):
-    """Faster than torch's on a CPU, and the same elsewhere."""
+    """An `nn.Dropout` that is faster on a CPU, and the same elsewhere."""
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
         if self.training and is_drawn_by_numpy(values, self.p):
@@ -88,7 +88,7 @@ class Dropout(nn.Dropout):
 
 
 class DropoutAsFused(nn.Dropout):
-    """Drops from a matrix what a fused kernel would, after the same seed. Slow, and for checks."""
+    """A slow dropout for the self-check, which drops what a fused kernel with its seed would."""
 
     def forward(self, values: torch.Tensor) -> torch.Tensor:
         draw = Draw.of(self.p if self.training else 0, values.device)

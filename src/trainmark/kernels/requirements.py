@@ -1,4 +1,4 @@
-"""What tuned code needs of a machine. Each function names what is lacking, or returns nothing."""
+"""Ready-made values for `Operator.why_unsupported`. Each names what is lacking, if anything."""
 
 import torch
 
@@ -13,11 +13,13 @@ def triton(context: KernelContext) -> str:
 
 
 def triton_in_16_bits(context: KernelContext) -> str:
-    return triton(context) or ("" if context.dtype.itemsize == 2 else "it needs 16-bit precision")
+    if lack := triton(context):
+        return lack
+    return "" if context.dtype.itemsize == 2 else "it needs 16-bit precision"
 
 
 def compiler(context: KernelContext) -> str:
-    """`torch.compile` also has code for AMD's GPUs."""
+    """Require what `torch.compile` needs, which also has code for AMD's GPUs."""
     is_amd = context.device.type == "cuda" and torch.version.hip
     return toolchain.missing() if is_amd else triton(context)
 
@@ -29,7 +31,7 @@ def cudnn_attention(context: KernelContext) -> str:
 
 
 def packed_cudnn_attention(context: KernelContext) -> str:
-    """Only where torch's own `varlen_attn` trusts cuDNN with sequences that lie end to end."""
+    """Require a machine on which torch's `varlen_attn` trusts cuDNN with packed sequences."""
     if lack := cudnn_attention(context):
         return lack
     generation, _ = torch.cuda.get_device_capability(context.device)

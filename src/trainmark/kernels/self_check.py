@@ -1,10 +1,13 @@
-"""Finds the operators that some work calls, and compares each one's forms at its shapes."""
+"""The self-check: compares each operator's fused implementation with eager code.
+
+It finds the operators that a step calls, and compares values and times at the step's own shapes.
+"""
 
 import copy
 import math
 import textwrap
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -22,10 +25,16 @@ from trainmark.kernels.timing import best_seconds
 
 OUT_OF_TIME = "the time for the check had run out"
 _TRACEBACK_LINES = 100
+#: Relative to a tensor's norm. Two roundings to each format stay well inside these.
+_TOLERANCES = {"fp32": 1e-4, "tf32": 3e-3, "fp16": 3e-3, "bf16": 2e-2, "fp8": 5e-2}
+# A sum that nearly cancels is inexact in any code, so the error of eager code is the measure.
+_TIMES_EAGER_ERROR = 3
+# Small enough that a weight's gradient, summed over millions of pixels, fits in fp16.
+_GRADIENT_SIZE = 1 / 16
 
 
 class KernelTimes(NamedTuple):
-    """Summed over a step's calls."""
+    """The time of both implementations, summed over a step's calls."""
 
     eager_s: float = 0
     fused_s: float = 0
@@ -33,16 +42,18 @@ class KernelTimes(NamedTuple):
 
 @dataclass
 class KernelCheck:
+    """What the self-check found out about one piece of tuned code."""
+
     #: Why it was not tried.
     skip_reason: str = ""
     #: What it raised.
     failure: str = ""
     traceback: str = ""
-    #: As a share of what is allowed, so above 1 is wrong.
+    #: Its error as a share of what is allowed, so above 1 is wrong.
     error: float = 0
-    #: By shape.
+    #: Its times by shape.
     times: dict[str, KernelTimes] = field(default_factory=dict)
-    #: Names the operators that compute the same thing, of which only one can be used.
+    #: Operators that compute the same thing share this name, and only one of them can be used.
     alternative_to: str = ""
 
     @property
@@ -51,7 +62,10 @@ class KernelCheck:
 
     @property
     def total(self) -> KernelTimes:
-        return KernelTimes(*map(sum, zip(*self.times.values(), strict=True)))
+        return KernelTimes(
+            eager_s=sum(times.eager_s for times in self.times.values()),
+            fused_s=sum(times.fused_s for times in self.times.values()),
+        )
 
     def add_times(self, shape: str, more: KernelTimes) -> None:
         before = self.times.get(shape, KernelTimes())
@@ -93,192 +107,34 @@ class KernelCheck:
         ]
 
 
+def first_reason(reasons: Iterable[str]) -> str:
+    """Return the first of `reasons` that is not empty, or an empty one."""
+    return next(filter(None, reasons), "")
+
+
 def worst_of(by_rank: Sequence[KernelCheck]) -> KernelCheck:
-    """Join the ranks' evidence: any rank's objection stands, and the slowest rank's times count."""
+    """Join the ranks' checks: any rank's objection stands, and the slowest rank's times count."""
     times: dict[str, KernelTimes] = {}
     for check in by_rank:
         for shape, found in check.times.items():
-            times[shape] = KernelTimes(*map(max, times.get(shape, found), found))
+            slowest = times.get(shape, found)
+            times[shape] = KernelTimes(
+                max(slowest.eager_s, found.eager_s), max(slowest.fused_s, found.fused_s)
+            )
     return KernelCheck(
-        skip_reason=next(filter(None, (check.skip_reason for check in by_rank)), ""),
-        failure=next(filter(None, (check.failure for check in by_rank)), ""),
-        traceback=next(filter(None, (check.traceback for check in by_rank)), ""),
+        skip_reason=first_reason(check.skip_reason for check in by_rank),
+        failure=first_reason(check.failure for check in by_rank),
+        traceback=first_reason(check.traceback for check in by_rank),
         error=max(check.error for check in by_rank),
         times=times,
         alternative_to=by_rank[0].alternative_to,
     )
 
 
-#: Relative to a tensor's norm. Two roundings to each format stay well inside these.
-_TOLERANCES = {"fp32": 1e-4, "tf32": 3e-3, "fp16": 3e-3, "bf16": 2e-2, "fp8": 5e-2}
-# A sum that nearly cancels is inexact in any form, so the plain form's own error is the measure.
-_TIMES_PLAIN_ERROR = 3
-# Small enough that a weight's gradient, summed over millions of pixels, fits in fp16.
-_GRADIENT_SIZE = 1 / 16
-
-
-class OperatorComparison(NamedTuple):
-    #: The worst tensor's error as a share of what is allowed, so above 1 is wrong.
-    error: float
-    times: KernelTimes
-
-
-def compare(
-    operator: Operator[Any], context: KernelContext, arguments: tuple[Any, ...]
-) -> OperatorComparison:
-    """Leaves the arguments as they were."""
-    error = error_of(operator, context, arguments)
-    copies = _copied(arguments)
-    forms = operator.eager, partial(operator.fused, context)
-    seconds = best_seconds([_both_ways(form, copies) for form in forms], context.device)
-    return OperatorComparison(error, KernelTimes(*seconds))
-
-
-def error_of(operator: Operator[Any], context: KernelContext, arguments: tuple[Any, ...]) -> float:
-    """Of outputs, gradients and buffers, against the plain form in strict fp32."""
-    tuned_form = partial(_seeded, partial(operator.fused, context))
-    plain_form: Callable[..., Any] | None = partial(_seeded, operator.eager)
-    if operator.eager_with_same_dropout:
-        plain_form = operator.eager_with_same_dropout(tuned_form, *arguments)
-    if plain_form is None:
-        return math.inf
-    with _in_strict_fp32(context.device):
-        exact = _outcome(operator, plain_form, _shaken(_copied(arguments, widen=True)))
-    if not any(tensor.any() for tensor in exact if tensor.ndim):
-        return math.inf  # a form that wrote nothing would agree
-    plain = _outcome(operator, plain_form, _shaken(_copied(arguments)))
-    tuned = _outcome(operator, tuned_form, _shaken(_copied(arguments)))
-    tolerance = operator.tolerance or _TOLERANCES[context.precision]
-    return max(_error(*tensors, tolerance) for tensors in zip(exact, plain, tuned, strict=True))
-
-
-def _seeded(form: Callable[..., Any], *arguments: Any) -> Any:
-    torch.manual_seed(0)
-    return form(*arguments)
-
-
-def _shaken(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Norms start as 1 and 0, and biases as 0, which would hide a form that ignores them."""
-    modules = _modules_in(arguments)
-    fill_randomly(
-        *(tensor for tensor in _tensors_in(arguments) if tensor.requires_grad and tensor.ndim == 1),
-        *(weight for module in modules for weight in module.parameters() if weight.ndim == 1),
-        *(buffer for module in modules for buffer in module.buffers() if buffer.ndim == 1),
-    )
-    return arguments
-
-
-@torch.no_grad()
-def fill_randomly(*tensors: torch.Tensor) -> None:
-    """Fill tensors with random values, a sixth of them negative, and the same on every call."""
-    random = torch.Generator().manual_seed(0)
-    for tensor in tensors:
-        # Exact in both 16-bit types, so that a widened copy has the same values.
-        values = torch.normal(0.5, 0.5, tensor.shape, generator=random).bfloat16()
-        tensor.copy_(values)
-
-
-def _error(
-    exact: torch.Tensor, plain: torch.Tensor, tuned: torch.Tensor, tolerance: float
-) -> float:
-    if tuned.shape != exact.shape:
-        return math.inf
-    if not exact.is_floating_point():
-        return (tuned != exact).sum().item() / max(1, exact.numel()) / tolerance
-    plain_error = (plain - exact).norm().nan_to_num(0, 0)
-    allowed = _TIMES_PLAIN_ERROR * plain_error + tolerance * exact.norm()
-    share = ((tuned - exact).norm() / allowed.clamp(min=1e-30)).item()
-    return math.inf if math.isnan(share) else share
-
-
-def _outcome(
-    operator: Operator[Any], form: Callable[..., Any], arguments: tuple[Any, ...]
-) -> list[torch.Tensor]:
-    outputs = _tensors_in(operator.call_in_check(form, *arguments))
-    gradients = _backward(outputs, _made_up_gradients(outputs), arguments)
-    buffers = [buffer for module in _modules_in(arguments) for buffer in module.buffers()]
-    return [tensor.detach() for tensor in (*outputs, *gradients, *buffers)]
-
-
-def _both_ways(form: Callable[..., Any], arguments: tuple[Any, ...]) -> Callable[[], object]:
-    gradients = _made_up_gradients(_tensors_in(form(*arguments)))
-    return lambda: _backward(_tensors_in(form(*arguments)), gradients, arguments)
-
-
-def _made_up_gradients(outputs: list[torch.Tensor]) -> list[torch.Tensor]:
-    """The same values for each form, whatever the layout and type of its outputs."""
-    gradients = []
-    for number, output in enumerate(own for own in outputs if own.requires_grad):
-        random = torch.Generator(output.device).manual_seed(number)
-        values = torch.randn(output.shape, generator=random, device=output.device)
-        gradients.append(torch.empty_like(output).copy_(values.mul_(_GRADIENT_SIZE)))
-    return gradients
-
-
-def _backward(
-    outputs: list[torch.Tensor], gradients: list[torch.Tensor], arguments: tuple[Any, ...]
-) -> tuple[torch.Tensor, ...]:
-    if not gradients:
-        return ()
-    weights = [weight for module in _modules_in(arguments) for weight in module.parameters()]
-    inputs = [tensor for tensor in (*_tensors_in(arguments), *weights) if tensor.requires_grad]
-    with torch.autocast(gradients[0].device.type, enabled=False):
-        return torch.autograd.grad(
-            [own for own in outputs if own.requires_grad], inputs, gradients, materialize_grads=True
-        )
-
-
-def signature(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Equal for calls that do the same work, such as those of a model's like layers."""
-
-    def describe(value: Any) -> Any:
-        if isinstance(value, nn.Module):
-            return tuple(weight.shape for weight in value.parameters())
-        if isinstance(value, torch.Tensor):
-            return value.shape, value.dtype, value.requires_grad
-        return value if isinstance(value, int | None) else type(value)
-
-    return torch.is_grad_enabled(), *map(describe, tree_leaves(arguments))
-
-
-def _copied(arguments: tuple[Any, ...], widen: bool = False) -> tuple[Any, ...]:
-    def copied(value: Any) -> Any:
-        if isinstance(value, nn.Module):
-            return copy.deepcopy(value).float() if widen else copy.deepcopy(value)
-        if not isinstance(value, torch.Tensor):
-            return value
-        dtype = torch.float32 if widen and value.is_floating_point() else value.dtype
-        return value.detach().to(dtype, copy=True).requires_grad_(value.requires_grad)
-
-    own: tuple[Any, ...] = tree_map(copied, arguments)
-    return own
-
-
-def _tensors_in(values: Any) -> list[torch.Tensor]:
-    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
-
-
-def _modules_in(values: Any) -> list[nn.Module]:
-    return [value for value in tree_leaves(values) if isinstance(value, nn.Module)]
-
-
-@contextmanager
-def _in_strict_fp32(device: torch.device) -> Iterator[None]:
-    """Also keeps cuDNN from searching for fast kernels that will be used only once."""
-    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
-    before = matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark
-    matmul.allow_tf32 = cudnn.allow_tf32 = cudnn.benchmark = False
-    try:
-        with torch.autocast(device.type, enabled=False):
-            yield
-    finally:
-        matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark = before
-
-
 def check_operators(
     work: Callable[[], object], context: KernelContext, deadline: float = math.inf
 ) -> dict[str, KernelCheck]:
-    """Run `work` in plain forms, and return what was found about each operator that it calls.
+    """Run `work` eagerly, and return what was found about each operator that it calls.
 
     It may not go backward, as nothing is kept for that. No comparison starts after `deadline`,
     a reading of `time.monotonic`.
@@ -287,7 +143,7 @@ def check_operators(
     compared: dict[tuple[Any, ...], OperatorComparison] = {}
 
     def examine(operator: Operator[Any], arguments: tuple[Any, ...]) -> None:
-        key, check = (operator.name, signature(arguments)), found[operator.name]
+        key, check = (operator.name, _signature(arguments)), found[operator.name]
         if key not in compared:
             if time.monotonic() > deadline:
                 check.skip_reason = OUT_OF_TIME
@@ -316,3 +172,177 @@ def check_operators(
     with dispatching(dispatch), saved_tensors_hooks(lambda tensor: None, lambda kept: kept):
         work()
     return found
+
+
+class OperatorComparison(NamedTuple):
+    """How the two implementations compared on one call."""
+
+    #: The worst tensor's error as a share of what is allowed, so above 1 is wrong.
+    error: float
+    times: KernelTimes
+
+
+def compare(
+    operator: Operator[Any], context: KernelContext, arguments: tuple[Any, ...]
+) -> OperatorComparison:
+    """Compare values and times on copies of one call's arguments."""
+    error = error_of(operator, context, arguments)
+    copies = _copied(arguments)
+    implementations = operator.eager, partial(operator.fused, context)
+    seconds = best_seconds(
+        [_forward_and_backward(run, copies) for run in implementations], context.device
+    )
+    return OperatorComparison(error, KernelTimes(*seconds))
+
+
+def error_of(operator: Operator[Any], context: KernelContext, arguments: tuple[Any, ...]) -> float:
+    """Return the fused implementation's error as a share of what is allowed.
+
+    Outputs, gradients and buffers are compared with those of eager code in strict fp32.
+    """
+    run_fused = partial(_seeded, partial(operator.fused, context))
+    run_eager: Callable[..., Any] | None = partial(_seeded, operator.eager)
+    if operator.eager_with_same_dropout:
+        run_eager = operator.eager_with_same_dropout(run_fused, *arguments)
+    if run_eager is None:
+        return math.inf
+    with _in_strict_fp32(context.device):
+        exact = _outcome(operator, run_eager, _with_random_vectors(_copied(arguments, widen=True)))
+    if not any(tensor.any() for tensor in exact if tensor.ndim):
+        return math.inf  # a kernel that wrote nothing would agree
+    eager = _outcome(operator, run_eager, _with_random_vectors(_copied(arguments)))
+    fused = _outcome(operator, run_fused, _with_random_vectors(_copied(arguments)))
+    tolerance = operator.tolerance or _TOLERANCES[context.precision]
+    return max(_error(*tensors, tolerance) for tensors in zip(exact, eager, fused, strict=True))
+
+
+def _seeded(run: Callable[..., Any], *arguments: Any) -> Any:
+    torch.manual_seed(0)
+    return run(*arguments)
+
+
+def _with_random_vectors(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Randomise biases and normalisation layers, whose initial 1 and 0 would hide faults."""
+    tensors = _differentiable(_tensors_in(arguments))
+    tensors += _weights_in(arguments) + _buffers_in(arguments)
+    fill_randomly(*[tensor for tensor in tensors if tensor.ndim == 1])
+    return arguments
+
+
+@torch.no_grad()
+def fill_randomly(*tensors: torch.Tensor) -> None:
+    """Fill tensors with random values, a sixth of them negative, and the same on every call."""
+    random = torch.Generator().manual_seed(0)
+    for tensor in tensors:
+        # Exact in both 16-bit types, so that a widened copy has the same values.
+        values = torch.normal(0.5, 0.5, tensor.shape, generator=random).bfloat16()
+        tensor.copy_(values)
+
+
+def _error(
+    exact: torch.Tensor, eager: torch.Tensor, fused: torch.Tensor, tolerance: float
+) -> float:
+    if fused.shape != exact.shape:
+        return math.inf
+    if not exact.is_floating_point():
+        return (fused != exact).sum().item() / max(1, exact.numel()) / tolerance
+    eager_error = (eager - exact).norm().nan_to_num(0, 0)
+    allowed = _TIMES_EAGER_ERROR * eager_error + tolerance * exact.norm()
+    share = ((fused - exact).norm() / allowed.clamp(min=1e-30)).item()
+    return math.inf if math.isnan(share) else share
+
+
+def _outcome(
+    operator: Operator[Any], run: Callable[..., Any], arguments: tuple[Any, ...]
+) -> list[torch.Tensor]:
+    outputs = _tensors_in(operator.call_in_check(run, *arguments))
+    gradients = _backward(outputs, _synthetic_gradients(outputs), arguments)
+    return [tensor.detach() for tensor in (*outputs, *gradients, *_buffers_in(arguments))]
+
+
+def _forward_and_backward(
+    run: Callable[..., Any], arguments: tuple[Any, ...]
+) -> Callable[[], object]:
+    gradients = _synthetic_gradients(_tensors_in(run(*arguments)))
+    return lambda: _backward(_tensors_in(run(*arguments)), gradients, arguments)
+
+
+def _synthetic_gradients(outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Return the same gradients for any implementation, whatever its outputs' layout and type."""
+    gradients = []
+    for number, output in enumerate(_differentiable(outputs)):
+        random = torch.Generator(output.device).manual_seed(number)
+        values = torch.randn(output.shape, generator=random, device=output.device)
+        gradients.append(torch.empty_like(output).copy_(values.mul_(_GRADIENT_SIZE)))
+    return gradients
+
+
+def _backward(
+    outputs: list[torch.Tensor], gradients: list[torch.Tensor], arguments: tuple[Any, ...]
+) -> tuple[torch.Tensor, ...]:
+    if not gradients:
+        return ()
+    inputs = _differentiable(_tensors_in(arguments) + _weights_in(arguments))
+    with torch.autocast(gradients[0].device.type, enabled=False):
+        return torch.autograd.grad(
+            _differentiable(outputs), inputs, gradients, materialize_grads=True
+        )
+
+
+def _signature(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return a key that is equal for calls that do the same work, as a model's layers do."""
+
+    def describe(value: Any) -> Any:
+        if isinstance(value, nn.Module):
+            return tuple(weight.shape for weight in value.parameters())
+        if isinstance(value, torch.Tensor):
+            return value.shape, value.dtype, value.requires_grad
+        return value if isinstance(value, int | None) else type(value)
+
+    return torch.is_grad_enabled(), *map(describe, tree_leaves(arguments))
+
+
+def _copied(arguments: tuple[Any, ...], widen: bool = False) -> tuple[Any, ...]:
+    def copied(value: Any) -> Any:
+        if isinstance(value, nn.Module):
+            return copy.deepcopy(value).float() if widen else copy.deepcopy(value)
+        if not isinstance(value, torch.Tensor):
+            return value
+        dtype = torch.float32 if widen and value.is_floating_point() else value.dtype
+        return value.detach().to(dtype, copy=True).requires_grad_(value.requires_grad)
+
+    copies: tuple[Any, ...] = tree_map(copied, arguments)
+    return copies
+
+
+def _differentiable(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors if tensor.requires_grad]
+
+
+def _weights_in(values: Any) -> list[torch.Tensor]:
+    return [weight for module in _modules_in(values) for weight in module.parameters()]
+
+
+def _buffers_in(values: Any) -> list[torch.Tensor]:
+    return [buffer for module in _modules_in(values) for buffer in module.buffers()]
+
+
+def _tensors_in(values: Any) -> list[torch.Tensor]:
+    return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
+
+
+def _modules_in(values: Any) -> list[nn.Module]:
+    return [value for value in tree_leaves(values) if isinstance(value, nn.Module)]
+
+
+@contextmanager
+def _in_strict_fp32(device: torch.device) -> Iterator[None]:
+    """Switch off TF32 and autocast, and cuDNN's search for kernels that would run only once."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark
+    matmul.allow_tf32 = cudnn.allow_tf32 = cudnn.benchmark = False
+    try:
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32, cudnn.benchmark = before

@@ -5,13 +5,14 @@ from collections.abc import Callable
 
 import torch
 
-_ROUNDS, _CALLS_IN_A_ROUND = 3, {"cuda": 4, "cpu": 1}
+_ROUNDS = 3
+_CALLS_IN_A_ROUND = {"cuda": 4, "cpu": 1}
 
 
 def best_seconds(works: list[Callable[[], object]], device: torch.device) -> list[float]:
-    """Time the works in turns, so that a busy moment does not hit just one.
+    """Return the least time of each of `works`, leaving out its first call.
 
-    The first call of each is not counted.
+    They are timed in turns, so that a busy moment does not hit just one.
     """
     for work in works:
         work()
@@ -20,10 +21,11 @@ def best_seconds(works: list[Callable[[], object]], device: torch.device) -> lis
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    calls, wait = _CALLS_IN_A_ROUND[device.type], torch.get_device_module(device).synchronize
-    wait(device)
+    calls = _CALLS_IN_A_ROUND[device.type]
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize(device)
     started = time.perf_counter()
     for _ in range(calls):
         work()
-    wait(device)
+    synchronize(device)
     return (time.perf_counter() - started) / calls

@@ -1,1 +1,1 @@
-"""Triton kernels. Only an operator that is about to run its tuned form imports them."""
+"""Shared Triton kernels. They are imported only when a fused implementation is about to run."""

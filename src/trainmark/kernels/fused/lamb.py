@@ -26,8 +26,8 @@ def _update(
     parts: Pointer,
     squares: Pointer,
     found_inf: Pointer,
-    rate: Value,
-    decay: Value,
+    learning_rate: Value,
+    weight_decay: Value,
     beta_1: Value,
     beta_2: Value,
     epsilon: Value,
@@ -35,7 +35,7 @@ def _update(
     BLOCK: tl.constexpr,
     ALIGNED: tl.constexpr,
 ) -> None:
-    """Advances the moments and sums squares into `parts`; or, given the sums, takes the step."""
+    """Advance the moments and sum squares into `parts`; or, given the sums, take the step."""
     size, first = tl.load(table + tl.program_id(1) * _COLUMNS + 5), tl.program_id(0) * CHUNK
     if first >= size:
         return
@@ -53,7 +53,7 @@ def _update(
         weight_square = tl.load(squares + 2 * tl.program_id(1))
         update_square = tl.load(squares + 2 * tl.program_id(1) + 1)
         has_norms = (weight_square > 0) & (update_square > 0)
-        rate *= tl.where(has_norms, tl.sqrt(weight_square / update_square), 1)
+        learning_rate *= tl.where(has_norms, tl.sqrt(weight_square / update_square), 1)
     weight_squares = tl.zeros((BLOCK,), tl.float32)
     update_squares = tl.zeros((BLOCK,), tl.float32)
     for done in range(0, tl.minimum(CHUNK, size - first).to(tl.int32), BLOCK):
@@ -69,12 +69,12 @@ def _update(
             tl.store(means + place, mean, inside)
             tl.store(mean_squares + place, mean_square, inside)
         update = mean * mean_factor / (tl.sqrt(mean_square * square_factor) + epsilon)
-        update = tl.where(inside, update + decay * weight, 0)
+        update = tl.where(inside, update + weight_decay * weight, 0)
         if squares is None:
             weight_squares += weight * weight
             update_squares += update * update
         else:
-            tl.store(weights + place, weight - rate * update, inside)
+            tl.store(weights + place, weight - learning_rate * update, inside)
     if squares is None:
         parts += 2 * tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
         tl.store(parts, tl.sum(weight_squares))
@@ -87,20 +87,21 @@ def lamb_step(
     found_inf: torch.Tensor | None,
     settings: tuple[float, ...],
 ) -> None:
-    """Each weight's gradient and moments must have its layout, as autograd gives them."""
+    """Take one step of LAMB. A weight's gradient and moments must have its memory layout."""
     weights, steps = tensors[0], tensors[-1]
     torch._foreach_add_(steps, 1)
     if found_inf is not None:
         torch._foreach_sub_(steps, [found_inf] * len(steps))
-    rows = [
-        [*(own.data_ptr() for own in row), row[0].numel()] for row in zip(*tensors, strict=True)
-    ]
+    rows = []
+    for of_one_weight in zip(*tensors, strict=True):
+        addresses = [tensor.data_ptr() for tensor in of_one_weight]
+        rows.append([*addresses, of_one_weight[0].numel()])
     table = upload(rows, context.device)
     chunks = blocks(max(weight.numel() for weight in weights), _CHUNK)
     parts = weights[0].new_zeros(len(weights), 2, chunks)
     # Gradients are left out: under DistributedDataParallel they lie anywhere in its buckets.
     is_aligned = all(
-        weight % 16 == mean % 16 == mean_square % 16 == size % 4 == 0
+        size % 4 == 0 and weight % 16 == mean % 16 == mean_square % 16 == 0
         for weight, _, mean, mean_square, _, size in rows
     )
     launch = _update[(chunks, len(weights))]

@@ -1,4 +1,4 @@
-"""Products of tall matrices, which do on the way what would take further passes over memory."""
+"""Matmuls of tall matrices, with epilogues that save further passes over memory."""
 
 import torch
 import triton
@@ -100,19 +100,19 @@ def multiply(
     left: torch.Tensor,
     right: torch.Tensor,
     *,
-    plus_product: tuple[torch.Tensor, torch.Tensor] | None = None,
+    plus_matmul: tuple[torch.Tensor, torch.Tensor] | None = None,
     bias: torch.Tensor | None = None,
     residual: torch.Tensor | None = None,
     relu: bool = False,
     gate: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`left @ right` plus the other terms; zero wherever `gate` is not positive.
+    """Return `left @ right` plus the other terms, and zero wherever `gate` is not positive.
 
-    All but `right` must be contiguous. The second factor of `plus_product` is square.
+    All but `right` must be contiguous. The second operand of `plus_matmul` is square.
     """
     (rows, depth), columns = left.shape, right.shape[1]
     out = left.new_empty(rows, columns)
-    square_left, square = plus_product or (None, None)
+    square_left, square = plus_matmul or (None, None)
     tensors = out, left, right, square_left, square, bias, residual, gate
     sizes = columns, depth, *right.stride(), relu
 
@@ -148,7 +148,7 @@ def _cross(
     left += (first + inner[None, :]) * rows + row[:, None]
     right += (first + inner[:, None]) * columns + column[None, :]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    # The matrix unit adds up faster than the ordinary ones, and 16 is its narrowest product.
+    # The matrix unit adds up faster than the ordinary ones, and 16 is its narrowest matmul.
     ones = tl.full((DEPTH, 16), 1, tl.float32).to(left.dtype.element_ty)
     sums = tl.zeros((ROWS, 16), tl.float32)
     for done in range(0, length, DEPTH):
@@ -167,7 +167,7 @@ def _cross(
 
 
 def cross(left: torch.Tensor, right: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """`left.T @ right` and the sum of each column of `left`, in 32 bits."""
+    """Return `left.T @ right` and the sum of each column of `left`, in 32 bits."""
     (count, rows), columns = left.shape, right.shape[1]
     tile = _CROSS._replace(
         rows=_fitted(_CROSS.rows, rows), columns=_fitted(_CROSS.columns, columns)
@@ -180,8 +180,8 @@ def cross(left: torch.Tensor, right: torch.Tensor) -> tuple[torch.Tensor, torch.
     _cross[(across, down, len(parts))](
         parts, left, right, count, share, rows, columns, maxnreg=_CROSS_REGISTERS, **tile.launch
     )
-    product, sums = parts.sum(dim=0).split([rows * columns, rows])
-    return product.view(rows, columns), sums
+    crossed, sums = parts.sum(dim=0).split([rows * columns, rows])
+    return crossed.view(rows, columns), sums
 
 
 def matmul_to_fp32(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:

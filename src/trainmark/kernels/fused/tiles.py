@@ -1,4 +1,4 @@
-"""How kernels divide their work."""
+"""Helps Triton kernels to divide their work into tiles, and to lay out their tensors."""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
@@ -20,7 +20,7 @@ _REGISTER_STEP, _RESERVED_SHARED_BYTES = 8, 1024
 
 
 class Tile(NamedTuple):
-    """Each must fit the 99 KiB of shared memory that the smallest Ampere GPUs have."""
+    """The block that one program works on. It must fit in 99 KiB, the least shared memory."""
 
     rows: int
     columns: int
@@ -52,14 +52,14 @@ def multiprocessors(device: torch.device) -> int:
 
 
 def variant_of(*arguments: Any) -> Hashable:
-    """What tells a kernel's binaries apart, but for its sizes: its tensors' types and absence."""
+    """Return what tells a kernel's binaries apart besides sizes: each tensor's type or absence."""
     return tuple(getattr(argument, "dtype", argument is None) for argument in arguments)
 
 
 def fastest_tile(
     key: Hashable, tiles: Sequence[Tile], launch: Callable[[Tile], object], device: torch.device
 ) -> Tile:
-    """Time `launch` with each tile when `key` is first met, which is before the clock starts."""
+    """Return the fastest tile. They are timed when `key` is first met, before the clock starts."""
     if len(tiles) == 1 or device.type != "cuda":
         return tiles[0]
     if key not in _fastest_tiles:
@@ -69,7 +69,7 @@ def fastest_tile(
 
 
 def resident_programs(kernel: Any, *arguments: Any, **launch: int) -> int:
-    """How many programs the GPU runs at once, by the compiled kernel's registers and memory.
+    """Return how many programs the GPU runs at once, given the kernel's registers and memory.
 
     The first argument must be a tensor. Later ones may be given by their type alone.
     """
@@ -95,15 +95,15 @@ def resident_programs(kernel: Any, *arguments: Any, **launch: int) -> int:
 
 
 def upload(numbers: list[Any], device: torch.device) -> torch.Tensor:
-    """From pinned memory, or the host would wait for the device."""
+    """Copy numbers to the device through pinned memory, which avoids a host sync."""
     return torch.tensor(numbers, pin_memory=device.type == "cuda").to(device, non_blocking=True)
 
 
 def as_rows(maps: torch.Tensor) -> torch.Tensor:
-    """Feature maps as pixels x channels, which in channels-last memory costs nothing."""
+    """Return feature maps as pixels x channels, which in channels-last memory costs nothing."""
     return maps.permute(0, 2, 3, 1).contiguous().view(-1, maps.shape[1])
 
 
 def as_maps(rows: torch.Tensor, like: torch.Size) -> torch.Tensor:
-    """The reverse, for maps with the batch, height and width of `like`."""
+    """Undo `as_rows`, for maps with the batch, height and width of `like`."""
     return rows.view(like[0], like[2], like[3], rows.shape[1]).permute(0, 3, 1, 2)

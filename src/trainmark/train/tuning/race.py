@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from trainmark.kernels.choice import KernelChoice, KernelSelection, in_words, rejection
-from trainmark.kernels.self_check import OUT_OF_TIME, KernelCheck, KernelTimes, worst_of
+from trainmark.kernels.choice import KernelChoice, KernelSelection, describe_step_times, rejection
+from trainmark.kernels.self_check import OUT_OF_TIME, KernelCheck, first_reason, worst_of
 from trainmark.kernels.timing import best_seconds
 from trainmark.train.tuning.whole_step import Implementation, WholeStep
 from trainmark.train.workload import Workload
@@ -23,6 +23,8 @@ _LEAST_GAIN = 1.02
 
 
 class Candidate(NamedTuple):
+    """One implementation of the whole step that may enter the race."""
+
     name: str
     #: Operators, and perhaps `COMPILE` and `CUDA_GRAPHS`.
     selection: KernelSelection
@@ -32,6 +34,8 @@ class Candidate(NamedTuple):
 
 
 class RaceEntry(NamedTuple):
+    """A candidate, and how it did."""
+
     candidate: Candidate
     check: KernelCheck
     #: The time of an all-reduce that the backward pass cannot hide.
@@ -69,7 +73,7 @@ def candidates(
 
 
 class Race:
-    """All ranks run the same laps, and get the same evidence from each."""
+    """Checks and times candidates. All ranks enter the same ones, and get the same results."""
 
     def __init__(
         self,
@@ -103,7 +107,7 @@ class Race:
         return self._record(RaceEntry(candidate, check, self._exposed_s(candidate.selection)))
 
     def enter_with_graphs(self, entry: RaceEntry) -> None:
-        """Graphs cost memory, so they are tried only where the GPU has to wait for the host."""
+        """Enter a candidate again in CUDA graphs, if it is host-bound. Graphs cost memory."""
         candidate = entry.candidate.with_graphs()
         is_host_bound = self._step.is_host_bound(self.build(entry.candidate.selection))
         if any(self._ranks.gather(is_host_bound)):
@@ -113,18 +117,18 @@ class Race:
 
     def examine(self, candidate: Candidate, build: Callable[[], Implementation]) -> KernelCheck:
         skip_reason = ""
-        # The other laps take seconds, and without them the operators' check would be wasted.
+        # The other candidates take seconds, and without them the operators' check would be wasted.
         if {COMPILE, CUDA_GRAPHS} & candidate.selection.keys():
             if time.monotonic() > self._deadline:
                 skip_reason = OUT_OF_TIME
             elif not self._step.has_reference:
                 skip_reason = "no eager step ran to compare it with"
-        if skip_reason := next(filter(None, self._ranks.gather(skip_reason)), ""):
+        if skip_reason := first_reason(self._ranks.gather(skip_reason)):
             return KernelCheck(skip_reason)
         return worst_of(self._ranks.gather(self._step.examine(f"{candidate.name} step", build)))
 
     def winner(self) -> RaceEntry | None:
-        """The fastest lap that is right."""
+        """Return the fastest entry that is right."""
         leader = None
         for entry in self.entries:
             is_ahead = leader is None or entry.step_s * _LEAST_GAIN < leader.step_s
@@ -133,17 +137,16 @@ class Race:
         return leader
 
     def choice_of(self, name: str, winner: RaceEntry) -> KernelChoice | None:
-        """What the race decided about one piece of tuned code, if any lap had it."""
+        """Return what the race decided about one piece of tuned code, if any candidate had it."""
         having = [entry for entry in self.entries if name in entry.candidate.selection]
         if name in winner.candidate.selection:
             why = f"the fastest right step is {winner.candidate.name}"
             if rival := self._fastest([entry for entry in self.entries if entry not in having]):
-                why += (
-                    f": {in_words(KernelTimes(rival.step_s, winner.step_s))} {rival.candidate.name}"
-                )
+                times = describe_step_times(winner.step_s, rival.step_s)
+                why += f": {times} {rival.candidate.name}"
             return KernelChoice(name, "tuned", why, shapes=winner.candidate.selection[name])
         if best := self._fastest(having):
-            times = f"{in_words(KernelTimes(winner.step_s, best.step_s))} {winner.candidate.name}"
+            times = f"{describe_step_times(best.step_s, winner.step_s)} {winner.candidate.name}"
             return KernelChoice(
                 name, "plain", f"right but not clearly faster in the whole step: {times}"
             )
@@ -160,7 +163,8 @@ class Race:
         return entry
 
     def _exposed_s(self, selection: KernelSelection) -> float:
-        """A graph, or a model compiled in one piece, gives all its gradients at the very end."""
+        """Return the time of the all-reduce, if it cannot overlap with the backward pass."""
+        # A graph, or a model compiled in one piece, gives all its gradients at the very end.
         is_one_piece = COMPILE in selection and not self._workload.auto_tuning.compiles_by_layer
         if self._ranks.world_size == 1 or not (is_one_piece or CUDA_GRAPHS in selection):
             return 0

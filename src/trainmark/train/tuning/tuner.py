@@ -20,7 +20,13 @@ from trainmark.kernels.choice import (
     rejection,
 )
 from trainmark.kernels.operator import ANY_SHAPE
-from trainmark.kernels.self_check import KernelCheck, KernelTimes, check_operators, worst_of
+from trainmark.kernels.self_check import (
+    KernelCheck,
+    KernelTimes,
+    check_operators,
+    first_reason,
+    worst_of,
+)
 from trainmark.train.tensor_shards import keeping_weights
 from trainmark.train.tuning.race import (
     COMPILE,
@@ -44,49 +50,52 @@ _CANNOT_GIVE_UP = "a rank on which it failed would leave the others waiting"
 
 
 class TuningOptions(NamedTuple):
-    """How the search for the fastest code is to go."""
+    """The limits and the observer of the search for the fastest code."""
 
     #: What a resumed run had chosen. It gets that again, whatever the time.
     earlier: KernelSelection | None = None
     budget_s: float = BUDGET_S
-    #: Called whenever the kernels have gained evidence.
+    #: Called whenever another check has finished.
     on_progress: Callable[[KernelDispatcher], None] = lambda kernels: None
 
 
 class Tuner:
-    """All ranks do the same work here, and come to the same choices."""
+    """Makes a run's choices of kernels. All ranks do the same work, and choose alike."""
 
     def __init__(
         self,
         workload: Workload[Any, Any],
         model: nn.Module,
         kernels: KernelDispatcher,
-        search: TuningOptions,
+        options: TuningOptions,
     ) -> None:
         self._workload, self._model, self._kernels = workload, model, kernels
         self._plan, self._ranks, self._device = workload.plan, workload.ranks, workload.device
-        self._tunable, self._earlier = workload.auto_tuning, search.earlier
-        self._on_progress = search.on_progress
-        self._deadline = time.monotonic() + search.budget_s if search.earlier is None else math.inf
+        self._tunable, self._earlier = workload.auto_tuning, options.earlier
+        self._on_progress = options.on_progress
+        self._deadline = (
+            time.monotonic() + options.budget_s if options.earlier is None else math.inf
+        )
         self._all_run_triton = all(self._ranks.gather(toolchain.runs_triton(self._device)))
         self._step = WholeStep(workload, model, kernels.context)
 
         # Not a method: that cycle would keep the check's tensors until a full garbage collection.
         def record_entry(entry: RaceEntry) -> None:
             kernels.step_checks[entry.candidate.name] = entry.check
-            search.on_progress(kernels)
+            options.on_progress(kernels)
 
         self._race = Race(workload, model, self._step, self._deadline, record_entry)
 
     def tune(self) -> nn.Module:
-        """The module to train through, which shares the model's weights and leaves them as is."""
+        """Return the module to train through. It shares the model's unchanged weights."""
         if self._all_run_triton and (lack := self._on_any_rank(toolchain.missing())):
             self._workload.note(f"Training without tuned kernels, as {lack}. {toolchain.FIX}")
         put_weights_back = keeping_weights(self._model)
         is_checked = self._kernels.mode == "auto"
-        trained = (
-            self._choose_by_checking(put_weights_back) if is_checked else self._choose_unchecked()
-        )
+        if is_checked:
+            trained = self._choose_by_checking(put_weights_back)
+        else:
+            trained = self._choose_unchecked()
         put_weights_back()
         self._kernels.context.module_state.clear()
         self._step.forget_reference()
@@ -121,13 +130,13 @@ class Tuner:
             self._step.release_memory()
         if self._device.type not in _RACED_ON or self._plan.compile:
             return self._model
-        self._choose_layout()
+        self._choose_memory_format()
         return self._choose_implementation(in_model)
 
     def _choose_operators(self, work: Callable[[], object]) -> None:
         by_rank = self._ranks.gather(check_operators(work, self._kernels.context, self._deadline))
         found = {
-            name: worst_of([check[name] for check in by_rank if name in check])
+            name: worst_of([checks[name] for checks in by_rank if name in checks])
             for name in by_rank[0]
         }
         self._kernels.operator_checks |= found
@@ -135,38 +144,37 @@ class Tuner:
             self._kernels.record(choice)
         self._on_progress(self._kernels)
 
-    def _choose_layout(self) -> None:
-        """Tensor cores want channels last. Without them, channels first may be faster."""
-        if not self._tunable.memory_format or (
-            self._plan.precision != "fp32" and self._all_run_triton
-        ):
+    def _choose_memory_format(self) -> None:
+        """Race channels first against channels last, unless tensor cores decide the matter."""
+        uses_tensor_cores = self._plan.precision != "fp32" and self._all_run_triton
+        if uses_tensor_cores or not self._tunable.memory_format:
             return
-        if self._talks_in_a_step():
+        if self._has_collectives():
             self._kernels.record(KernelChoice(_CHANNELS_FIRST, "plain", _CANNOT_GIVE_UP))
             return
 
-        def arranged(layout: torch.memory_format) -> Implementation:
+        def use_format(memory_format: torch.memory_format) -> Implementation:
             self._model.zero_grad()
-            self._workload.image_memory_format = layout
-            return Implementation(self._model.to(memory_format=layout), {})
+            self._workload.image_memory_format = memory_format
+            return Implementation(self._model.to(memory_format=memory_format), {})
 
-        last = self._race.examine(EAGER, lambda: arranged(torch.channels_last))
+        last = self._race.examine(EAGER, lambda: use_format(torch.channels_last))
         first = self._race.examine(
-            Candidate("channels-first", {}), lambda: arranged(torch.contiguous_format)
+            Candidate("channels-first", {}), lambda: use_format(torch.contiguous_format)
         )
         last_s = last.total.fused_s if last.is_right else math.inf
         first.times = {ANY_SHAPE: KernelTimes(last_s, first.total.fused_s)}
         self._kernels.operator_checks[_CHANNELS_FIRST] = first
         self._kernels.record(decide(_CHANNELS_FIRST, first, self._earlier))
         if _CHANNELS_FIRST not in self._kernels.selection:
-            arranged(torch.channels_last)
+            use_format(torch.channels_last)
         # The race's reference is eager code in the layout that was chosen.
         self._step.forget_reference()
 
     def _choose_implementation(self, operators: dict[str, KernelCheck]) -> nn.Module:
         kernels, race = self._kernels, self._race
         may_compile, may_graph = self._may_compile(), self._may_graph()
-        if self._talks_in_a_step():
+        if self._has_collectives():
             return self._model
         faster = {name: kernels.selection[name] for name in operators if name in kernels.selection}
         if self._earlier is None:
@@ -183,7 +191,7 @@ class Tuner:
         may_graph: bool,
     ) -> Candidate | None:
         race = self._race
-        # Rivals do the same work in as few launches, so their times alone are the whole story.
+        # Alternatives do the same work in as few launches, so their times alone decide.
         right = {
             name: tuple(filter(None, check.times))
             for name, check in operators.items()
@@ -231,7 +239,7 @@ class Tuner:
         skip_reason = requirements.compiler(self._kernels.context)
         if self._plan.options.quick:
             skip_reason = "compiling would take longer than a quick run"
-        elif self._kernels.mode == "auto" and self._talks_in_a_step():
+        elif self._kernels.mode == "auto" and self._has_collectives():
             skip_reason = _CANNOT_GIVE_UP
         if skip_reason := self._on_any_rank(skip_reason):
             self._kernels.record(KernelChoice(COMPILE, "plain", skip_reason))
@@ -252,12 +260,13 @@ class Tuner:
         self._kernels.record(KernelChoice(CUDA_GRAPHS, "plain", skip_reason))
         return False
 
-    def _talks_in_a_step(self) -> bool:
+    def _has_collectives(self) -> bool:
+        """Return whether ranks communicate within a step, so that none may give one up alone."""
         has_partners = self._tunable.has_collectives and self._ranks.world_size > 1
         return has_partners or self._plan.layout.is_sharded
 
     def _on_any_rank(self, skip_reason: str) -> str:
-        return next(filter(None, self._ranks.gather(skip_reason)), "")
+        return first_reason(self._ranks.gather(skip_reason))
 
     def _step_optimizer(self) -> None:
         for weight in self._model.parameters():

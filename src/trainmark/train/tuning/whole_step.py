@@ -1,4 +1,4 @@
-"""Runs a model's forward and backward pass on one made-up batch, for its values and its time."""
+"""Runs a model's forward and backward pass on a synthetic batch, to check and time it."""
 
 import gc
 import math
@@ -23,61 +23,13 @@ from trainmark.train.workload import Workload
 Context = Callable[[], AbstractContextManager[Any]]
 # The share of a step that the host must spend launching it for graphs to be worth their memory.
 _HOST_BOUND_SHARE = 0.7
-
-
-def is_host_bound(step: Callable[[], object], device: torch.device) -> bool:
-    step()
-    synchronize(device)
-    started = time.perf_counter()
-    step()
-    launched_s = time.perf_counter() - started
-    synchronize(device)
-    return launched_s > _HOST_BOUND_SHARE * (time.perf_counter() - started)
-
-
-def graphed(model: nn.Module, step: Callable[[nn.Module], object], autocast: Context) -> nn.Module:
-    """A module that replays `model` on inputs like those that `step` gives a module."""
-    inputs: list[torch.Tensor] = []
-    module = _UnderAutocast(model, autocast)
-    # A capture that fails midway can spoil torch's state, and waiting is the usual cause.
-    with module.register_forward_pre_hook(lambda _, given: inputs.extend(given)), _never_waiting():
-        step(module)
-    model.zero_grad()
-    # Leaving the stream's context restores it, which a failed capture would not.
-    with torch.cuda.stream(torch.cuda.current_stream()):
-        torch.cuda.make_graphed_callables(module, tuple(own.clone() for own in inputs))
-    return module
-
-
-class _UnderAutocast(nn.Module):
-    """A capture includes the backward pass, which must not run under autocast."""
-
-    def __init__(self, model: nn.Module, autocast: Context) -> None:
-        super().__init__()
-        self.model, self._autocast = model, autocast
-
-    def forward(self, *inputs: torch.Tensor) -> Any:
-        with self._autocast():
-            return self.model(*inputs)
-
-
-@contextmanager
-def _never_waiting() -> Iterator[None]:
-    before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
-
-
+_FIRST_LOSS_SCALE, _SCALE_ROOM = 2.0**16, 4
 _DRAWS, _TIMES_THE_SCATTER = 5, 3
 _ROUNDING = {"fp32": 2**-20, "tf32": 2**-11, "fp16": 2**-11, "bf16": 2**-8, "fp8": 2**-6}
 _LOSS_TOLERANCES = {"fp32": 2e-3, "tf32": 2e-2, "fp16": 2e-2, "bf16": 6e-2, "fp8": 6e-2}
-#: Of each weight's gradient, beyond the scatter.
+#: The relative error allowed in each weight's gradient, beyond the scatter.
 _GRADIENT_TOLERANCE = 0.2
-# Of the median gradient's norm, since some gradients are nothing but rounding.
+# This share of the median gradient's norm is allowed too, as some gradients are only rounding.
 _GRADIENT_FLOOR = 0.05
 # A few draws say little about a tensor of a few elements. So this share of the tensors may be
 # beyond their limits, by this share of the whole gradient's norm in all.
@@ -86,14 +38,20 @@ _VECTOR_NOISE = 0.1
 
 
 class StepReference:
-    """Making one changes the model's weights, and later steps must run on the changed ones."""
+    """What eager code gives for one step, and how far right code may stray from that.
+
+    Each implementation draws its own dropout and rounds in its own way, and an untrained, deep
+    network magnifies both. So eager code is run several times, with other seeds and with its
+    weights nudged by as much as rounding would, and its scatter is the yardstick. That changes the
+    model's weights, and later steps must run on the changed ones.
+    """
 
     @torch.no_grad()
     def __init__(self, model: nn.Module, step: Callable[[], float], precision: Precision) -> None:
         """`step` returns the loss, and leaves the gradients in the model."""
         self._weights = [weight for weight in model.parameters() if weight.requires_grad]
         torch.manual_seed(0)
-        # Norms start as 1 and 0, and biases as 0, which would hide code that ignores them.
+        # The initial 1 and 0 of biases and normalisation layers would hide code that ignores them.
         for vector in (weight for weight in self._weights if weight.ndim == 1):
             vector.add_(torch.randn_like(vector), alpha=_VECTOR_NOISE)
         self._mean = [torch.zeros_like(weight) for weight in self._weights]
@@ -152,10 +110,9 @@ def _norms(tensors: list[torch.Tensor]) -> torch.Tensor:
     return torch.stack(torch._foreach_norm(tensors)).cpu().double()
 
 
-_FIRST_LOSS_SCALE, _SCALE_ROOM = 2.0**16, 4
-
-
 class Implementation(NamedTuple):
+    """A module to train through, and the tuned code that its operators use."""
+
     #: It shares the model's weights.
     module: nn.Module
     selection: KernelSelection
@@ -166,9 +123,9 @@ class _OutOfTimeError(Exception):
 
 
 class WholeStep:
-    """The first implementation that runs is the reference for later ones.
+    """Checks and times implementations of a step. The first is the reference for later ones.
 
-    Examining it changes the model's weights, which the caller must put back.
+    Examining that one changes the model's weights, which the caller must put back.
     """
 
     def __init__(
@@ -215,7 +172,7 @@ class WholeStep:
         torch.cuda.empty_cache()
 
     def meet_every_shape(self, implementation: Implementation, deadline: float) -> None:
-        """Other shapes may make torch compile again, and that code is what will train.
+        """Run every shape once, since each may make torch compile the code that will train.
 
         After `deadline`, only shapes that need no new code are met.
         """
@@ -237,7 +194,9 @@ class WholeStep:
         module, selection = implementation
         mixed = partial(autocast, self._context.device, self._context.precision)
         with dispatching(partial(run_selected, self._context, selection)):
-            replaying = graphed(module, lambda it: self.run(Implementation(it, selection)), mixed)
+            replaying = graphed(
+                module, lambda wrapper: self.run(Implementation(wrapper, selection)), mixed
+            )
         return Implementation(replaying, selection)
 
     def _examine(self, implementation: Implementation, check: KernelCheck) -> None:
@@ -254,10 +213,63 @@ class WholeStep:
         check.times[ANY_SHAPE] = KernelTimes(fused_s=seconds)
 
     def _lower_loss_scale(self, implementation: Implementation) -> None:
-        """Lower it until the gradients fit in fp16 with room to spare. Unscaled, many are zero."""
+        """Lower the loss scale until the gradients fit in fp16 with room to spare."""
         while self._loss_scale > 1:
             self.run(implementation)
             self._loss_scale /= _SCALE_ROOM
-            gradients = [each.grad for each in self._model.parameters() if each.grad is not None]
+            gradients = [
+                weight.grad for weight in self._model.parameters() if weight.grad is not None
+            ]
             if nn.utils.get_total_norm(gradients).isfinite():
                 return
+
+
+def is_host_bound(step: Callable[[], object], device: torch.device) -> bool:
+    """Return whether launching a step takes the host most of the time that the step takes."""
+    step()
+    synchronize(device)
+    started = time.perf_counter()
+    step()
+    launched_s = time.perf_counter() - started
+    synchronize(device)
+    return launched_s > _HOST_BOUND_SHARE * (time.perf_counter() - started)
+
+
+def graphed(model: nn.Module, step: Callable[[nn.Module], object], autocast: Context) -> nn.Module:
+    """Return a module that replays `model` as CUDA graphs, on inputs like those of `step`."""
+    inputs: list[torch.Tensor] = []
+    module = _UnderAutocast(model, autocast)
+    # A capture that fails midway can spoil torch's state, and a host sync is the usual cause.
+    with (
+        module.register_forward_pre_hook(lambda _, given: inputs.extend(given)),
+        _forbidding_host_syncs(),
+    ):
+        step(module)
+    model.zero_grad()
+    # Leaving the stream's context restores it, which a failed capture would not.
+    with torch.cuda.stream(torch.cuda.current_stream()):
+        torch.cuda.make_graphed_callables(module, tuple(tensor.clone() for tensor in inputs))
+    return module
+
+
+class _UnderAutocast(nn.Module):
+    """A wrapper that keeps autocast to the forward pass, as a capture includes the backward."""
+
+    def __init__(self, model: nn.Module, autocast: Context) -> None:
+        super().__init__()
+        self.model, self._autocast = model, autocast
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        with self._autocast():
+            return self.model(*inputs)
+
+
+@contextmanager
+def _forbidding_host_syncs() -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
