@@ -1,7 +1,7 @@
-"""Self-attention over sequences that lie end to end, as an operator.
+"""Defines self-attention over sequences that lie end to end, as an operator.
 
-Each form takes tokens x (query, key, value) x heads x width, the batch and a dropout rate, and
-gives tokens x hidden.
+Each implementation takes tokens x (query, key, value) x heads x width, the batch and a dropout
+rate, and gives tokens x hidden.
 """
 
 import math
@@ -18,7 +18,7 @@ from trainmark.kernels.operator import KernelContext, Operator
 
 Attend = Callable[[torch.Tensor, Batch, float], torch.Tensor]
 _CUDNN_LENGTH_MULTIPLE = 512
-# FlashAttention rounds its rate to 8 bits, and other libraries may.
+# FlashAttention rounds its dropout rate to 8 bits, and other libraries may.
 _RATE_ROUNDING, _RATE_DEVIATIONS = 2**-8, 6
 
 
@@ -50,9 +50,10 @@ def flash_attention(projected: torch.Tensor, batch: Batch, dropout: float) -> to
 def cudnn_attention(
     context: KernelContext, projected: torch.Tensor, batch: Batch, dropout: float
 ) -> torch.Tensor:
-    """torch plans anew for each count of tokens, so cuDNN is always given room for as many.
+    """Attend through cuDNN.
 
-    Queries, keys and values each get dense memory, since their gradients take the same offsets.
+    torch plans anew for each count of tokens, so cuDNN is always given room for as many. Queries,
+    keys and values each get dense memory, since their gradients take the same offsets.
     """
     starts, tokens = batch.starts_in_32_bits, len(projected)
     longest = math.ceil(batch.groups[0].length / _CUDNN_LENGTH_MULTIPLE) * _CUDNN_LENGTH_MULTIPLE
@@ -63,12 +64,12 @@ def cudnn_attention(
     outputs = torch.ops.aten._cudnn_attention_forward(
         *inputs, None, starts, starts, longest, longest, True, dropout
     )
-    context: torch.Tensor = outputs[0][:tokens].flatten(1)
-    return context
+    attended: torch.Tensor = outputs[0][:tokens].flatten(1)
+    return attended
 
 
 def grouped_attention(projected: torch.Tensor, batch: Batch, dropout: float) -> torch.Tensor:
-    """Runs anywhere. Sequences of similar length share a call, padded to the longest of them."""
+    """Attend on any device. Sequences of similar length share a call, padded to the longest."""
     groups = batch.groups
     is_padded = any(group.is_padded for group in groups)
     padded = projected.index_select(0, batch["pad"]) if is_padded else projected
@@ -92,7 +93,7 @@ def _attend_on_cpu(
     mask: torch.Tensor | None,
     dropout: float,
 ) -> torch.Tensor:
-    """With dropout, torch has no fused kernel here, and makes many more passes over the scores."""
+    """Attend with dropout, for which torch's CPU code makes many more passes over the scores."""
     scores = (query / math.sqrt(query.shape[3])) @ key.mT
     if mask is not None:
         scores += torch.where(mask, 0.0, -math.inf)
@@ -101,13 +102,16 @@ def _attend_on_cpu(
 
 
 def _eager_with_same_dropout(
-    form: Attend, projected: torch.Tensor, batch: Batch, dropout: float
+    implementation: Attend, projected: torch.Tensor, batch: Batch, dropout: float
 ) -> Attend | None:
-    """The textbook formula, with the mask that `form` draws, if that drops a likely share."""
+    """Return textbook attention with the dropout mask that `implementation` draws.
+
+    Return None if that mask drops an unlikely share of the weights.
+    """
     if not dropout:
         return _attend
     lengths = batch["lengths"].tolist()
-    by_sequence = _kept_by(form, projected, batch, dropout).split(lengths)
+    by_sequence = _kept_by(implementation, projected, batch, dropout).split(lengths)
     masks = [kept[:, :, : len(kept)].transpose(0, 1) for kept in by_sequence]
     count = sum(mask.numel() for mask in masks)
     dropped = 1 - torch.stack([mask.sum() for mask in masks]).sum().item() / count
@@ -126,8 +130,10 @@ def _eager_with_same_dropout(
 
 
 @torch.no_grad()
-def _kept_by(form: Attend, projected: torch.Tensor, batch: Batch, dropout: float) -> torch.Tensor:
-    """Read a form's dropout mask from its output, as tokens x heads x positions of the keys.
+def _kept_by(
+    implementation: Attend, projected: torch.Tensor, batch: Batch, dropout: float
+) -> torch.Tensor:
+    """Read a dropout mask from an output, as tokens x heads x positions of the keys.
 
     With all scores equal and one-hot values, each output is one weight of the softmax, or zero.
     """
@@ -135,7 +141,7 @@ def _kept_by(form: Attend, projected: torch.Tensor, batch: Batch, dropout: float
     for first in range(0, batch.groups[0].length, width):
         shown = torch.arange(first, first + width, device=probe.device)
         probe[:, 2] = batch["positions"][:, None, None] == shown
-        blocks.append(form(probe, batch, dropout).unflatten(1, (-1, width)) > 0)
+        blocks.append(implementation(probe, batch, dropout).unflatten(1, (-1, width)) > 0)
     return torch.cat(blocks, dim=2)
 
 

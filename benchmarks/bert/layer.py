@@ -1,4 +1,4 @@
-"""One encoder layer over packed tokens, as an operator."""
+"""Defines one encoder layer over packed tokens, as an operator. tuned/ has its fused code."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,24 +15,26 @@ from trainmark.kernels.linear import linear
 from trainmark.kernels.operator import Operator
 
 _FUSED_ACTIVATIONS = ("gelu", "gelu_pytorch_tanh", "gelu_new")
-_TUNED_HEAD_WIDTHS = (16, 32, 64)
+_FUSED_HEAD_WIDTHS = (16, 32, 64)
 
 
 def project(layer: Any, hidden: torch.Tensor, in_fp8: bool) -> torch.Tensor:
-    """Query, key and value in one multiplication."""
-    own = layer.attention.self
-    weight = torch.cat([own.query.weight, own.key.weight, own.value.weight])
-    bias = torch.cat([own.query.bias, own.key.bias, own.value.bias])
+    """Compute query, key and value in one matmul."""
+    heads = layer.attention.self
+    weight = torch.cat([heads.query.weight, heads.key.weight, heads.value.weight])
+    bias = torch.cat([heads.query.bias, heads.key.bias, heads.value.bias])
     projected = (fp8_linear if in_fp8 else linear)(hidden, weight, bias)
-    return projected.view(hidden.shape[0], 3, own.num_attention_heads, -1)
+    return projected.view(hidden.shape[0], 3, heads.num_attention_heads, -1)
 
 
 def attend(layer: Any, projected: torch.Tensor, batch: Batch) -> torch.Tensor:
-    form = attention if projected.shape[3] in _TUNED_HEAD_WIDTHS else attention.eager
-    return form(projected, batch, dropout_rate(layer.attention.self.dropout))
+    implementation = attention if projected.shape[3] in _FUSED_HEAD_WIDTHS else attention.eager
+    return implementation(projected, batch, dropout_rate(layer.attention.self.dropout))
 
 
 def finish(layer: Any, context: torch.Tensor, hidden: torch.Tensor, in_fp8: bool) -> torch.Tensor:
+    """Compute what follows attention: its projection, the feed-forward part, and layer norms."""
+
     def dense(part: Any, values: torch.Tensor) -> torch.Tensor:
         return (fp8_linear if in_fp8 else linear)(values, part.dense.weight, part.dense.bias)
 
@@ -50,7 +52,7 @@ class Style(NamedTuple):
 
     activation: str
     in_fp8: bool
-    #: The plain form's two halves, which `--compile` replaces.
+    #: The eager implementation's two halves, which `--compile` replaces.
     project: Callable[..., torch.Tensor] = project
     finish: Callable[..., torch.Tensor] = finish
 
@@ -58,7 +60,7 @@ class Style(NamedTuple):
 def _encode(
     layer: Any, hidden: torch.Tensor, batch: Batch, rows: torch.Tensor | None, style: Style
 ) -> torch.Tensor:
-    """The next hidden state of every token, or only of `rows`."""
+    """Return the next hidden state of every token, or only of `rows`."""
 
     def any_length(tokens: torch.Tensor) -> torch.Tensor:
         if style.project is not project:
@@ -76,12 +78,15 @@ def dropout_rate(dropout: nn.Dropout) -> float:
     return dropout.p if dropout.training else 0.0
 
 
-def _on_one_mask(form: Callable[..., torch.Tensor], layer: Any, *rest: Any) -> Any:
-    """Let both forms drop the same hidden values. Attention's dropout has its own check."""
+def _on_one_mask(implementation: Callable[..., torch.Tensor], layer: Any, *rest: Any) -> Any:
+    """Let both implementations drop the same hidden values.
+
+    Attention's dropout has its own check.
+    """
     layer.attention.self.dropout.eval()
     for part in (layer.attention.output, layer.output):
         part.dropout = DropoutAsFused(dropout_rate(part.dropout))
-    return form(layer, *rest)
+    return implementation(layer, *rest)
 
 
 def has_fused_kernels(config: Any) -> bool:

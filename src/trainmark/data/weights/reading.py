@@ -1,4 +1,4 @@
-"""Finds, reads and writes model weights. Nothing here can execute code from a file."""
+"""Finds, reads and writes files of weights. Nothing here can execute code from a file."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -32,7 +32,7 @@ _HOLDERS = ("model.", "net.", "network.", "module.")
 
 
 def locate_weights(source: str | Path) -> Path:
-    """The file behind a path, a folder, a run folder or a hub name. It may be an index."""
+    """Return the file behind a path, a folder, a run folder or a hub name. It may be an index."""
     path = _find(source)
     refuse_lfs_pointer(path)
     return path
@@ -78,7 +78,7 @@ def _parts(index: Path) -> list[str]:
 
 
 def weight_files(path: Path) -> list[Path]:
-    """The parts that an index lists, or else the file itself."""
+    """Return the parts that an index lists, or else the file itself."""
     if not path.name.endswith(_INDEX_SUFFIX):
         return [path]
     parts = [path.with_name(name) for name in _parts(path)]
@@ -90,35 +90,35 @@ def weight_files(path: Path) -> list[Path]:
 
 
 def read_weights(path: Path) -> tuple[Tensors, dict[str, str]]:
-    """The tensors under the model's own names, and any metadata."""
+    """Return the tensors under the model's own names, and any metadata."""
     tensors: Tensors = {}
     metadata: dict[str, str] = {}
-    is_own = False
+    is_trainmarks = False
     for file in weight_files(path):
-        contents, metadata, is_own = _read_file(file)
+        contents, metadata, is_trainmarks = _read_file(file)
         tensors.update(_table_of_tensors(contents, file))
     tensors = {_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
     # In trainmark's own files, such a prefix is the model's.
-    while not is_own and (holder := _common_holder(tensors)):
+    while not is_trainmarks and (holder := _common_holder(tensors)):
         tensors = {name.removeprefix(holder): tensor for name, tensor in tensors.items()}
     return tensors, metadata
 
 
 def _common_holder(tensors: Tensors) -> str:
-    shared = (own for own in _HOLDERS if all(name.startswith(own) for name in tensors))
+    shared = (prefix for prefix in _HOLDERS if all(name.startswith(prefix) for name in tensors))
     return next(shared, "") if tensors else ""
 
 
 def _read_file(path: Path) -> tuple[Any, dict[str, str], bool]:
-    """Its contents, its metadata, and whether trainmark wrote it."""
+    """Return a file's contents, its metadata, and whether trainmark wrote it."""
     if path.suffix != ".safetensors":
         contents = load_torch_file(path)
-        is_own = isinstance(contents, dict) and "format_version" in contents
-        if is_own and contents.get("weight_shards"):
+        is_trainmarks = isinstance(contents, dict) and "format_version" in contents
+        if is_trainmarks and contents.get("weight_shards"):
             from trainmark.data.weights.checkpoint_shards import read_whole_weights
 
             contents["model"] = read_whole_weights(path, contents)
-        return contents, contents.get("metadata", {}) if is_own else {}, is_own
+        return contents, contents.get("metadata", {}) if is_trainmarks else {}, is_trainmarks
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
@@ -132,7 +132,7 @@ def _table_of_tensors(contents: Any, path: Path) -> Tensors:
         if isinstance(contents, dict) and isinstance(contents.get(key), dict):
             contents = contents[key]
     if isinstance(contents, dict) and not _is_table(contents):
-        tables = {key: own for key, own in contents.items() if _is_table(own) and own}
+        tables = {key: value for key, value in contents.items() if _is_table(value) and value}
         if len(tables) > 1:
             raise InputError(
                 f"{path} holds several tables of tensors: {abridge(tables)}. Save the one that "
