@@ -20,7 +20,8 @@ from trainmark.benchmarks.bert.shards import (
 from trainmark.data.text.documents import packaged_chapters
 from trainmark.data.text.wordpiece import Vocabulary
 from trainmark.errors import InputError, abridge
-from trainmark.files import read_json, refuse_lfs_pointer, visible_entries
+from trainmark.files import refuse_lfs_pointer, visible_entries
+from trainmark.records.reader import read_table
 from trainmark.wording import counted
 
 MANIFEST = "prepared.json"
@@ -124,9 +125,7 @@ def find_corpus(root: Path, with_train: bool = True) -> Corpus:
 def _manifest(root: Path) -> dict[str, Any] | None:
     if not (root / MANIFEST).is_file():
         return None
-    manifest = read_json(root / MANIFEST)
-    if not isinstance(manifest, dict) or manifest.get("format_version") != FORMAT_VERSION:
-        raise InputError(f"{root / MANIFEST} was written by a newer trainmark. Upgrade to read it.")
+    manifest = read_table(root / MANIFEST, mask=False)
     if not manifest.get("complete"):
         raise InputError(f"{root} is half prepared. Run the same `data prepare` again to finish.")
     return manifest

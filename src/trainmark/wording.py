@@ -1,10 +1,7 @@
 """Puts counts, throughputs, times and settings into words."""
 
-import ast
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-
-_LONGEST_STORED_VALUE = 10_000
 
 
 def counted(count: int, noun: str) -> str:
@@ -34,17 +31,6 @@ def _listed(parts: Sequence[str]) -> str:
     if len(parts) < 2:
         return parts[0] if parts else "none"
     return f"{', '.join(parts[:-1])} and {parts[-1]}"
-
-
-def format_stored_value(text: str) -> str:
-    """Format a setting that an earlier release stored in Python's notation. Other text stays."""
-    is_python = text in ("True", "False", "None") or text.startswith(("{", "[", "("))
-    if not is_python or len(text) > _LONGEST_STORED_VALUE:
-        return text
-    try:
-        return format_value(ast.literal_eval(text))
-    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-        return text
 
 
 def format_rate(rate: float) -> str:

@@ -13,7 +13,7 @@ from support import in_chromium
 from trainmark.accept.checks.promises import read_expectations
 from trainmark.accept.evidence import Expectations
 from trainmark.accept.report import write_acceptance
-from trainmark.records.acceptance import read_acceptance
+from trainmark.records.reader import read_acceptance
 
 HOSTILE = '=1+1<script>"\x1b\\'
 PROMISED = "tolerance = 0.05\n[bert]\nsamples_per_s_per_device = 900\nscaling_efficiency = 0.9\n"

@@ -16,7 +16,8 @@ from trainmark.measure.throughput import largest_fitting
 from trainmark.plan.options import Options
 from trainmark.plan.published import published_throughputs
 from trainmark.plan.resolve import resolve
-from trainmark.records.measurement import FailedMeasurement, Measurement, read_measurements
+from trainmark.records.measurement import FailedMeasurement, Measurement
+from trainmark.records.reader import read_measurements
 
 ONE_STEP = ["--steps=1", "--warmup-steps=0", "--json"]
 

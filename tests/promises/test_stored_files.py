@@ -18,7 +18,7 @@ from record_release import (
     state_layout,
 )
 from support import losses
-from trainmark.records.acceptance import read_acceptance
+from trainmark.records.reader import read_acceptance
 from trainmark.wording import format_rate
 
 # The first release had no Llama, `compare` or `accept`.

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainmark.records.upgrades import upgrade_departures
-from trainmark.wording import format_stored_value, format_value
+from trainmark.records.upgrades import from_python_notation, upgrade_departures
+from trainmark.wording import format_value
 
 PYTHON = re.compile(r"""[{}\[\]]|'\w+'|\b(True|False|None)\b|\(\d+,""")
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(-1e9, 1e9)
@@ -29,7 +29,7 @@ def reworded(sentence):
 @settings(max_examples=30)
 @given(VALUES, st.text(" is,not{}[]'1", max_size=20))
 def test_a_stored_value_reads_like_a_new_one(value, text):
-    assert format_stored_value(str(value)) == format_value(value)
+    assert from_python_notation(str(value)) == format_value(value)
     assert reworded(f"the data is not {text}") == f"the data is not {text}"
 
 

@@ -36,7 +36,7 @@ from trainmark.plan.launcher import Placement
 from trainmark.plan.plan import Plan
 from trainmark.records.acceptance import Device, Node
 from trainmark.records.measurement import Measurement
-from trainmark.wording import counted
+from trainmark.wording import counted, format_value
 
 _REPEATS, _REPEAT_S, _QUICK_REPEAT_S = 5, 2.0, 0.4
 _WARMUP_STEPS = {"cuda": 20, "cpu": 2}
@@ -123,7 +123,9 @@ def _settings(plan: Plan, model: str) -> dict[str, str]:
         settings["model"] += " (quick recipe)"
     elif plan.recipe.model != plan.benchmark.recipe(False).model:
         settings[OTHER_MODEL] = "yes"
-    return settings | {key: masked(str(value)) for key, value in plan.options.settings.items()}
+    return settings | {
+        key: masked(format_value(value)) for key, value in plan.options.settings.items()
+    }
 
 
 def _survey(job: Job, plan: Plan, asked_devices: int | None) -> JobResult:

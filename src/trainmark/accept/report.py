@@ -13,14 +13,8 @@ from trainmark.accept import tables
 from trainmark.accept.evidence import ALL_REDUCE, efficiency_of
 from trainmark.errors import InputError
 from trainmark.files import make_folder
-from trainmark.records.acceptance import (
-    ACCEPTANCE_FILE,
-    Acceptance,
-    CheckResult,
-    Figure,
-    Status,
-    read_acceptance,
-)
+from trainmark.records.acceptance import ACCEPTANCE_FILE, Acceptance, CheckResult, Figure, Status
+from trainmark.records.reader import read_acceptance
 from trainmark.report.charts import Chart, Line, line_chart, size_chart
 from trainmark.report.formats import csv_text, filled, html_page, write_text
 from trainmark.report.pages import report_target

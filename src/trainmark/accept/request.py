@@ -12,8 +12,9 @@ from trainmark.plan.detection import usable_cores
 from trainmark.plan.frozen import Record
 from trainmark.plan.options import Options
 from trainmark.plan.platforms import find_platform
-from trainmark.records.acceptance import Acceptance, Level, read_acceptance
+from trainmark.records.acceptance import Acceptance, Level
 from trainmark.records.likeness import work_among
+from trainmark.records.reader import read_acceptance
 
 
 class Request(Record):

@@ -10,9 +10,10 @@ from pathlib import Path
 from trainmark.accept.evidence import Job, JobResult, RunRound, name_of_work
 from trainmark.accept.request import Request
 from trainmark.errors import abridge
-from trainmark.files import MEBIBYTE, make_folder, read_json, replacing
+from trainmark.files import MEBIBYTE, make_folder, replacing
 from trainmark.plan.frozen import Record
 from trainmark.records.acceptance import Node
+from trainmark.records.reader import read_record
 from trainmark.wording import counted, format_duration, format_rate
 
 _LIMIT_BYTES = 1024 * MEBIBYTE
@@ -70,7 +71,7 @@ class Journal:
 
 
 def _load(path: Path) -> list[JobResult]:
-    return _SavedRound.parse(read_json(path, _LIMIT_BYTES), path).results
+    return read_record(_SavedRound, path, _LIMIT_BYTES, mask=False).results
 
 
 def _save(path: Path, results: list[JobResult]) -> list[JobResult]:

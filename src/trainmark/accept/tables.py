@@ -11,7 +11,7 @@ from trainmark.errors import abridge
 from trainmark.plan.launcher import compress_hosts
 from trainmark.records.acceptance import Acceptance, CheckResult, Figure, Node, Status
 from trainmark.report.formats import Table
-from trainmark.wording import counted, format_moment, format_rate, format_stored_value
+from trainmark.wording import counted, format_moment, format_rate
 
 _MOST_ROWS, _MOST_REASONS = 40, 3
 _STATUSES: tuple[Status, ...] = ("passed", "failed", "inconclusive", "warning", "not checked")
@@ -182,7 +182,7 @@ def settings_table(acceptance: Acceptance) -> Table:
     by_work = {_work(figure): figure.settings for figure in acceptance.figures}
     rows = []
     for work, settings in by_work.items():
-        parts = [f"{key} {format_stored_value(value)}" for key, value in settings.items()]
+        parts = [f"{key} {value}" for key, value in settings.items()]
         rows.append((work, ", ".join(parts)))
     rows.append(("hosts", compress_hosts(acceptance.hosts)))
     rows.append(("command", shlex.join(acceptance.command)))

@@ -7,16 +7,14 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from trainmark.errors import InputError, abridge
-from trainmark.files import MEBIBYTE, read_json
+from trainmark.errors import abridge
 from trainmark.plan.frozen import Record
 from trainmark.plan.launcher import compress_hosts
-from trainmark.records.likeness import work_among
+from trainmark.records.likeness import HOSTS, distinct, measurement_traits
 from trainmark.records.statistics import PooledThroughput
 
 FORMAT_VERSION = 1
 ACCEPTANCE_FILE = "accept.json"
-_LIMIT_BYTES = 1024 * MEBIBYTE
 #: The stage of an acceptance at which something was measured. In `cross`, the first host is tried
 #: with a partner that is known to be healthy. In `swap`, neighbouring pairs have exchanged their
 #: partners. `soak` is the burn-in.
@@ -239,42 +237,25 @@ def subjects_of(figures: Sequence[Figure], nodes: dict[str, Node]) -> list[Poole
     for node in nodes.values():
         for name, value in {"device": node.device_model, **node.versions_and_firmware}.items():
             values[name].add(value)
-    system = {name: ", ".join(sorted(found)) for name, found in values.items()}
-    system["hosts"] = compress_hosts(nodes)
+    system = {name: distinct(found) for name, found in values.items()}
+    system[HOSTS] = compress_hosts(nodes)
     return [_subject(figure, system) for figure in figures]
 
 
-def _subject(figure: Figure, system: dict[str, str]) -> PooledThroughput:
-    settings = {key: text for key, text in figure.settings.items() if key not in _WAYS_OF_RUNNING}
+def _subject(figure: Figure, system: Mapping[str, str | None]) -> PooledThroughput:
+    asked = dict(figure.settings)
+    ways_of_running = {key: asked.pop(key, None) for key in _WAYS_OF_RUNNING}
+    traits = measurement_traits(figure.benchmark, asked, ways_of_running, system)
     return PooledThroughput(
         benchmark=figure.benchmark,
         size=figure.size,
         throughput=figure.rate,
         unit=figure.unit,
         repeats=figure.repeats,
-        traits=system | figure.settings,
-        work=work_among(figure.benchmark, settings),
+        traits=traits.merged,
+        work=traits.work,
     )
 
 
 def is_acceptance(path: Path) -> bool:
     return path.name == ACCEPTANCE_FILE or (path / ACCEPTANCE_FILE).exists()
-
-
-def read_acceptance(path: Path) -> Acceptance:
-    file = path / ACCEPTANCE_FILE if path.is_dir() else path
-    if not file.exists():
-        raise InputError(f"{file} does not exist. Name the --out of an acceptance that has ended.")
-    values = read_json(file, _LIMIT_BYTES)
-    version = values.get("format_version") if isinstance(values, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise InputError(f"{file} was written by a newer trainmark. Upgrade to read it.")
-    acceptance = Acceptance.parse(values, file)
-    return acceptance if "rehearsal_because" in values else _marked_if_rehearsal(acceptance)
-
-
-def _marked_if_rehearsal(acceptance: Acceptance) -> Acceptance:
-    """Version 0.1.0 did not mark rehearsals, but its command shows them."""
-    options = {word.partition("=")[0] for word in acceptance.command}
-    reasons = rehearsal_reasons("--quick" in options, options & {"--set"}, acceptance.nodes)
-    return acceptance.replace(rehearsal_because=reasons)

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from trainmark.plan.benchmarks import builtin_folders, find_benchmark
 from trainmark.plan.departures import ALWAYS_TUNABLE, ENGINE_TUNABLE
-from trainmark.records.mllog import TRAITS_KEY, Log
+from trainmark.records.mllog import Log
 from trainmark.records.run_config import RunConfig
 from trainmark.records.system import System
-from trainmark.wording import format_stored_value, format_value
+from trainmark.wording import format_value
 
 ItemT = TypeVar("ItemT")
 HOSTS = "hosts"
@@ -86,10 +86,8 @@ def measurement_traits(
 
 def logged_traits(log: Log) -> Traits:
     """Return the traits of a run of which there is only the log."""
-    logged = log.value(TRAITS_KEY)
-    parts = [logged.get(part) for part in Traits._fields] if isinstance(logged, dict) else [None]
-    if all(isinstance(part, dict) for part in parts):
-        return Traits(*(_as_text(logged[part]) for part in Traits._fields))
+    if log.traits:
+        return Traits(*(_as_text(log.traits[part]) for part in Traits._fields))
     settings = {
         event.key: event.value
         for event in log.events
@@ -177,8 +175,6 @@ def _as_text(values: Mapping[str, Any]) -> dict[str, str]:
     """Format values so that they read the same from a plan, from its JSON and from a log."""
 
     def text(value: Any) -> str:
-        if isinstance(value, str):
-            return format_stored_value(value)
         return format_value(dict(sorted(value.items())) if isinstance(value, dict) else value)
 
     return {key: text(value) for key, value in values.items() if value is not None}

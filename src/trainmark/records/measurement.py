@@ -1,22 +1,15 @@
 """A measured throughput, from the rank that timed it to the file and the page."""
 
-from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, model_validator
 
-from trainmark.files import MEBIBYTE, read_json_masked, visible_entries
 from trainmark.plan.frozen import Record
 from trainmark.plan.launcher import compress_hosts
 from trainmark.records.likeness import HOSTS, Traits, measurement_traits
-from trainmark.records.reader import refuse_newer
 from trainmark.records.result import Result, Status
 from trainmark.records.statistics import scaling_efficiency
-from trainmark.records.upgrades import upgrade_result
 
-_LIMIT_BYTES = 256 * MEBIBYTE
-_MAX_DEPTH = 4
 _WAYS_OF_RUNNING = ("device_count", "batch_size", "accumulation", "precision", "loader", "compiled")
 
 
@@ -130,49 +123,3 @@ class FailedMeasurement(Record):
 def size_of(result: Result | FailedMeasurement) -> str:
     """Describe the devices, batch size and precision, as in `8 x 256 in bf16`."""
     return f"{result.device_count} x {result.batch_size} in {result.precision}"
-
-
-def find_throughputs(path: Path) -> list[Measurement]:
-    """Read the measurements that succeeded, from a file or from anywhere in a folder."""
-    return _timed(_entries(path))
-
-
-def read_measurements(path: Path) -> tuple[list[Measurement], list[FailedMeasurement]]:
-    """Read the measurements that succeeded, and those that did not."""
-    entries = list(_entries(path))
-    failed = [(file, entry) for file, entry in entries if entry.get("status") != "success"]
-    return _timed(entries), [FailedMeasurement.parse(entry, file) for file, entry in failed]
-
-
-def _timed(entries: Iterable[tuple[Path, dict[str, Any]]]) -> list[Measurement]:
-    return [
-        Measurement.parse(upgrade_result(entry), file)
-        for file, entry in entries
-        if entry.get("status") == "success" and entry.get("steps")
-    ]
-
-
-def _entries(path: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
-    for file in _files(path, 0):
-        values = read_json_masked(file, _LIMIT_BYTES)
-        refuse_newer(values, file)
-        # A sweep has its measurements under `runs`.
-        entries = values.get("runs", [values]) if isinstance(values, dict) else []
-        for entry in entries if isinstance(entries, list) else []:
-            if isinstance(entry, dict) and _is_measurement(entry):
-                yield file, {"benchmark": values.get("benchmark"), **entry}
-
-
-def _is_measurement(entry: dict[str, Any]) -> bool:
-    # A batch of a sweep that did not fit has its shape, and no times.
-    did_not_fit = {"status", "batch_size"} <= entry.keys() and "wall_s" not in entry
-    return did_not_fit or "repeat_samples_per_s" in entry
-
-
-def _files(path: Path, depth: int) -> Iterator[Path]:
-    """Yield the JSON file that the user named, or the `throughput*.json` files in a folder."""
-    if path.is_dir():
-        for entry in visible_entries(path) if depth < _MAX_DEPTH else []:
-            yield from _files(Path(entry), depth + 1)
-    elif path.suffix == ".json" and (depth == 0 or path.name.startswith("throughput")):
-        yield path

@@ -1,4 +1,4 @@
-"""Reads anyone's mllog file, however a launcher mangled it, in bounded memory."""
+"""Parses anyone's MLPerf log, however a launcher mangled it, in bounded memory."""
 
 import json
 import math
@@ -24,9 +24,10 @@ from trainmark.plan.rulesets import (
 )
 
 _LINE_LIMIT = MEBIBYTE
-_EVENT_LIMIT, _KEPT_LIMIT = 200_000, 64 * MEBIBYTE
+_EVENT_LIMIT = 200_000
+_KEPT_LIMIT = 64 * MEBIBYTE
 _NAMED_LINES = 20
-#: The events in which trainmark's logs say what the rules' own keys do not.
+#: The events that trainmark adds to its logs, for what the rules have no key for.
 TRAITS_KEY = "trainmark_traits"
 DEPARTURES_KEY = "trainmark_departures"
 DEPARTURE_CODES_KEY = "trainmark_departure_codes"
@@ -36,69 +37,80 @@ _SEARCHED_FOR = re.compile(
     r'(?<!"key": ")(?<!\w)'
     r"(MLLOG|global_batch_size|submission_benchmark|eval_accuracy|eval_error|train_samples)"
 )
-_ANY_ROUND, _FIRST_ROUND = ":::ML", ":::MLPv0.5"
+_ANY_ROUND = ":::ML"
+_FIRST_ROUND = ":::MLPv0.5"
 #: How round 0.6 begins an event: its time in seconds, and its key.
 _OLD_EVENT = re.compile(r":::MLL (\d{1,12}(?:\.\d{1,9})?) (\w+) ?:\s+\{")
 _KEY = re.compile(r'"key":\s*"([^"]*)"')
 
 
 class Event(NamedTuple):
+    """One `:::MLLOG` event of a log."""
+
     key: str
     value: Any
     time_ms: float
     metadata: dict[str, Any]
     line: int
-    #: The event alone, as the official tools expect a line.
+    #: The event without what surrounded it in the log, as the official tools expect a line.
     text: str
 
 
 @dataclass
 class Log:
+    """The events of one MLPerf log, and the ruleset by which it is judged."""
+
     path: Path
     ruleset: str = DEFAULT_RULESET
-    #: Only those that the rules mention.
+    #: Only the events whose keys the rules mention, and trainmark's additions.
     events: list[Event] = field(default_factory=list)
     unreadable_lines: list[int] = field(default_factory=list)
     #: Why the run is not in the closed division. Only trainmark's logs say so.
     departures: tuple[Departure, ...] = ()
+    #: The parts of the run's `Traits`, which also only trainmark's logs have.
+    traits: dict[str, dict[str, Any]] | None = None
 
     def all(self, key: str) -> list[Event]:
         return [event for event in self.events if event.key == key]
 
     def value(self, key: str) -> Any:
+        """Return the value of the first event with this key, or `None`."""
         return next((event.value for event in self.events if event.key == key), None)
 
     def text(self) -> str:
+        """Return the events as a clean log, for the official tools."""
         return "".join(f"{event.text}\n" for event in self.events)
 
 
 @cache
 def _known_keys(ruleset: str) -> frozenset[str]:
+    """Return the keys that a ruleset's checker mentions, and those that trainmark reads."""
     folder = "_".join(usage_and_version(ruleset))
     rules = resources.files("mlperf_logging") / "compliance_checker" / folder
     texts = (file.read_text() for file in rules.iterdir() if file.name.endswith(".yaml"))
-    return frozenset(
-        {
-            "seed",
-            TRAITS_KEY,
-            DEPARTURES_KEY,
-            DEPARTURE_CODES_KEY,
-            RULESET_KEY,
-            *(key for text in texts for key in re.findall(r"NAME:\s*(\w+)", text)),
-        }
-    )
+    of_rules = {key for text in texts for key in re.findall(r"NAME:\s*(\w+)", text)}
+    additions = {"seed", TRAITS_KEY, DEPARTURES_KEY, DEPARTURE_CODES_KEY, RULESET_KEY}
+    return frozenset(of_rules | additions)
 
 
 def line_for(event: str) -> str:
-    """From an event's JSON. Words that would mislead a checker are spelled with an escape."""
+    """Return the log line for an event's JSON.
+
+    A word that would mislead the official tools is spelled with a JSON escape.
+    """
     escaped = _SEARCHED_FOR.sub(lambda word: f"\\u{ord(word[0][0]):04x}{word[0][1:]}", event)
     return f"{TOKEN}{escaped}"
 
 
 def parse_log(path: Path, ruleset: str | None = None) -> Log:
-    """Without a ruleset, it is the one that the log names, or else its benchmark's usual one."""
-    log, kept = Log(path), 0
-    keys = frozenset().union(*map(_known_keys, [ruleset] if ruleset else scored_rulesets()))
+    """Parse a log as it stands. `reader.read_log` also fills in its departures and traits.
+
+    The ruleset is the given one, or else the one that the log names, or else its benchmark's usual
+    one.
+    """
+    log, kept_bytes = Log(path), 0
+    candidates = [ruleset] if ruleset else scored_rulesets()
+    keys = {key for candidate in candidates for key in _known_keys(candidate)}
     for number, line in _lines(path):
         current = line if TOKEN in line else _from_earlier_round(line, path)
         for part in current.split(TOKEN)[1:]:
@@ -107,10 +119,10 @@ def parse_log(path: Path, ruleset: str | None = None) -> Log:
                 continue
             if event := _parse(part, number):
                 log.events.append(event)
-                kept += len(event.text)
+                kept_bytes += len(event.text)
             elif len(log.unreadable_lines) < _NAMED_LINES:
                 log.unreadable_lines.append(number)
-        if len(log.events) > _EVENT_LIMIT or kept > _KEPT_LIMIT:
+        if len(log.events) > _EVENT_LIMIT or kept_bytes > _KEPT_LIMIT:
             raise InputError(
                 f"{path} has over {_EVENT_LIMIT:,} events or {_KEPT_LIMIT // MEBIBYTE} MiB under "
                 "the rules' keys. Is it the log of one run?"
@@ -123,7 +135,7 @@ def parse_log(path: Path, ruleset: str | None = None) -> Log:
 
 
 def _from_earlier_round(line: str, path: Path) -> str:
-    """The line as it would be written today."""
+    """Return a line of round 0.6 as it would be written today."""
     if _FIRST_ROUND in line:
         raise InputError(
             f"{path} is a log of MLPerf 0.5 ({_FIRST_ROUND}), which no official checker reads. "
@@ -137,7 +149,10 @@ def _from_earlier_round(line: str, path: Path) -> str:
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Lines that hold an event. An endless line is read in pieces, cut just before an event."""
+    """Yield the numbered lines that hold an event.
+
+    An endless line comes in pieces, each cut just before an event.
+    """
     number, carried = 1, ""
     try:
         with path.open("rb") as file:

@@ -4,33 +4,37 @@ This is the one place that refuses a newer release's file, and that applies `upg
 older one's. A record that is defined elsewhere is read with `read_record` or `read_table`.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 from trainmark.errors import InputError
-from trainmark.files import MEBIBYTE, read_json, read_json_masked
+from trainmark.files import MEBIBYTE, read_json, read_json_masked, visible_entries
 from trainmark.plan.frozen import Record
 from trainmark.plan.plan import Plan
-from trainmark.records.mllog import DEPARTURE_CODES_KEY, DEPARTURES_KEY, Log, parse_log
+from trainmark.records.acceptance import ACCEPTANCE_FILE, Acceptance
+from trainmark.records.measurement import FailedMeasurement, Measurement
+from trainmark.records.mllog import DEPARTURE_CODES_KEY, DEPARTURES_KEY, TRAITS_KEY, Log, parse_log
 from trainmark.records.result import Result
 from trainmark.records.run_config import RunConfig
 from trainmark.records.run_folder import RunFolder
 from trainmark.records.system import System
-from trainmark.records.upgrades import upgrade_config, upgrade_departures, upgrade_result
+from trainmark.records.upgrades import (
+    upgrade_acceptance,
+    upgrade_config,
+    upgrade_departures,
+    upgrade_result,
+    upgrade_traits,
+)
 
 #: The newest `format_version` that this release reads. All its files have had the same one.
 NEWEST_FORMAT = 1
 _LIMIT_BYTES = 16 * MEBIBYTE
+_THROUGHPUT_LIMIT_BYTES = 256 * MEBIBYTE
+_ACCEPTANCE_LIMIT_BYTES = 1024 * MEBIBYTE
+#: How many folders deep `throughput` results are looked for.
+_MAX_DEPTH = 4
 RecordT = TypeVar("RecordT", bound=Record)
-Upgrade = Callable[[dict[str, Any]], dict[str, Any]]
-
-
-def refuse_newer(values: object, origin: object) -> None:
-    """Raise `InputError` if `values`, read from `origin`, have a newer `format_version`."""
-    version = values.get("format_version") if isinstance(values, dict) else None
-    if isinstance(version, int) and version > NEWEST_FORMAT:
-        raise InputError(f"{origin} was written by a newer trainmark. Upgrade to read it.")
 
 
 def read_table(path: Path, limit_bytes: int = _LIMIT_BYTES, mask: bool = True) -> dict[str, Any]:
@@ -42,7 +46,7 @@ def read_table(path: Path, limit_bytes: int = _LIMIT_BYTES, mask: bool = True) -
     values = read_json_masked(path, limit_bytes) if mask else read_json(path, limit_bytes)
     if not isinstance(values, dict):
         raise InputError(f"{path} is damaged: it holds no table of keys and values. Restore it.")
-    refuse_newer(values, path)
+    _refuse_newer(values, path)
     return values
 
 
@@ -51,11 +55,18 @@ def read_record(
     path: Path,
     limit_bytes: int = _LIMIT_BYTES,
     mask: bool = True,
-    upgrade: Upgrade | None = None,
 ) -> RecordT:
-    """Return a stored file as a validated record. `upgrade` is one of those in `upgrades.py`."""
-    values = read_table(path, limit_bytes, mask)
-    return record_class.parse(upgrade(values) if upgrade else values, path)
+    """Return a stored file that needs no upgrade, as a validated record."""
+    return record_class.parse(read_table(path, limit_bytes, mask), path)
+
+
+def _refuse_newer(values: object, origin: object) -> None:
+    version = values.get("format_version") if isinstance(values, dict) else None
+    if isinstance(version, int) and version > NEWEST_FORMAT:
+        raise InputError(f"{origin} was written by a newer trainmark. Upgrade to read it.")
+
+
+# Runs
 
 
 def read_result(path: str | Path) -> Result:
@@ -63,7 +74,7 @@ def read_result(path: str | Path) -> Result:
     file = RunFolder(Path(path)).result if Path(path).is_dir() else Path(path)
     if not file.exists():
         raise InputError(f"{file} does not exist. Name the folder of a run that has ended.")
-    return read_record(Result, file, upgrade=upgrade_result)
+    return Result.parse(upgrade_result(read_table(file)), file)
 
 
 def read_system(run_folder: Path) -> System | None:
@@ -97,4 +108,65 @@ def read_log(path: Path, ruleset: str | None = None) -> Log:
     """Read an MLPerf log. `ruleset` takes the place of the one that the log names."""
     log = parse_log(path, ruleset)
     log.departures = upgrade_departures(log.value(DEPARTURE_CODES_KEY), log.value(DEPARTURES_KEY))
+    log.traits = upgrade_traits(log.value(TRAITS_KEY))
     return log
+
+
+# Acceptances
+
+
+def read_acceptance(path: Path) -> Acceptance:
+    """Read the folder that `accept --out` wrote, or its `accept.json`."""
+    file = path / ACCEPTANCE_FILE if path.is_dir() else path
+    if not file.exists():
+        raise InputError(f"{file} does not exist. Name the --out of an acceptance that has ended.")
+    return upgrade_acceptance(read_record(Acceptance, file, _ACCEPTANCE_LIMIT_BYTES))
+
+
+# Throughput measurements
+
+
+def find_throughputs(path: Path) -> list[Measurement]:
+    """Read the measurements that succeeded, from a file or from anywhere in a folder."""
+    return _timed(_measurement_entries(path))
+
+
+def read_measurements(path: Path) -> tuple[list[Measurement], list[FailedMeasurement]]:
+    """Read the measurements that succeeded, and those that did not."""
+    entries = list(_measurement_entries(path))
+    failed = [(file, entry) for file, entry in entries if entry.get("status") != "success"]
+    return _timed(entries), [FailedMeasurement.parse(entry, file) for file, entry in failed]
+
+
+def _timed(entries: Iterable[tuple[Path, dict[str, Any]]]) -> list[Measurement]:
+    return [
+        Measurement.parse(upgrade_result(entry), file)
+        for file, entry in entries
+        if entry.get("status") == "success" and entry.get("steps")
+    ]
+
+
+def _measurement_entries(path: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
+    for file in _throughput_files(path, 0):
+        values = read_json_masked(file, _THROUGHPUT_LIMIT_BYTES)
+        _refuse_newer(values, file)
+        # A sweep has its measurements under `runs`.
+        entries = values.get("runs", [values]) if isinstance(values, dict) else []
+        for entry in entries if isinstance(entries, list) else []:
+            if isinstance(entry, dict) and _is_measurement(entry):
+                yield file, {"benchmark": values.get("benchmark"), **entry}
+
+
+def _is_measurement(entry: dict[str, Any]) -> bool:
+    # A batch of a sweep that did not fit has its shape, and no times.
+    did_not_fit = {"status", "batch_size"} <= entry.keys() and "wall_s" not in entry
+    return did_not_fit or "repeat_samples_per_s" in entry
+
+
+def _throughput_files(path: Path, depth: int) -> Iterator[Path]:
+    """Yield the JSON file that the user named, or the `throughput*.json` files in a folder."""
+    if path.is_dir():
+        for entry in visible_entries(path) if depth < _MAX_DEPTH else []:
+            yield from _throughput_files(Path(entry), depth + 1)
+    elif path.suffix == ".json" and (depth == 0 or path.name.startswith("throughput")):
+        yield path

@@ -19,7 +19,7 @@ EXIT_CODES: dict[Status, int] = {
 
 
 class Result(Record):
-    """One run. docs/run-folder.md describes each field."""
+    """The outcome of one run. docs/run-folder.md describes each field."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -65,6 +65,7 @@ class Result(Record):
     command: list[str]
     submittable: bool
     not_submittable_because: list[str]
+    #: The `DepartureCode` of each of those sentences.
     not_submittable_codes: list[str] = Field(default_factory=list)
 
     @property

@@ -13,11 +13,13 @@ from trainmark.files import make_folder, replacing
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The paths of the files in one run's folder."""
+
     path: Path
 
     @classmethod
     def create_next(cls, out: Path) -> Self:
-        """`mkdir` is atomic, so jobs that share `out` never get the same folder."""
+        """Make the next free `run_<i>` in `out`. `mkdir` is atomic, so no two jobs get the same."""
         make_folder(out)
         for index in itertools.count():
             try:
@@ -59,7 +61,7 @@ class RunFolder:
 
     @property
     def appendix(self) -> Path:
-        """Tables and pictures that a benchmark adds to the report."""
+        """The file of tables and pictures that a benchmark adds to the report."""
         return self.path / "appendix.json"
 
     @property
@@ -68,7 +70,7 @@ class RunFolder:
 
     @property
     def reserve(self) -> Path:
-        """Room that is given back when the run ends, so that a full disk still takes its result."""
+        """A file that is removed when the run ends, so that a full disk still takes its result."""
         return self.path / ".reserve"
 
     def reopen(self, step: int, evaluated_step: int, other_files: Iterable[Path]) -> None:
@@ -100,8 +102,10 @@ class RunFolder:
 
 
 def _is_before(line: bytes, step: int, evaluated_step: int) -> bool:
+    """Return whether a line of `metrics.jsonl` lies before the checkpoint being resumed."""
     try:
         record = json.loads(line)
     except ValueError:
         return False  # a kill cut the last line short
-    return bool(record["step"] <= (step if record["event"] == "train" else evaluated_step))
+    last_step = step if record["event"] == "train" else evaluated_step
+    return bool(record["step"] <= last_step)

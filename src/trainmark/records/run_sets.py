@@ -1,4 +1,4 @@
-"""The runs that one `--runs N` asked for, which `--resume` finds again beside each other."""
+"""Finds the runs that one `--runs N` asked for, so that `--resume` can go on with them."""
 
 import re
 from pathlib import Path
@@ -27,6 +27,7 @@ class SetPlace(Record):
 
     @classmethod
     def found_in(cls, run_folder: Path) -> Self | None:
+        """Read a run's `set.json`, or return `None` if the run belongs to no set."""
         path = RunFolder(run_folder).set_place
         return read_record(cls, path) if path.is_file() else None
 
@@ -40,13 +41,13 @@ class SetPlace(Record):
 
 
 def has_ended(run_folder: Path) -> bool:
-    """Whether the run has an outcome, as opposed to being stopped, killed or broken."""
+    """Return whether the run has an outcome, as opposed to being stopped, killed or broken."""
     path = RunFolder(run_folder).result
     return path.is_file() and read_table(path).get("status") in _ENDINGS
 
 
 def folders_of_set(run_folder: Path, place: SetPlace) -> dict[int, Path]:
-    """By their index in the set, in that order."""
+    """Return the folders of the set's runs that lie beside this one, by their index, in order."""
     folders = {place.index: run_folder}
     for sibling in _run_folders_in(run_folder.absolute().parent):
         other = SetPlace.found_in(sibling)
@@ -56,16 +57,17 @@ def folders_of_set(run_folder: Path, place: SetPlace) -> dict[int, Path]:
 
 
 def where_set_stopped(run_folder: Path) -> Path | None:
-    """The first unfinished run of this run's set, or else the last that was begun.
+    """Return the first unfinished run of this run's set, or else the last that was begun.
 
-    None if the set is complete. A run outside any set counts as a set of one.
+    Return `None` if the set is complete. A run outside any set counts as a set of one.
     """
     place = SetPlace.found_in(run_folder)
     folders = folders_of_set(run_folder, place) if place else {0: run_folder}
     unfinished = [folder for folder in folders.values() if not has_ended(folder)]
     if unfinished:
         return unfinished[0]
-    return folders[max(folders)] if place and max(folders) + 1 < place.runs else None
+    last_begun = max(folders)
+    return folders[last_begun] if place and last_begun + 1 < place.runs else None
 
 
 def run_to_resume(named: Path, options: Options) -> tuple[Path, int]:
@@ -87,7 +89,10 @@ def _named_run(folder: Path) -> Path:
     runs = [run for run in _run_folders_in(folder) if (run / "config.json").is_file()]
     if not runs:
         return folder
-    by_set = {(place.set_id if (place := SetPlace.found_in(run)) else run): run for run in runs}
+    by_set: dict[object, Path] = {}
+    for run in runs:
+        place = SetPlace.found_in(run)
+        by_set[place.set_id if place else run] = run
     stopped = [run for run in map(where_set_stopped, by_set.values()) if run]
     if not stopped:
         raise InputError(f"All runs in {folder} have ended. Name one of them, or start a new run.")

@@ -1,9 +1,10 @@
-"""Turns what earlier releases stored into today's form. Only `reader.py` calls the upgrades.
+"""Turns what earlier releases stored into today's form. `reader.py` applies the upgrades.
 
 Each function also takes today's form, and returns it unchanged. A key that a later release
 merely added needs no upgrade, because its record gives it a default.
 """
 
+import ast
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -15,8 +16,9 @@ from trainmark.plan.departures import (
     paired_departures,
 )
 from trainmark.plan.rulesets import DEFAULT_RULESET
+from trainmark.records.acceptance import Acceptance, rehearsal_reasons
 from trainmark.records.mllog import TRAITS_KEY, Log
-from trainmark.wording import format_stored_value
+from trainmark.wording import format_value
 
 #: How the sentences of release 0.1.0 begin. The first pattern that matches gives the code.
 _OLD_SENTENCES = {
@@ -38,6 +40,7 @@ _OLD_SENTENCES = {
 #: Of a bare log of the first release, a gap this many times the usual one betrays a resume.
 _RESUME_GAP_FACTOR = 10
 _LEAST_RESUME_GAP_MS = 1000
+_LONGEST_PYTHON_VALUE = 10_000
 
 
 def upgrade_result(values: dict[str, Any]) -> dict[str, Any]:
@@ -68,6 +71,45 @@ def upgrade_departures(codes: Any, sentences: Any) -> tuple[Departure, ...]:
     return tuple(Departure(_code_of(text), _reworded(text)) for text in texts)
 
 
+def upgrade_traits(logged: Any) -> dict[str, dict[str, Any]] | None:
+    """Upgrade the traits in a log, or return `None` if it has none."""
+    parts = ("work", "settings", "system")
+    if not (isinstance(logged, dict) and all(isinstance(logged.get(part), dict) for part in parts)):
+        return None
+    return {part: _in_todays_notation(logged[part]) for part in parts}
+
+
+def upgrade_acceptance(acceptance: Acceptance) -> Acceptance:
+    """Upgrade an `accept.json`. Release 0.1.0 marked no rehearsal, but its command shows one."""
+    if "rehearsal_because" in acceptance.model_fields_set:
+        return acceptance
+    options = {word.partition("=")[0] for word in acceptance.command}
+    reasons = rehearsal_reasons("--quick" in options, options & {"--set"}, acceptance.nodes)
+    figures = [
+        figure.replace(settings=_in_todays_notation(figure.settings))
+        for figure in acceptance.figures
+    ]
+    return acceptance.replace(rehearsal_because=reasons, figures=figures)
+
+
+def _in_todays_notation(settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: from_python_notation(value) if isinstance(value, str) else value
+        for key, value in settings.items()
+    }
+
+
+def from_python_notation(text: str) -> str:
+    """Format a setting that release 0.1.0 stored as Python prints it. Other text stays as it is."""
+    is_python = text in ("True", "False", "None") or text.startswith(("{", "[", "("))
+    if not is_python or len(text) > _LONGEST_PYTHON_VALUE:
+        return text
+    try:
+        return format_value(ast.literal_eval(text))
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return text
+
+
 def _is_list_of_text(value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, str) for item in value)
 
@@ -88,7 +130,7 @@ def _reworded(sentence: str) -> str:
     is_tuple_of_records = re.match(r"\(\w+\(", usual)
     if is_tuple_of_records:
         return f"{key} is changed"
-    return f"{key} is {format_stored_value(value)}, not {format_stored_value(usual)}"
+    return f"{key} is {from_python_notation(value)}, not {from_python_notation(usual)}"
 
 
 def seemingly_resumed(logs: Sequence[Log]) -> list[Log]:

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainmark.errors import InputError, abridge
-from trainmark.records.acceptance import Acceptance, is_acceptance, read_acceptance, subjects_of
+from trainmark.records.acceptance import Acceptance, is_acceptance, subjects_of
 from trainmark.records.likeness import differences, group_alike
-from trainmark.records.measurement import Measurement, read_measurements, size_of
+from trainmark.records.measurement import Measurement, size_of
+from trainmark.records.reader import read_acceptance, read_measurements
 from trainmark.records.statistics import (
     ComparisonProblem,
     PooledThroughput,

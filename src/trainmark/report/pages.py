@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trainmark.errors import InputError
 from trainmark.files import make_folder, refuse_to_replace
-from trainmark.records.measurement import find_throughputs
+from trainmark.records.reader import find_throughputs
 from trainmark.report.formats import (
     Section,
     csv_text,

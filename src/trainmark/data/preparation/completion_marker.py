@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from trainmark.errors import InputError
-from trainmark.files import read_json, write_json
+from trainmark.files import write_json
 from trainmark.plan.frozen import Record
+from trainmark.records.reader import read_record
 
 MARKER_FILE = ".trainmark.json"
 #: Exists while `data prepare`, whose folder may have a marker already, moves files into place.
@@ -25,7 +26,7 @@ class CompletionMarker(Record):
     @classmethod
     def found_in(cls, folder: Path) -> Self | None:
         path = folder / MARKER_FILE
-        return cls.parse(read_json(path), path) if path.is_file() else None
+        return read_record(cls, path, mask=False) if path.is_file() else None
 
     def leave_in(self, folder: Path) -> None:
         write_json(folder / MARKER_FILE, self.model_dump())

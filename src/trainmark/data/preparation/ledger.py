@@ -9,8 +9,9 @@ from pydantic import Field
 
 from trainmark.data.preparation.parallel_reads import crc_of, for_each_file, in_threads
 from trainmark.errors import InputError
-from trainmark.files import MEBIBYTE, read_json, replacing
+from trainmark.files import MEBIBYTE, replacing
 from trainmark.plan.frozen import Record
+from trainmark.records.reader import read_record
 
 FORMAT_VERSION = 1
 # About 20 million files.
@@ -37,9 +38,7 @@ class Ledger(Record):
     def read(cls, path: Path) -> Self | None:
         if not path.is_file():
             return None
-        ledger = cls.parse(read_json(path, _LIMIT_BYTES), path)
-        if ledger.format_version != FORMAT_VERSION:
-            raise InputError(f"{path} was written by a newer trainmark. Upgrade to read it.")
+        ledger = read_record(cls, path, _LIMIT_BYTES, mask=False)
         # These names are replaced and deleted, and a data set may come from anyone.
         if any(name.startswith("/") or ".." in name.split("/") for name in ledger.files):
             raise InputError(f"{path} names files outside its folder. Choose another --out.")
