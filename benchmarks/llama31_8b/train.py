@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from trainmark import DataSummary, Evaluation, Sharding, Tunable, Workload
 from trainmark.benchmarks.llama31_8b import parallelize, weights
-from trainmark.benchmarks.llama31_8b.corpus import open_corpus
+from trainmark.benchmarks.llama31_8b.data import open_corpus
 from trainmark.benchmarks.llama31_8b.model import Llama, llama31_config
 from trainmark.benchmarks.llama31_8b.recipe import LlamaRecipe
 from trainmark.data.extent import Extent

@@ -1,17 +1,18 @@
-"""Finds the training and the validation tokens."""
+"""`data check`: reads every token."""
 
 import hashlib
 import re
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from trainmark.benchmarks.llama31_8b.recipe import LlamaRecipe
+from trainmark.data.checksums import PublishedFile, of_published_size
 from trainmark.data.text.documents import packaged_chapters
 from trainmark.data.text.megatron import open_indexed
 from trainmark.data.text.sources import split_by_name
-from trainmark.data.text.windows import Documents, TokenFiles
+from trainmark.data.text.windows import Documents, TokenFiles, Windows
 from trainmark.errors import InputError, abridge
 from trainmark.files import visible_entries
 from trainmark.plan.plan import Plan
@@ -142,3 +143,30 @@ def _one_set(found: list[Path], official: str, key: str) -> list[Path]:
             f"read all the pairs of a folder as one set with --set {key}=FOLDER."
         )
     return found
+
+
+def check_data(plan: Plan) -> dict[str, Any]:
+    recipe = cast(LlamaRecipe, plan.recipe)
+    corpus, problems = open_corpus(plan), []
+    counts = {}
+    for name, documents in (("train", corpus.train), ("eval", corpus.validation)):
+        counts[f"{name}_documents"] = len(documents.lengths)
+        counts[f"{name}_tokens"] = documents.token_count
+        try:
+            windows = Windows(documents, recipe.max_length, recipe.vocab_size, seed=0)
+            counts[f"{name}_samples"] = len(windows)
+            windows.check_every_token()
+        except InputError as error:
+            problems.append(str(error))
+    return {
+        **counts,
+        "unofficial_because": corpus.unofficial_because,
+        "problems": [*dict.fromkeys(problems)],
+    }
+
+
+def published_files(plan: Plan, looks_official: bool) -> list[PublishedFile]:
+    corpus = open_corpus(plan)
+    sources = dict.fromkeys([corpus.train.source, corpus.validation.source])
+    tokens = [source for source in sources if isinstance(source, Path)]
+    return of_published_size(plan, [*tokens, *(path.with_suffix(".idx") for path in tokens)])
