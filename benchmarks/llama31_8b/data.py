@@ -1,4 +1,4 @@
-"""`data check`: reads every token."""
+"""Finds the training and the validation tokens, and checks them for `data check`."""
 
 import hashlib
 import re
@@ -30,25 +30,28 @@ _HELD_OUT_SHARE, _FINGERPRINTED, _FINGERPRINTED_IN_SHARD = 0.1, 4096, 64
 
 
 class Corpus(NamedTuple):
+    """The tokenized documents of a run, and why they are not MLPerf's, if they are not."""
+
     train: Documents
     validation: Documents
     unofficial_because: str
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
-        for own in (self.train, self.validation):
-            digest.update(f"{len(own.lengths)} {own.token_count}".encode())
-            digest.update(own.lengths[:_FINGERPRINTED].tobytes())
-            digest.update(own.tokens[:_FINGERPRINTED].astype("<i8").tobytes())
-            if isinstance(own.tokens, TokenFiles) and len(own.tokens.paths) > 1:
+        for documents in (self.train, self.validation):
+            digest.update(f"{len(documents.lengths)} {documents.token_count}".encode())
+            digest.update(documents.lengths[:_FINGERPRINTED].tobytes())
+            digest.update(documents.tokens[:_FINGERPRINTED].astype("<i8").tobytes())
+            if isinstance(documents.tokens, TokenFiles) and len(documents.tokens.paths) > 1:
                 # So that a later shard cannot be swapped or moved unnoticed.
-                for start in own.tokens.bounds:
-                    first_tokens = own.tokens[start : start + _FINGERPRINTED_IN_SHARD]
+                for start in documents.tokens.bounds:
+                    first_tokens = documents.tokens[start : start + _FINGERPRINTED_IN_SHARD]
                     digest.update(f"{start} {first_tokens.tolist()}".encode())
         return digest.hexdigest()[:16]
 
 
 def open_corpus(plan: Plan) -> Corpus:
+    """Open the tokens that `--data` names, or else the bytes of the packaged text."""
     recipe = cast(LlamaRecipe, plan.recipe)
     if plan.data is None:
         train, held_out = map(_as_bytes, packaged_chapters())
@@ -59,14 +62,14 @@ def open_corpus(plan: Plan) -> Corpus:
         kept = int(len(train.lengths) * (1 - _HELD_OUT_SHARE))
         reason = "there is no validation set, so the last tenth of the documents is held out"
         return Corpus(train.part(slice(kept)), train.part(slice(kept, None)), reason)
-    if shared := {*map(Path.resolve, train_files)} & {*map(Path.resolve, validation_files)}:
+    if shared := set(map(Path.resolve, train_files)) & set(map(Path.resolve, validation_files)):
         raise InputError(f"{min(shared)} is named for training and validation. Name two sets.")
     validation = open_indexed(*validation_files)
     if len(train_files) > 1 or len(validation_files) > 1:
         return Corpus(train, validation, _NOT_C4)
     (train_file,), (validation_file,) = train_files, validation_files
     # The index says which tokenizer made it. `data check` verifies the whole of every file.
-    published = {own.name: own for own in plan.benchmark.manifest.downloads}
+    published = {download.name: download for download in plan.benchmark.manifest.downloads}
     with validation_file.open("rb") as file:
         checksum = f"md5:{hashlib.file_digest(file, 'md5').hexdigest()}"
     files = train_file, train_file.with_suffix(".bin")
@@ -80,7 +83,7 @@ def open_corpus(plan: Plan) -> Corpus:
 
 def _as_bytes(chapters: list[list[str]]) -> Documents:
     texts = [" ".join(sentences).encode() for sentences in chapters]
-    lengths = np.array([*map(len, texts)], np.int32)
+    lengths = np.array([len(text) for text in texts], np.int32)
     starts = np.cumsum(lengths, dtype=np.int64) - lengths
     return Documents("The packaged text", np.frombuffer(b"".join(texts), np.uint8), lengths, starts)
 
@@ -106,37 +109,37 @@ def _find_indexes(root: Path, recipe: LlamaRecipe) -> tuple[list[Path], list[Pat
 
 
 def _indexes_in(path: Path, depth: int) -> set[Path]:
-    """Also those that a lone .bin lacks, so that the error names them."""
+    """Find the .idx files, and those that a lone .bin lacks, so that an error names them."""
     if not path.is_dir():
         is_weights = path.name.startswith("pytorch_model")
-        return (
-            {path.with_suffix(".idx")}
-            if path.suffix in (".idx", ".bin") and not is_weights
-            else set()
-        )
+        is_of_a_pair = path.suffix in (".idx", ".bin") and not is_weights
+        return {path.with_suffix(".idx")} if is_of_a_pair else set()
     entries = visible_entries(path) if depth < _MAX_DEPTH else []
     return {index for entry in entries for index in _indexes_in(Path(entry), depth + 1)}
 
 
 def _named_set(path: Path, is_for_training: bool) -> list[Path]:
-    """A pair by either file or their prefix, or a folder's pairs for that use, whatever names."""
+    """Return the pair that a file or prefix names, or all of a folder's pairs for that use."""
     index = Path(str(path).removesuffix(".idx").removesuffix(".bin") + ".idx")
     if index.exists() or not path.is_dir():
         return [index]
     found = split_by_name(path, sorted(_indexes_in(path, 0)))
-    indexes = found.train if is_for_training else found.validation or found.train
+    indexes = found.train if is_for_training else (found.validation or found.train)
     if not indexes:
         raise InputError(f"{path} holds no such set in Megatron's .bin and .idx files. Check it.")
     return indexes
 
 
 def _one_set(found: list[Path], official: str, key: str) -> list[Path]:
-    """Pairs of unlike names may be copies, or of other tokenizers, so only shards are joined."""
+    """Return the shards of one set. Unlike names are refused, as they may be copies."""
     # The reference reads one part of C4, even where all eight are at hand.
     if officials := [path for path in found if path.name == official]:
         found, sets = officials, officials
     else:
-        sets = sorted({_SHARD_MARK.sub("#", str(path)): path for path in reversed(found)}.values())
+        first_shards: dict[str, Path] = {}
+        for path in found:
+            first_shards.setdefault(_SHARD_MARK.sub("#", str(path)), path)
+        sets = sorted(first_shards.values())
     if len(sets) > 1:
         raise InputError(
             f"There are several sets: {abridge(sets)}. Choose one with --set {key}=FILE, or "
@@ -146,6 +149,7 @@ def _one_set(found: list[Path], official: str, key: str) -> list[Path]:
 
 
 def check_data(plan: Plan) -> dict[str, Any]:
+    """Read every token, and return counts and problems."""
     recipe = cast(LlamaRecipe, plan.recipe)
     corpus, problems = open_corpus(plan), []
     counts = {}
@@ -161,12 +165,14 @@ def check_data(plan: Plan) -> dict[str, Any]:
     return {
         **counts,
         "unofficial_because": corpus.unofficial_because,
-        "problems": [*dict.fromkeys(problems)],
+        "problems": list(dict.fromkeys(problems)),
     }
 
 
 def published_files(plan: Plan, looks_official: bool) -> list[PublishedFile]:
+    """Return the files in use that have a published checksum to verify."""
     corpus = open_corpus(plan)
     sources = dict.fromkeys([corpus.train.source, corpus.validation.source])
     tokens = [source for source in sources if isinstance(source, Path)]
-    return of_published_size(plan, [*tokens, *(path.with_suffix(".idx") for path in tokens)])
+    indexes = [path.with_suffix(".idx") for path in tokens]
+    return of_published_size(plan, tokens + indexes)

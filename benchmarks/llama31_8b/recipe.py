@@ -1,4 +1,4 @@
-"""Llama's hyperparameters, schedule, rules and needs."""
+"""Llama's sizes, hyperparameters, learning-rate schedule, rules and memory needs."""
 
 import math
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
@@ -26,6 +26,8 @@ from trainmark.plan.recipe import (
 
 
 class Size(NamedTuple):
+    """The dimensions of one model of the Llama family."""
+
     layers: int
     width: int
     heads: int
@@ -38,7 +40,7 @@ class Size(NamedTuple):
 
     @property
     def layer_weights(self) -> int:
-        """In the matrices of one layer."""
+        """The number of weights in the matrices of one layer."""
         return self.width * (2 * self.width + 2 * self.key_width + 3 * self.inner_width)
 
     def weights(self, vocab_size: int) -> int:
@@ -46,7 +48,7 @@ class Size(NamedTuple):
         return self.layers * self.layer_weights + 2 * vocab_size * self.width + norms
 
 
-#: From the largest to the smallest.
+#: The sizes go from the largest to the smallest. All but the first are for smaller hardware.
 SIZES = {
     "llama-8b": Size(32, 4096, 32, 8, 14336),
     "llama-3b": Size(22, 3072, 24, 8, 8192),
@@ -57,15 +59,15 @@ SIZES = {
 }
 #: The loss holds no more logits than this at a time.
 MOST_LOGITS = 2**28
-
-
-_END_RATE_SHARE = 0.1
-# Past this, a pass gets no faster for each token.
-_MOST_TOKENS_IN_A_PASS = 16_384
+_FINAL_LEARNING_RATE_SHARE = 0.1
+# With more tokens than this, a micro-batch gets no faster for each token.
+_SATURATING_TOKENS = 16_384
 _DATA_KEYS = ("train_data", "validation_data")
 
 
 class AdamPoint(ReferencePoint):
+    """Hyperparameters with which the reference converged at one global batch."""
+
     warmup_samples: int
 
 
@@ -79,9 +81,9 @@ class LlamaRecipe(ShardedRecipe):
     vocab_size: Annotated[int, Field(ge=2, le=2**20)]
     #: The tokens in one sequence.
     max_length: Annotated[int, Field(ge=8, le=131_072)]
-    #: The sequences over which the rate rises, rounded up to whole steps.
+    #: The sequences over which the learning rate rises, rounded up to whole steps.
     warmup_samples: NonNegativeInt
-    #: The step at which the cosine has brought the rate down to a tenth, and the run ends.
+    #: The step at which the cosine has brought the learning rate to a tenth, and the run ends.
     training_steps: Annotated[int, Field(gt=0, le=1_200_000)]
     #: AdamW's decay of the mean gradient.
     beta_1: Fraction
@@ -120,7 +122,7 @@ class LlamaRecipe(ShardedRecipe):
         last, every = self.training_steps, self.steps_for(self.eval_every_samples)
         warmup = min(self.steps_for(self.warmup_samples), last - 1)
         return Schedule(
-            train_samples, warmup, last - warmup, last, (*range(every, last + 1, every),)
+            train_samples, warmup, last - warmup, last, tuple(range(every, last + 1, every))
         )
 
     def learning_rate_at(self, step: int, schedule: Schedule) -> float:
@@ -128,14 +130,16 @@ class LlamaRecipe(ShardedRecipe):
         if step <= warmup:
             return self.learning_rate * (step + 1) / (warmup + 1)
         cosine = (1 + math.cos(math.pi * (step - warmup) / (self.training_steps - warmup))) / 2
-        return self.learning_rate * (_END_RATE_SHARE + (1 - _END_RATE_SHARE) * cosine)
+        return self.learning_rate * (
+            _FINAL_LEARNING_RATE_SHARE + (1 - _FINAL_LEARNING_RATE_SHARE) * cosine
+        )
 
     def epoch_number(self, step: int, schedule: Schedule) -> float:
         return step * self.global_batch_size
 
     def rescaled(self, global_batch_size: int) -> Self:
-        own = AdamPoint(**{key: getattr(self, key) for key in AdamPoint.model_fields})
-        return self.replace(**settings_near(self.reference_points or [own], global_batch_size))
+        current = AdamPoint(**{key: getattr(self, key) for key in AdamPoint.model_fields})
+        return self.replace(**settings_near(self.reference_points or [current], global_batch_size))
 
     def get_least_converged_batch(self) -> int | None:
         return least_batch(self.reference_points)
@@ -146,7 +150,7 @@ class LlamaRecipe(ShardedRecipe):
             "max_steps": self.training_steps,
             "opt_name": "adamw",
             "opt_base_learning_rate": self.learning_rate,
-            "opt_end_learning_rate": self.learning_rate * _END_RATE_SHARE,
+            "opt_end_learning_rate": self.learning_rate * _FINAL_LEARNING_RATE_SHARE,
             "opt_adamw_beta_1": self.beta_1,
             "opt_adamw_beta_2": self.beta_2,
             "opt_adamw_epsilon": self.epsilon,
@@ -165,21 +169,21 @@ class LlamaRecipe(ShardedRecipe):
         return self.max_length
 
     def count_sample_flops(self) -> float:
-        """Causal attention counts half, since kernels skip the other half."""
+        """Count a sequence's FLOPs. Causal attention counts half, as kernels skip the rest."""
         size, tokens = self.size, self.max_length
         multiplied = size.layers * size.layer_weights + self.vocab_size * size.width
         return 6.0 * tokens * (multiplied + size.layers * size.width * tokens)
 
     def describe_sharding(self) -> ShardingSpec:
         size = self.size
-        # Attention deals the key heads out, and all else the tokens.
+        # Context parallelism divides the key heads in attention, and the tokens elsewhere.
         shared = math.gcd(size.key_heads, self.max_length)
         return ShardingSpec(
             layers=size.layers,
             parameters=size.weights(self.vocab_size),
             largest_block=max(size.layer_weights, self.vocab_size * size.width),
             activations=self._activation_bytes,
-            saturating_batch=_MOST_TOKENS_IN_A_PASS / self.max_length,
+            saturating_batch=_SATURATING_TOKENS / self.max_length,
             context_parallel_sizes=tuple(n for n in range(1, shared + 1) if shared % n == 0),
             model_sizes=tuple(name for name in SIZES if name != "llama-quick"),
         )

@@ -1,6 +1,7 @@
-"""What Llama pretraining gives the loop."""
+"""How Llama is pretrained: its model, optimizer, batches, loss and evaluation."""
 
 import itertools
+import math
 from collections.abc import Generator, Iterable
 from contextlib import closing
 from functools import partial
@@ -26,7 +27,7 @@ from trainmark.train.optimizers import split_by_decay
 
 
 class Pretraining(Workload[LlamaRecipe, Tensor]):
-    """A batch holds this rank's stretch of each sequence, and the token after it."""
+    """Llama's workload. A batch is this rank's stretch of each sequence, and the next token."""
 
     auto_tuning = Tunable(operators=True, optimizer=False)
 
@@ -68,9 +69,10 @@ class Pretraining(Workload[LlamaRecipe, Tensor]):
         random = np.random.default_rng([number, self._sharding.data_rank])
         shape = batch_size, self.recipe.max_length + 1
         tokens = torch.from_numpy(random.integers(self.recipe.vocab_size, size=shape))
-        return to_device(self._own_stretch(tokens), self.device)
+        return to_device(self._local_stretch(tokens), self.device)
 
-    def _own_stretch(self, sequences: Tensor) -> Tensor:
+    def _local_stretch(self, sequences: Tensor) -> Tensor:
+        """Cut out this rank's tokens, which without context parallelism are all of them."""
         length = self.recipe.max_length // self.plan.layout.context_parallel_size
         first = length * self._sharding.context_rank
         return sequences[:, first : first + length + 1].contiguous()
@@ -78,8 +80,8 @@ class Pretraining(Workload[LlamaRecipe, Tensor]):
     def open_data(self) -> DataSummary:
         corpus, recipe = open_corpus(self.plan), self.recipe
         self._train, self._validation = (
-            Windows(own, recipe.max_length, recipe.vocab_size, self.seed)
-            for own in (corpus.train, corpus.validation)
+            Windows(documents, recipe.max_length, recipe.vocab_size, self.seed)
+            for documents in (corpus.train, corpus.validation)
         )
         self._eval_samples = min(recipe.eval_samples, len(self._validation))
         return DataSummary(
@@ -97,26 +99,31 @@ class Pretraining(Workload[LlamaRecipe, Tensor]):
         return self._train.extents(self.ranks.rank * count, count)
 
     def _batches(
-        self, windows: Windows, places: Iterable[Iterable[int]], workers: int
+        self, windows: Windows, positions: Iterable[Iterable[int]], workers: int
     ) -> Generator[Tensor, None, None]:
-        # Before the workers fork, so that they share it.
+        # The order is drawn before the workers fork, so that they share it.
         windows.order(0)
         read = partial(self._read, windows)
         on_gpu = self.device.type == "cuda"
-        with closing(prefetch(read, places, workers, on_gpu)) as batches:
+        with closing(prefetch(read, positions, workers, on_gpu)) as batches:
             for batch in batches:
                 yield to_device(batch, self.device)
 
-    def _read(self, windows: Windows, places: Iterable[int]) -> Tensor:
-        return self._own_stretch(torch.from_numpy(np.stack([*map(windows.read, places)])))
+    def _read(self, windows: Windows, positions: Iterable[int]) -> Tensor:
+        return self._local_stretch(
+            torch.from_numpy(np.stack([windows.read(position) for position in positions]))
+        )
 
-    def _places(self, number: int, size: int) -> range:
+    def _positions(self, number: int, size: int) -> range:
+        """Return where this rank's batch `number` lies in the order of the sequences."""
         first = (number * self.plan.layout.data_parallel_size + self._sharding.data_rank) * size
         return range(first, first + size)
 
     def train_batches(self, first: int) -> Generator[Tensor, None, None]:
-        places = (self._places(number, self.plan.batch_size) for number in itertools.count(first))
-        return self._batches(self._train, places, self.loader_workers(2))
+        positions = (
+            self._positions(number, self.plan.batch_size) for number in itertools.count(first)
+        )
+        return self._batches(self._train, positions, self.loader_workers(2))
 
     def loss(self, model: nn.Module, batch: Tensor) -> Tensor:
         loss: Tensor = model(batch)
@@ -126,24 +133,23 @@ class Pretraining(Workload[LlamaRecipe, Tensor]):
         model(self.synthetic_batch(self.plan.eval_batch_size, 0))
 
     def evaluate(self, model: nn.Module) -> Evaluation:
-        """All ranks gather each layer together, so a rank without samples runs one uncounted."""
-        size, count = self.plan.eval_batch_size, self._eval_samples
-        passes = -(-count // (size * self.plan.layout.data_parallel_size))
-        places = [self._places(number, size) for number in range(passes)]
-        padded = [[place if place < count else 0 for place in own] for own in places]
-        total, scored = torch.zeros((), dtype=torch.float64, device=self.device), 0
+        size, count, layout = self.plan.eval_batch_size, self._eval_samples, self.plan.layout
+        batch_count = math.ceil(count / (size * layout.data_parallel_size))
+        wanted = [self._positions(number, size) for number in range(batch_count)]
+        # All ranks gather each layer together, so one that has run out repeats the first sequence.
+        padded = [[position if position < count else 0 for position in batch] for batch in wanted]
         # All is read before the first collective, so that the run can be saved after a fault.
         with self.ranks.failing_together():
             # So few are read that starting workers would take longer.
             batches = list(self._batches(self._validation, padded, workers=0))
-        for batch_places, batch in zip(places, batches, strict=True):
-            real = sum(place < count for place in batch_places)
-            total += model(batch)[:real].sum()
-            scored += real
+        total, scored = torch.zeros((), dtype=torch.float64, device=self.device), 0
+        for positions, batch in zip(wanted, batches, strict=True):
+            unpadded = len([position for position in positions if position < count])
+            total += model(batch)[:unpadded].sum()
+            scored += unpadded
         loss, stretches = self.ranks.sum([total.item(), scored])
-        return Evaluation(
-            {"loss": loss / stretches}, round(stretches / self.plan.layout.context_parallel_size)
-        )
+        sequences = round(stretches / layout.context_parallel_size)
+        return Evaluation({"loss": loss / stretches}, sequences)
 
     def save_weights(self, model: nn.Module, folder: Path) -> None:
         assert isinstance(model, Llama)

@@ -1,4 +1,4 @@
-"""Fills and saves the weights. A rank touches only its own rows, or one layer at a time."""
+"""Initialises, loads and saves the weights, without any rank ever holding all of them."""
 
 import math
 import zlib
@@ -25,11 +25,11 @@ _ROWS_PER_SEED = 128
 
 @torch.no_grad()
 def initialise(model: Llama, seed: int) -> None:
-    """Each block of rows has a seed of its own, so any number of ranks draws the same weights."""
+    """Draw the weights. Each block of rows is seeded apart, so any layout draws the same."""
     for name, weight in model.named_parameters():
-        own, rows = local_shard(weight), local_rows(weight)
+        shard, rows = local_shard(weight), local_rows(weight)
         if weight.ndim == 1:
-            own.fill_(1)
+            shard.fill_(1)
             continue
         scale = math.sqrt(2 * len(model.model.layers)) if name.endswith(_OUTPUTS) else 1
         for first in range(rows.start - rows.start % _ROWS_PER_SEED, rows.stop, _ROWS_PER_SEED):
@@ -38,11 +38,12 @@ def initialise(model: Llama, seed: int) -> None:
             block *= np.float32(_DEVIATION / scale)
             start, stop = max(first, rows.start), min(first + _ROWS_PER_SEED, rows.stop)
             wanted = torch.from_numpy(block[start - first : stop - first])
-            own[start - rows.start : stop - rows.start].copy_(wanted)
+            shard[start - rows.start : stop - rows.start].copy_(wanted)
 
 
 @torch.no_grad()
 def load(model: Llama, source: str | Path) -> None:
+    """Read this rank's rows of each weight from safetensors files or a checkpoint."""
     path = locate_weights(source)
     if path.suffix == ".pt":
         from trainmark.data.weights.checkpoint_shards import load_weights
@@ -52,7 +53,7 @@ def load(model: Llama, source: str | Path) -> None:
     with ExitStack() as stack:
         stored = _open(path, stack)
         shapes = {name: list(weight.shape) for name, weight in model.named_parameters()}
-        found = {name: own.get_shape() for name, own in stored.items()}
+        found = {name: tensor.get_shape() for name, tensor in stored.items()}
         if unlike := [name for name in shapes | found if shapes.get(name) != found.get(name)]:
             raise InputError(
                 f"{source} does not fit the model. These tensors are missing, unexpected or of "
@@ -79,7 +80,7 @@ def _open(path: Path, stack: ExitStack) -> dict[str, Any]:
 
 @torch.no_grad()
 def save(model: Llama, folder: Path | None) -> None:
-    """As transformers loads them. All ranks call this, and one has a folder."""
+    """Write the weights as transformers loads them. All ranks call this, and one has a folder."""
     # Training in bf16 sees no more than these bits.
     dtype = torch.bfloat16 if model.dtype == torch.bfloat16 else torch.float32
     names = {weight: name for name, weight in model.named_parameters()}
