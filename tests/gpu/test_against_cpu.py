@@ -61,7 +61,7 @@ def skip_unless_supported(precision, kernels="plain"):
     except trainmark.InputError as lacking:
         pytest.skip(str(lacking))
     if kernels == "tuned" and not toolchain.runs_triton(torch.device("cuda")):
-        pytest.skip("this GPU has only the plain path")
+        pytest.skip("this GPU has no fused kernels")
 
 
 @pytest.mark.parametrize(("benchmark", "precision", "kernels"), VARIANTS)
@@ -80,13 +80,13 @@ def test_the_loss_and_gradient_equal_the_cpus(benchmark, precision, kernels, mon
     on_gpu.model.load_state_dict(on_cpu.model.state_dict())
     on_gpu.scaler = torch.amp.GradScaler(init_scale=256, enabled=precision == "fp16")
     batch, found = first_batch(on_cpu.workload), []
-    for trainer, own in ((on_cpu, batch), (on_gpu, to_gpu(batch))):
+    for trainer, on_device in ((on_cpu, batch), (on_gpu, to_gpu(batch))):
         set_precision(trainer.workload.plan.precision)
         torch.manual_seed(0)
-        found.append(trainer.accumulate(own, is_last=True).item())
+        found.append(trainer.accumulate(on_device, is_last=True).item())
     assert found[1] == pytest.approx(found[0], rel=TOLERANCES[precision])
     gradients = (
-        torch.cat([own.grad.flatten().cpu().double() for own in trainer.model.parameters()])
+        torch.cat([weight.grad.flatten().cpu().double() for weight in trainer.model.parameters()])
         for trainer in (on_cpu, on_gpu)
     )
     assert torch.cosine_similarity(*gradients, dim=0) > LEAST_COSINES[precision]
@@ -110,7 +110,10 @@ def test_gpu_decoding_equals_pils(benchmark):
     [
         ("resnet50", {}),
         ("spark", {}),
-        *((name, {"kernels": "tuned"}) for name in ("resnet50", "bert", "squad", "maskrcnn")),
+        ("resnet50", {"kernels": "tuned"}),
+        ("bert", {"kernels": "tuned"}),
+        ("squad", {"kernels": "tuned"}),
+        ("maskrcnn", {"kernels": "tuned"}),
         ("bert", {"kernels": "tuned", "precision": "fp8"}),
         ("llama31_8b", {}),
         ("llama31_8b", {"precision": "fp8", "settings": {"engine.always_distribute": True}}),
@@ -124,7 +127,8 @@ def test_the_quick_run_reaches_its_target(benchmark, options, tmp_path):
     (result,) = trainmark.run(benchmark, **shared, **options)
     print(result.steps, result.wall_s, result.metrics, result.kernels)
     assert result.status == "success"
-    assert [own for own in result.kernels if own["why"].startswith(("it failed", "its err"))] == []
+    for kernel in result.kernels:
+        assert not kernel["why"].startswith(("it failed", "its err")), kernel
     assert sum(result.phases_s.values()) == pytest.approx(result.wall_s, rel=0.01)
     assert result.energy_j > 0
 
@@ -136,8 +140,9 @@ def test_a_run_through_nccl_resumes_with_its_kernels(tmp_path):
         "resnet50", max_steps=8, checkpoint_every=8, settings=settings, **shared
     )
     (second,) = trainmark.run("resnet50", resume=first.run_folder, max_steps=40)
-    chosen = [[own["chosen"] for own in result.kernels] for result in (first, second)]
-    assert (second.steps, chosen[1]) == (40, chosen[0])
+    chosen = [[kernel["chosen"] for kernel in result.kernels] for result in (first, second)]
+    assert second.steps == 40
+    assert chosen[1] == chosen[0]
     assert min(losses(second.run_folder)[-5:]) < losses(second.run_folder)[0]
 
 
@@ -149,7 +154,7 @@ def test_shared_batch_norm_equals_the_ordinary_one():
 
 @pytest.mark.parametrize("kernels", ["plain", "tuned"])
 @pytest.mark.parametrize("benchmark", ["resnet50", "bert", "squad", "spark", "llama31_8b"])
-def test_a_step_never_waits_for_the_gpu(benchmark, kernels):
+def test_a_step_has_no_host_sync(benchmark, kernels):
     trainer = Trainer(workload_on(benchmark, precision="fp16", kernels=kernels))
     trainer.warm_up()
     batch = trainer.workload.synthetic_batch(8, 0)
@@ -180,8 +185,7 @@ def test_cuda_graphs_train_as_eager_steps_do(tmp_path):
     (graphed,) = trainmark.run(
         "resnet50", compile=True, settings={"engine.cuda_graphs": True}, **shared
     )
-    assert {kernel["name"]: kernel["chosen"] for kernel in graphed.kernels}[
-        "cuda_graphs"
-    ] == "tuned"
+    chosen = {kernel["name"]: kernel["chosen"] for kernel in graphed.kernels}
+    assert chosen["cuda_graphs"] == "tuned"
     for result in (graphed, by_default):
         assert losses(result.run_folder) == pytest.approx(losses(eager.run_folder), rel=0.05)

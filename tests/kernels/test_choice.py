@@ -1,4 +1,4 @@
-"""The check takes a tuned form only if it is right and faster, and says why."""
+"""The check takes a fused implementation only if it is right and faster, and says why."""
 
 import json
 import time
@@ -45,18 +45,22 @@ def wrong_gradient(context, norm, values):
     return normalise(norm, values) + 0.01 * (norm.bias - norm.bias.detach())
 
 
+def without_a_gradient(context, norm, values):
+    return normalise(norm, values.detach())
+
+
 def wrong_statistics(context, norm, values):
     norm.momentum = 0.11
     return normalise(norm, values)
 
 
 def ignoring_its_weight(context, norm, values):
-    """Right for a new norm, whose weight is 1."""
+    """Right for a new batch norm, whose weight is 1."""
     return (norm(values) / norm.weight.detach()).tanh()
 
 
 def forgetting(context, norm, values):
-    """Right for a new norm, whose running mean is 0."""
+    """Right for a new batch norm, whose running mean is 0."""
     norm.running_mean.zero_()
     return normalise(norm, values)
 
@@ -69,11 +73,11 @@ def crashing(context, norm, values):
     raise RuntimeError("no kernel image\nand more")
 
 
-def operator_with(tuned, skip_reason=""):
-    return Operator("norm", normalise, f"{__name__}:{tuned.__name__}", lambda context: skip_reason)
+def operator_with(fused, skip_reason=""):
+    return Operator("norm", normalise, f"{__name__}:{fused.__name__}", lambda context: skip_reason)
 
 
-def evidence_for(operator, calls=1):
+def check_of(operator, calls=1):
     torch.manual_seed(0)
     norm, values = nn.BatchNorm1d(8), torch.randn(32, 8, requires_grad=True)
     found = check_operators(lambda: [operator(norm, values) for _ in range(calls)], CPU)["norm"]
@@ -82,42 +86,65 @@ def evidence_for(operator, calls=1):
 
 
 @pytest.fixture
-def tuned_is_faster(monkeypatch):
+def fused_is_faster(monkeypatch):
     monkeypatch.setattr(self_check, "best_seconds", lambda works, device: [0.002, 0.001])
 
 
-@pytest.mark.usefixtures("tuned_is_faster")
-def test_a_right_and_faster_form_is_chosen_by_its_time_over_all_calls():
-    choice = decide("norm", evidence_for(operator_with(right), calls=3))
-    assert choice[:4] == ("norm", "tuned", "right and faster: 3.0 ms a step against 6.0 ms", False)
+@pytest.mark.usefixtures("fused_is_faster")
+def test_a_right_and_faster_implementation_is_chosen_by_its_time_over_all_calls():
+    choice = decide("norm", check_of(operator_with(right), calls=3))
+    assert choice.chosen == "tuned"
+    assert choice.why == "right and faster: 3.0 ms a step against 6.0 ms"
+    assert not choice.is_fault
 
 
-@pytest.mark.usefixtures("tuned_is_faster")
+@pytest.mark.usefixtures("fused_is_faster")
 @pytest.mark.parametrize(
-    "tuned",
-    [wrong_value, wrong_gradient, wrong_statistics, not_finite, ignoring_its_weight, forgetting],
+    "fused",
+    [
+        wrong_value,
+        wrong_gradient,
+        without_a_gradient,
+        wrong_statistics,
+        not_finite,
+        ignoring_its_weight,
+        forgetting,
+    ],
 )
-def test_a_wrong_form_is_turned_down_however_fast(tuned):
-    choice = decide("norm", evidence_for(operator_with(tuned)), earlier={"norm": ()})
-    assert (choice.chosen, choice.is_fault) == ("plain", True)
+def test_a_wrong_implementation_is_turned_down_however_fast(fused):
+    choice = decide("norm", check_of(operator_with(fused)), earlier={"norm": ()})
+    assert choice.chosen == "plain"
+    assert choice.is_fault
     assert "times the allowed" in choice.why
 
 
-def test_a_form_that_raises_gives_way():
-    choice = decide("norm", evidence_for(operator_with(crashing)))
-    assert choice[1:4] == ("plain", "it failed with RuntimeError: no kernel image", True)
+def test_a_implementation_that_raises_gives_way():
+    choice = decide("norm", check_of(operator_with(crashing)))
+    assert choice.chosen == "plain"
+    assert choice.why == "it failed with RuntimeError: no kernel image"
+    assert choice.is_fault
 
 
-def test_a_form_that_cannot_run_here_is_not_tried():
-    choice = decide("norm", evidence_for(operator_with(crashing, "it needs a GPU")))
-    assert choice[1:4] == ("plain", "it needs a GPU", False)
+def test_a_implementation_that_cannot_run_here_is_not_tried():
+    choice = decide("norm", check_of(operator_with(crashing, "it needs a GPU")))
+    assert choice.chosen == "plain"
+    assert choice.why == "it needs a GPU"
+    assert not choice.is_fault
 
 
 def test_each_work_gets_its_own_best_time(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-    durations = [iter([99, 5, 3, 4]), iter([99, 1, 7, 2])]
-    works = [lambda own=own: now.__setitem__(0, now[0] + next(own)) for own in durations]
+
+    def taking(*durations):
+        remaining = iter(durations)
+
+        def work():
+            now[0] += next(remaining)
+
+        return work
+
+    works = [taking(99, 5, 3, 4), taking(99, 1, 7, 2)]
     assert best_seconds(works, CPU.device) == [3, 1]
 
 
@@ -130,7 +157,7 @@ def test_each_work_gets_its_own_best_time(monkeypatch):
         KernelCheck(skip_reason="there is no C compiler"),
     ],
 )
-def test_one_rank_can_turn_a_form_down_for_all(other):
+def test_one_rank_can_turn_a_implementation_down_for_all(other):
     good = KernelCheck(error=0.5, times={"": KernelTimes(2, 1)})
     by_ranks = [good, good], [good, other], [other, good]
     chosen = [decide("norm", worst_of(by_rank)).chosen for by_rank in by_ranks]
@@ -139,7 +166,7 @@ def test_one_rank_can_turn_a_form_down_for_all(other):
 
 def test_an_operator_is_chosen_for_each_shape_apart_and_resumes_so(monkeypatch):
     operator = replace(operator_with(wrong_value), shape_of=lambda _, values: f"{len(values)} rows")
-    # Summed over both shapes it would win, and displace the plain form where that is faster.
+    # Summed over both shapes it would win, and displace eager code where that is faster.
     seconds = iter([[9, 1], [1, 2]])
     monkeypatch.setattr(self_check, "best_seconds", lambda works, device: next(seconds))
     monkeypatch.setattr(self_check, "error_of", lambda *arguments: 0)
@@ -160,17 +187,14 @@ def test_an_operator_is_chosen_for_each_shape_apart_and_resumes_so(monkeypatch):
     ("rival", "rival_s", "winner"),
     [(right, 1, "rival"), (right, 3, "norm"), (wrong_value, 1, "norm"), (crashing, 1, "norm")],
 )
-def test_the_fastest_right_one_of_rivals_runs(rival, rival_s, winner, monkeypatch):
+def test_the_fastest_right_of_the_alternatives_runs(rival, rival_s, winner, monkeypatch):
     seconds = iter([[4, 2], [4, rival_s]])
     monkeypatch.setattr(self_check, "best_seconds", lambda works, device: next(seconds))
     operator = replace(
         operator_with(right), alternatives=(replace(operator_with(rival), name="rival"),)
     )
-    arguments, kernels, ran = (
-        (nn.BatchNorm1d(8), torch.randn(32, 8)),
-        KernelDispatcher(CPU, "auto"),
-        [],
-    )
+    arguments = nn.BatchNorm1d(8), torch.randn(32, 8)
+    kernels, ran = KernelDispatcher(CPU, "auto"), []
     for choice in decide_all(check_operators(lambda: operator(*arguments), CPU)):
         kernels.record(choice)
     monkeypatch.setattr(Operator, "fused", lambda self, *_: ran.append(self.name))
@@ -184,17 +208,20 @@ def test_nothing_is_compared_after_the_deadline():
     found = check_operators(
         lambda: operator(nn.Identity(), torch.ones(1)), CPU, time.monotonic() - 1
     )
-    assert decide("norm", found["norm"])[1:4] == ("plain", OUT_OF_TIME, False)
+    choice = decide("norm", found["norm"])
+    assert choice.chosen == "plain"
+    assert choice.why == OUT_OF_TIME
+    assert not choice.is_fault
 
 
 @pytest.mark.parametrize(("mode", "shift"), [("tuned", 0.01), ("plain", 0), ("auto", 0)])
-def test_only_an_explicit_mode_runs_an_unchecked_form(mode, shift):
+def test_only_an_explicit_mode_runs_an_unchecked_implementation(mode, shift):
     operator, kernels = operator_with(wrong_value), KernelDispatcher(CPU, mode)
     arguments = nn.Identity(), torch.zeros(1)
     with kernels.active():
         assert operator(*arguments).item() == pytest.approx(shift)
     assert operator(*arguments).item() == 0
-    assert [own["chosen"] for own in kernels.describe()] == ["tuned" if shift else "plain"]
+    assert [entry["chosen"] for entry in kernels.describe()] == ["tuned" if shift else "plain"]
 
 
 def test_a_missing_compiler_is_named(monkeypatch):
@@ -204,12 +231,12 @@ def test_a_missing_compiler_is_named(monkeypatch):
 
 
 def with_gradients(output, *inputs):
-    return [own.float() for own in (output, *torch.autograd.grad(output.sin().sum(), inputs))]
+    return [tensor.float() for tensor in (output, *torch.autograd.grad(output.sin().sum(), inputs))]
 
 
-def test_the_product_through_onednn_equals_float64():
+def test_the_matmul_through_onednn_equals_float64():
     inputs = [torch.randn(shape, requires_grad=True) for shape in [(37, 24), (40, 24), (40,)]]
-    exact = nn.functional.linear(*(own.double() for own in inputs))
+    exact = nn.functional.linear(*(tensor.double() for tensor in inputs))
     found = with_gradients(through_onednn(CPU, *inputs), *inputs)
     torch.testing.assert_close(found, with_gradients(exact, *inputs), rtol=1e-4, atol=1e-4)
 
@@ -231,8 +258,9 @@ def test_a_resumed_run_keeps_its_choice_and_its_losses(cli, monkeypatch):
     monkeypatch.setattr(self_check, "best_seconds", lambda works, device: [1, 2])
     second = cli("run", "bert", "--resume", first["run_folder"], "--max-steps=4", "--json").json
     for result in (first, second):
-        chosen = {own["name"]: own["chosen"] for own in result["kernels"]}
-        assert (chosen["encoder_layer"], chosen["linear"]) == ("plain", "tuned")
+        chosen = {entry["name"]: entry["chosen"] for entry in result["kernels"]}
+        assert chosen["encoder_layer"] == "plain"
+        assert chosen["linear"] == "tuned"
     assert losses(second["run_folder"]) == losses(whole["run_folder"])
     assert json.loads(Path(first["run_folder"], "result.json").read_text()) == second
 
@@ -275,7 +303,7 @@ def test_a_fault_that_disables_the_device_names_the_operator(monkeypatch):
 
     monkeypatch.setattr(torch.cpu, "synchronize", disabled)
     with pytest.raises(RunError, match=r"tuned norm.*--kernels plain"):
-        evidence_for(operator_with(crashing))
+        check_of(operator_with(crashing))
 
 
 def test_a_checkpoints_momentum_takes_the_layout_of_the_resumed_weights(cli):
@@ -290,4 +318,4 @@ def test_a_checkpoints_momentum_takes_the_layout_of_the_resumed_weights(cli):
         state["velocity"] = state["velocity"].contiguous()
     torch.save(saved, path)
     cli("run", "classifier", "--resume", first["run_folder"], "--max-steps=4")
-    torch.testing.assert_close(*(final_weights(own["run_folder"]) for own in (first, whole)))
+    torch.testing.assert_close(*(final_weights(result["run_folder"]) for result in (first, whole)))

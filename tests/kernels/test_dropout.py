@@ -28,12 +28,12 @@ def test_the_fused_kernels_masks_come_from_philox(key, counter, expected):
     assert tuple(word.item() for word in philox(seed, torch.tensor(counter).unbind())) == expected
 
 
-def fused_mask(rate):
-    return Draw.of(rate, CPU).mask(2048, 2048)
+def fused_mask(probability):
+    return Draw.of(probability, CPU).mask(2048, 2048)
 
 
-def mask_on_a_cpu(rate):
-    return Dropout(rate)(torch.ones(2048, 2048)) != 0
+def mask_on_a_cpu(probability):
+    return Dropout(probability)(torch.ones(2048, 2048)) != 0
 
 
 @pytest.mark.parametrize("draw", [fused_mask, mask_on_a_cpu])
@@ -55,7 +55,9 @@ def test_dropout_on_a_cpu_scales_what_it_keeps_and_follows_torchs_seed(dtype):
     for seed in (1, 1, 2):
         torch.manual_seed(seed)
         outputs.append(dropout(values))
-    assert (outputs[0].dtype, outputs[0].unique().tolist()) == (dtype, [0, 2])
-    assert [torch.equal(outputs[0], other) for other in outputs[1:]] == [True, False]
+    assert outputs[0].dtype == dtype
+    assert outputs[0].unique().tolist() == [0, 2]
+    assert torch.equal(outputs[0], outputs[1])
+    assert not torch.equal(outputs[0], outputs[2])
     assert torch.equal(torch.autograd.grad(outputs[0].sum(), values)[0], outputs[0])
     assert torch.equal(dropout.eval()(values), values)

@@ -1,4 +1,4 @@
-"""The race of whole steps, on a model whose forms each advance a made-up clock."""
+"""The race of whole steps, on a model whose implementations each advance a simulated clock."""
 
 import gc
 import itertools
@@ -26,27 +26,27 @@ from trainmark.train.trainer import Trainer
 from trainmark.train.tuning import requested_graphs, tuner, whole_step
 from trainmark.train.workload import Tunable
 
-#: What the device and the host take for each form of the stem and of the blocks. A step lasts
+#: What the device and the host take for each kind of stem and blocks. A step lasts
 #: as long as the slower of the two, and a CUDA graph takes the host out of it.
-USUAL = {"plain": (10, 1), "compiled": (8, 1), "fused": (5, 1)}
+USUAL = {"eager": (10, 1), "compiled": (8, 1), "fused": (5, 1)}
 machine = SimpleNamespace()
 
 
-def spend(part, form, values):
-    if form in machine.crashing:
+def spend(part, code, values):
+    if code in machine.crashing:
         raise torch.OutOfMemoryError("out of memory")
-    device_s, host_s = machine.costs.get(f"{form} {part}", USUAL[form])
+    device_s, host_s = machine.costs.get(f"{code} {part}", USUAL[code])
     machine.now += device_s if machine.is_replaying else max(device_s, host_s)
     machine.is_host_bound |= host_s > device_s
-    machine.ran.append(f"{form} {part}" + " replayed" * machine.is_replaying)
-    return values * (2 if form in machine.wrong else 1)
+    machine.ran.append(f"{code} {part}" + " replayed" * machine.is_replaying)
+    return values * (2 if code in machine.wrong else 1)
 
 
 def operator_for(part):
-    def plain(values):
-        return spend(part, "plain", values)
+    def eager(values):
+        return spend(part, "eager", values)
 
-    return Operator(part, plain, f"{__name__}:fused_{part}", lambda context: "")
+    return Operator(part, eager, f"{__name__}:fused_{part}", lambda context: "")
 
 
 def fused_stem(context, values):
@@ -118,7 +118,7 @@ def is_host_bound(step, device):
 
 @pytest.fixture
 def race(monkeypatch, tmp_path):
-    """Gives the trainer, and what then runs in a training step."""
+    """Return a function that gives the trainer, and what then runs in a training step."""
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: machine.now))
     monkeypatch.setattr(tuner, "_RACED_ON", ("cpu",))
     monkeypatch.setattr(requested_graphs, "_GRAPHED_ON", ("cpu",))
@@ -179,11 +179,11 @@ CASES = {
     ),
     "eager code stays where nothing is clearly faster": (
         {
-            f"{form} {part}": (9.9, 1)
-            for form in ("fused", "compiled")
+            f"{code} {part}": (9.9, 1)
+            for code in ("fused", "compiled")
             for part in ("stem", "blocks")
         },
-        ["plain stem", "plain blocks"],
+        ["eager stem", "eager blocks"],
         [],
     ),
 }
@@ -193,12 +193,14 @@ CASES = {
 def test_the_fastest_step_trains_and_is_reported_and_resumed(race, case):
     costs, running, names = CASES[case]
     trainer, ran = race(costs)
-    assert (ran, tuned(trainer)) == (running, names)
+    assert ran == running
+    assert tuned(trainer) == names
     assert not any(choice.is_fault for choice in trainer.kernels.choices.values())
 
     earlier = stored_selection(trainer.kernels.describe())
-    resumed, ran = race({"plain stem": (1, 1), "plain blocks": (1, 1)}, earlier=earlier, budget_s=0)
-    assert (ran, tuned(resumed)) == (running, names)
+    resumed, ran = race({"eager stem": (1, 1), "eager blocks": (1, 1)}, earlier=earlier, budget_s=0)
+    assert ran == running
+    assert tuned(resumed) == names
 
 
 @pytest.mark.parametrize("trouble", ["wrong", "crashing"])
@@ -206,7 +208,7 @@ def test_the_fastest_step_trains_and_is_reported_and_resumed(race, case):
 def test_compiled_code_that_is_wrong_or_fails_loses_however_fast(race, trouble, earlier):
     costs = {"compiled stem": (1, 1), "compiled blocks": (1, 1)}
     trainer, ran = race(costs, earlier=earlier, **{trouble: ["compiled"]})
-    assert ran == (["plain stem", "plain blocks"] if earlier else ["fused stem", "fused blocks"])
+    assert ran == (["eager stem", "eager blocks"] if earlier else ["fused stem", "fused blocks"])
     assert trainer.kernels.choices["compile"].is_fault
     verdicts = {entry["verdict"] for entry in trainer.kernels.describe_checks()["implementations"]}
     assert {"wrong": "wrong", "crashing": "failed"}[trouble] in verdicts
@@ -229,7 +231,7 @@ def test_the_checks_batch_is_freed_without_a_garbage_collection(race, monkeypatc
         gc.enable()
 
 
-def test_a_wrong_operator_enters_no_lap(race):
+def test_a_wrong_operator_enters_no_race(race):
     trainer, ran = race(SLOW_HOST, wrong=["fused"])
     assert ran == ["compiled stem", "compiled blocks"]
     assert [name for name in trainer.kernels.step_checks if "fused" in name] == []
@@ -242,17 +244,19 @@ def test_other_draws_of_dropout_are_not_mistaken_for_wrong_values(race):
 
 def test_nothing_is_tried_once_the_budget_is_spent(race, monkeypatch):
     trainer, ran = race(budget_s=-1)
-    assert (ran, machine.compilations) == (["plain stem", "plain blocks"], 0)
+    assert ran == ["eager stem", "eager blocks"]
+    assert machine.compilations == 0
     choices = trainer.kernels.choices
     assert {choices[name].why for name in ("stem", "blocks", "compile")} == {OUT_OF_TIME}
 
     def monotonic():
-        has_run_fused_lap = ("fused stem", "fused blocks") in itertools.pairwise(machine.ran)
-        return 30 * 60 * has_run_fused_lap
+        has_run_fused_step = ("fused stem", "fused blocks") in itertools.pairwise(machine.ran)
+        return 30 * 60 * has_run_fused_step
 
     monkeypatch.setattr(time, "monotonic", monotonic)
     trainer, ran = race({"compiled stem": (1, 1), "compiled blocks": (1, 1)})
-    assert (ran, machine.compilations) == (["fused stem", "fused blocks"], 0)
+    assert ran == ["fused stem", "fused blocks"]
+    assert machine.compilations == 0
     assert trainer.kernels.choices["compile"].why == OUT_OF_TIME
 
 
@@ -294,17 +298,18 @@ def test_code_in_one_piece_pays_for_the_all_reduce_that_it_cannot_hide(
     assert ran == [f"{winner} stem", f"{winner} blocks"]
 
 
-def test_no_compile_and_accumulation_rule_contenders_out(race):
+def test_no_compile_and_accumulation_rule_candidates_out(race):
     options = {"compile": False, "batch_size": 6}
     trainer, ran = race(SLOW_HOST, options=options)
-    assert (ran, machine.compilations) == (["plain stem", "plain blocks"], 0)
+    assert ran == ["eager stem", "eager blocks"]
+    assert machine.compilations == 0
     assert "accumulated gradients" in trainer.kernels.choices["cuda_graphs"].why
 
 
 GRAPHS_ASKED_FOR = {"settings": {"engine.cuda_graphs": True}}
 
 
-@pytest.mark.parametrize(("kernels", "implementation"), [("auto", "fused"), ("plain", "plain")])
+@pytest.mark.parametrize(("kernels", "implementation"), [("auto", "fused"), ("plain", "eager")])
 def test_cuda_graphs_that_were_asked_for_replay_whatever_was_chosen(race, kernels, implementation):
     trainer, ran = race(options={**GRAPHS_ASKED_FOR, "kernels": kernels})
     assert ran == [f"{implementation} stem replayed", f"{implementation} blocks replayed"]

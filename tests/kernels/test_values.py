@@ -1,4 +1,4 @@
-"""Each tuned operator against its plain form: on a GPU, or else in Triton's interpreter.
+"""Each fused implementation against eager code: on a GPU, or else in Triton's interpreter.
 
 The shapes are awkward on purpose: no count of rows is a multiple of a tile.
 """
@@ -52,7 +52,7 @@ def assert_right(operator, precision, *arguments):
 
 
 def randomised(module):
-    """Norms start as 1 and 0, which would hide a mix-up. Negative weights flip a max-pool."""
+    """Randomise the vectors, as 1 and 0 would hide a mix-up. Negative weights flip a max-pool."""
     for weight in module.parameters():
         if weight.ndim == 1:
             weight.data.normal_(0.5, 0.5)
@@ -80,7 +80,7 @@ def test_bottleneck(precision, inputs, width, stride):
         convolution = nn.Conv2d(inputs, 4 * width, 1, stride, bias=False)
         shortcut = nn.Sequential(convolution, nn.BatchNorm2d(4 * width))
     block = randomised(Bottleneck(inputs, width, stride, shortcut))
-    # With fewer pixels, one ReLU that rounding flips in only one form outweighs all other error.
+    # With fewer pixels, one ReLU that rounding flips in just one of the two outweighs all else.
     assert_right(bottleneck, precision, block, maps(precision, 7, inputs, 7, 9))
 
 
@@ -103,7 +103,7 @@ def bert_layer(activation, heads=2):
 )
 def test_encoder_layer(precision, activation, rows):
     layer = bert_layer(activation, heads=3)
-    # Its gradient is zero but for rounding, which no two forms share.
+    # Its gradient is zero but for rounding, which no two implementations share.
     layer.attention.self.key.bias.requires_grad_(precision != "fp32")
     hidden = torch.randn(90, 96, device=DEVICE, requires_grad=True)
     rows = rows and torch.tensor(rows, device=DEVICE)
@@ -111,9 +111,9 @@ def test_encoder_layer(precision, activation, rows):
     assert_right(encoder_layer, precision, layer, hidden, packed(70, 19, 1), rows, style)
 
 
-def round_to_fp8(values, source, context, mode):
+def round_to_fp8(values, from_type, to_type, mode):
     """The interpreter's own rounding loses the carry into the exponent: 1.97 becomes 1."""
-    dtype = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}[context.name]
+    dtype = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}[to_type.name]
     return torch.from_numpy(values).to(dtype).view(torch.uint8).numpy()
 
 
@@ -124,10 +124,10 @@ def test_encoder_layer_in_fp8(monkeypatch):
     hidden = torch.randn(90, 64, device=DEVICE, requires_grad=True)
     arguments = bert_layer("gelu"), hidden, packed(70, 19, 1), None, Style("gelu", in_fp8=True)
 
-    def twice(form, *own):
+    def twice(implementation, *inputs):
         """The second pass takes its scales from the first."""
-        encoder_layer.call_in_check(form, *own).sum().backward()
-        return encoder_layer.call_in_check(form, *own)
+        encoder_layer.call_in_check(implementation, *inputs).sum().backward()
+        return encoder_layer.call_in_check(implementation, *inputs)
 
     for operator in (encoder_layer, replace(encoder_layer, call_in_check=twice)):
         with autocast(DEVICE, "fp16"):
@@ -165,10 +165,10 @@ def test_attention_drops_the_same_weights_in_both_directions():
     assert_near(found, *torch.autograd.grad(torch.cat(expected), exact, gradients.double()))
 
 
-def test_the_norm_drops_the_same_values_in_both_directions():
+def test_the_layer_norm_drops_the_same_values_in_both_directions():
     values, residual, gradients = torch.randn(3, 37, 96, device=DEVICE).half()
     bias, norm = torch.randn(96, device=DEVICE), randomised(nn.LayerNorm(96))
-    inputs = [own.double().requires_grad_() for own in (values, residual, bias)]
+    inputs = [tensor.double().requires_grad_() for tensor in (values, residual, bias)]
     output, saved = add_norm(values.clone(), bias, 0.25, residual, norm)
     to_values, to_residual, vectors = add_norm_backward(gradients, None, norm, saved)
 
@@ -176,8 +176,8 @@ def test_the_norm_drops_the_same_values_in_both_directions():
     expected = norm.double()((inputs[0] + inputs[2]) * mask / 0.75 + inputs[1])
     assert_near(output, expected)
     wanted = torch.autograd.grad(expected, [*inputs, *norm.parameters()], gradients.double())
-    for found, own in zip([to_values, to_residual, *vectors], wanted, strict=True):
-        assert_near(found, own)
+    for found, exact in zip([to_values, to_residual, *vectors], wanted, strict=True):
+        assert_near(found, exact)
 
 
 @pytest.mark.parametrize(("overflow", "width"), [(None, 5), (0.0, 5), (1.0, 5), (None, 4)])

@@ -16,7 +16,7 @@ from trainmark.train.workload import make_workload
 
 @pytest.fixture
 def error_after(monkeypatch):
-    """Takes eager code as the reference, calls `change(model)`, and judges the step again."""
+    """Return a function that takes a reference, calls `change(model)`, and judges the step."""
     monkeypatch.setattr(whole_step, "best_seconds", lambda works, device: [1])
     monkeypatch.setattr(WholeStep, "release_memory", lambda self: None)
 

@@ -53,7 +53,9 @@ def test_we_write_the_bytes_that_megatron_writes(index):
 )
 def test_the_order_is_megatrons(index, seed, first, last):
     windows = Windows(open_indexed(index), 128, 128_256, seed)
-    assert (len(windows), windows.read(0)[:4].tolist(), windows.read(0)[-1]) == (264, first, last)
+    assert len(windows) == 264
+    assert windows.read(0)[:4].tolist() == first
+    assert windows.read(0)[-1] == last
 
 
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=20), st.integers(1, 12), st.integers(0, 9))
@@ -63,11 +65,11 @@ def test_each_pass_has_every_window_of_its_joined_documents_once(lengths, length
     windows = Windows(Documents("", tokens, lengths, 2 * starts), length, 999, seed)
     for number in (1, 0):
         order = windows.order(number).documents
-        joined = [
-            token for own in order for token in range(starts[own], starts[own] + lengths[own])
-        ]
+        joined = []
+        for document in order:
+            joined += range(starts[document], starts[document] + lengths[document])
         expected = [joined[at : at + length + 1] for at in range(0, len(joined) - length, length)]
-        read = [windows.read(number * len(windows) + own).tolist() for own in range(len(windows))]
+        read = [windows.read(number * len(windows) + at).tolist() for at in range(len(windows))]
         assert sorted(read) == sorted(expected)
 
 
@@ -105,15 +107,17 @@ def check(cli, data, *options):
 
 def test_check_counts_tokens_and_finds_ids_beyond_the_vocabulary(cli, index):
     found = check(cli, index.parent, "--json").json
-    assert (found["status"], found["train_tokens"] + found["eval_tokens"]) == ("success", 33_795)
+    assert found["status"] == "success"
+    assert found["train_tokens"] + found["eval_tokens"] == 33_795
     assert "held out" in found["unofficial_because"]
     ran = check(cli, index.with_suffix(".bin"), "--set=vocab_size=128255")
-    assert (ran.code, "holds the id 128,255" in ran.out) == (1, True)
+    assert ran.code == 1
+    assert "holds the id 128,255" in ran.out
     cli("run", "llama31_8b", "--quick", "--data", index).refused("vocab_size")
 
 
 def test_sets_are_found_by_name_and_never_guessed(cli, index, tmp_path):
-    write(index.parent / "val/own.idx", [range(300)])
+    write(index.parent / "val/mine.idx", [range(300)])
     assert check(cli, index.parent, "--json").json["eval_tokens"] == 300
     other = write(index.with_name("other.idx"), [range(200)])
     check(cli, index.parent).refused("several", "train_data")
@@ -122,9 +126,10 @@ def test_sets_are_found_by_name_and_never_guessed(cli, index, tmp_path):
     )
     write(index.with_name("c4-train.en_6_text_document.idx"), [range(400)])
     found = check(cli, index.parent, "--json").json
-    assert (found["train_tokens"], "not MLPerf's" in found["unofficial_because"]) == (400, True)
-    (index.parent / "val/own.idx").unlink()
-    check(cli, index.parent).refused("own.idx", "both")
+    assert found["train_tokens"] == 400
+    assert "not MLPerf's" in found["unofficial_because"]
+    (index.parent / "val/mine.idx").unlink()
+    check(cli, index.parent).refused("mine.idx", "both")
     shutil.rmtree(index.parent)
     check(cli, tmp_path).refused("no training set", "data fetch")
 
@@ -238,11 +243,12 @@ def test_a_run_on_shards_resumes_unless_they_were_changed(cli, tmp_path):
 def tokenizer(tmp_path):
     """It loses no character, and is saved with a length at which it would cut."""
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    own = Tokenizer(models.BPE({letter: n for n, letter in enumerate(sorted(alphabet))}, []))
-    own.pre_tokenizer, own.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
-    own.enable_truncation(8)
-    own.save(str(tmp_path / "tokenizer.json"))
-    return own
+    lossless = Tokenizer(models.BPE({letter: n for n, letter in enumerate(sorted(alphabet))}, []))
+    lossless.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    lossless.decoder = decoders.ByteLevel()
+    lossless.enable_truncation(8)
+    lossless.save(str(tmp_path / "tokenizer.json"))
+    return lossless
 
 
 def prepared(cli, data, tokenizer, source="tokenizer.json"):
@@ -250,8 +256,8 @@ def prepared(cli, data, tokenizer, source="tokenizer.json"):
     assert ran.code == 0, ran.err
     texts = []
     for name in ("train", "validation"):
-        own = open_indexed(data.with_name("set") / f"{name}_text_document.idx")
-        ids = np.split(own.tokens[:], np.cumsum(own.lengths)[:-1])
+        documents = open_indexed(data.with_name("set") / f"{name}_text_document.idx")
+        ids = np.split(documents.tokens[:], np.cumsum(documents.lengths)[:-1])
         texts.append([tokenizer.decode(each.tolist()) for each in ids])
     return texts
 
@@ -260,7 +266,8 @@ def test_json_lines_keep_every_character_and_then_train(cli, tokenizer, tmp_path
     lines = "".join(json.dumps({"text": text}) + "\r\n" for text in [*TEXTS, ""])
     (tmp_path / "c4.json.gz").write_bytes(gzip.compress(lines.encode("utf-8-sig")))
     train, validation = prepared(cli, tmp_path / "c4.json.gz", tokenizer)
-    assert (validation, sorted(train + validation)) == (TEXTS[::10], sorted(TEXTS))
+    assert validation == TEXTS[::10]
+    assert sorted(train + validation) == sorted(TEXTS)
     options = ["--quick", "--data=set", "--max-steps=1", "--json", *settings(max_length=16)]
     result = cli("run", "llama31_8b", *options).json
     assert result["eval_samples"] == (sum(len(text.encode()) for text in validation) - 1) // 16

@@ -83,7 +83,7 @@ def stored(tokenizer):
     return texts
 
 
-FORMS = {
+FORMATS = {
     "source.jsonl": json_lines(TEXTS),
     "source/notice.jsonl": json_lines(TEXTS),
     "00.jsonl.zst": zstd(json_lines(TEXTS)),
@@ -93,9 +93,9 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("name", FORMS)
-def test_each_form_gives_its_documents_exactly(prepare, stored, name):
-    save({name: FORMS[name]})
+@pytest.mark.parametrize("name", FORMATS)
+def test_each_format_gives_its_documents_exactly(prepare, stored, name):
+    save({name: FORMATS[name]})
     assert listed(prepare("--json")) == {"training": [name]}
     assert stored("validation") == TEXTS[::10]
     assert stored("train") == TEXTS[1:10] + TEXTS[11:]
@@ -129,7 +129,8 @@ def test_the_users_split_is_kept(prepare, stored, names):
     save({train: json_lines(TEXTS), validation: json_lines("VW"), test: json_lines("T")})
     found = listed(prepare("--json"))
     assert found == {"training": [train], "validation": [validation], "test set": [test]}
-    assert (stored("train"), stored("validation")) == (TEXTS, ["V", "W"])
+    assert stored("train") == TEXTS
+    assert stored("validation") == ["V", "W"]
 
 
 NAME_PARTS = st.sampled_from(["train_", "train/", "val-", "val/", "test.", "test/", "dev7", "x_"])
@@ -169,13 +170,15 @@ def test_a_jobs_output_beside_the_text_is_no_input(prepare):
     assert listed(prepare("--json")) == {"training": ["a.txt"], "output of a job": ["slurm-7.out"]}
     save({"slurm-8.out": b"Reading"})
     again = prepare()
-    assert (again.code, "has changed" in again.err) == (0, False)
+    assert again.code == 0
+    assert "has changed" not in again.err
 
 
 def test_a_long_listing_is_cut_short_but_counted(prepare):
     save({f"{number:03d}.txt": b"Text." for number in range(250)} | {"test.txt": b"Text."})
     training, _ = prepare("--json").json["inputs"]
-    assert (training["count"], len(training["names"])) == (250, 100)
+    assert training["count"] == 250
+    assert len(training["names"]) == 100
     first, second, *_ = prepare(out="again").out.splitlines()
     assert first.endswith("008.txt, 009.txt and 240 more")
     assert second.split() == ["left", "out", "test.txt", "(test", "set)"]
@@ -199,7 +202,7 @@ GZIPPED = gzip.compress(json_lines(TEXTS))
         ("b.json.gz", POINTER, "is a Git LFS pointer"),
         ("b.jsonl.zst", POINTER, "is a Git LFS pointer"),
         ("b.parquet", POINTER, "is a Git LFS pointer"),
-        ("b.jsonl.zst", FORMS["00.jsonl.zst"][:-9], "Copy it again"),
+        ("b.jsonl.zst", FORMATS["00.jsonl.zst"][:-9], "Copy it again"),
         ("b.jsonl.zst", b"<html>", "Copy it again"),
         ("b.json.gz", GZIPPED[:10] + b"\xff" * 9 + GZIPPED[19:], "Copy it again"),
         ("b.parquet", parquet(text=TEXTS)[:-9], "download it again"),
@@ -231,7 +234,7 @@ def test_too_little_text_is_refused_with_its_cause(prepare):
         ({"tokenizer.json": POINTER}, ["Git LFS pointer"]),
     ],
 )
-def test_another_form_of_tokenizer_is_named(prepare, files, words):
+def test_another_format_of_tokenizer_is_named(prepare, files, words):
     save({"a.jsonl": json_lines(TEXTS)})
     save(files, "model")
     prepare(source="model").refused(*words)

@@ -1,4 +1,4 @@
-"""Under ./run --profile: counts a step of Llama on rank 0 of made-up ranks, as JSON."""
+"""Under ./run --profile: counts a step of Llama on rank 0 of fake ranks, as JSON."""
 
 import argparse
 import gc

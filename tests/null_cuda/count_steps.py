@@ -21,7 +21,7 @@ from trainmark.plan.options import Options
 from trainmark.plan.resolve import resolve
 from trainmark.processes import make_full_collections_rare
 
-# The mock's overlaps are junk. A test on the CPU shows that made-up data gives about this many.
+# The mock's overlaps are junk. A test on the CPU shows that synthetic data gives about this many.
 POSITIVES_PER_IMAGE = 70
 PADDED_COUNT = heads.padded_count
 
@@ -40,7 +40,7 @@ def count(arguments, benchmark, precision="", ranks=""):
     positives = POSITIVES_PER_IMAGE * plan.batch_size
     heads.padded_count = lambda regions, device: PADDED_COUNT(positives, device)
     meter = Meter(plan, Ranks(Placement(), *claim_device(plan, Placement())), StopRequest())
-    if ranks:  # only the layers see these ranks; DDP cannot work with made-up ones
+    if ranks:  # only the layers see these ranks; DDP cannot work with fake ones
         dist.init_process_group("fake", rank=0, world_size=int(ranks), store=FakeStore())
     if arguments.warm_up:
         meter.trainer.warm_up()

@@ -1,6 +1,6 @@
-"""Under ./run: races each benchmark's implementations, and prints the laps as JSON.
+"""Under ./run: races each benchmark's implementations, and prints the outcome as JSON.
 
-The mock's values are junk, so every form is taken as right, and each operator as twice as fast.
+The mock's values are junk, so all code is taken as right, and each operator as twice as fast.
 """
 
 import argparse

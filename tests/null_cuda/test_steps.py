@@ -14,7 +14,8 @@ pytestmark = [pytest.mark.system, pytest.mark.minutes(2)]
 # For each GPU: its platform and memory, then each step's most launches, host syncs and GiB.
 LIMITS = {
     90: (
-        *("DGXH100", 80),
+        "DGXH100",
+        80,
         {
             "resnet50": (900, 0, 12),
             "bert": (1050, 0, 25),
@@ -22,16 +23,18 @@ LIMITS = {
             "squad": (1000, 0, 10),
             "maskrcnn": (1250, 1, 7),
             "spark": (1100, 0, 21),
-            # The made-up group's own copies account for 4,288 of these.
+            # The fake process group's copies account for 4,288 of these.
             "spark::64": (6100, 0, 21),
         },
     ),
     80: (
-        *("DGXA100", 40),
+        "DGXA100",
+        40,
         {"resnet50": (900, 0, 13), "bert": (1050, 0, 18), "maskrcnn": (1250, 1, 7)},
     ),
     70: (
-        *("DGX1", 16),
+        "DGX1",
+        16,
         {
             "resnet50": (750, 0, 10),
             "bert": (3000, 0, 8),
@@ -41,7 +44,8 @@ LIMITS = {
         },
     ),
     60: (
-        *("P100", 16),
+        "P100",
+        16,
         {
             "resnet50": (620, 0, 10),
             "bert": (2700, 0, 9),
@@ -83,19 +87,25 @@ def test_a_step_stays_within_its_limits(sm, tmp_path):
     platform, memory_gb, limits = LIMITS[sm]
     options = ["--sm", sm, "--memory-gb", memory_gb, "--profile", "profile.json"]
     command = [sys.executable, HERE / "count_steps.py", platform, *limits]
-    # Old GPUs have only the plain path, which must not need a compiler.
+    # Old GPUs have only eager code, which must not need a compiler.
     variables = {"CC": "no-such-compiler"} if sm < 80 else {}
-    counts = on_mock(options, command + ["--warm-up"] * (sm == 90), tmp_path, **variables).json
+    if sm == 90:
+        command.append("--warm-up")
+    counts = on_mock(options, command, tmp_path, **variables).json
     for name, (launches, syncs, memory_gib) in limits.items():
         step = counts[name]
         assert step["launches"]["total"] <= launches, name
         assert step["syncs"] <= syncs, (name, step["sync_sources"])
         assert step["peak_allocated_gib"] <= memory_gib, name
-        assert {own["chosen"] for own in step["kernels"]} == {"tuned" if sm >= 80 else "plain"}
+        assert {kernel["chosen"] for kernel in step["kernels"]} == {
+            "tuned" if sm >= 80 else "plain"
+        }
         assert (step["launches"]["triton"] > 0) == (sm >= 80), name
         if sm == 90:
             assert step["compiled_late"] == [], name
-            assert (step["tflop"], step["moved_gb"]) == pytest.approx(COUNTS[name], rel=0.02), name
+            tflop, moved_gb = COUNTS[name]
+            assert step["tflop"] == pytest.approx(tflop, rel=0.02), name
+            assert step["moved_gb"] == pytest.approx(moved_gb, rel=0.02), name
 
 
 def count_llama(sm, memory_gb, cases, tmp_path):
@@ -122,7 +132,9 @@ def test_llama_fits_h100s_and_does_no_more_work_than_it_must(tmp_path):
 
 def test_llama_fits_the_smallest_gpus_that_have_a_config(tmp_path):
     (step,) = count_llama(80, 40, [{"platform": "DGXA100", "kernels": "plain"}], tmp_path)
-    assert step["peak_allocated_gib"] > 25, "it recomputes more than its memory demands"
+    assert step["peak_allocated_gib"] > 25, (
+        "it checkpoints more activations than its memory demands"
+    )
 
 
 @pytest.mark.long
@@ -130,11 +142,14 @@ def test_llama_fits_the_smallest_gpus_that_have_a_config(tmp_path):
     ("platform", "sm", "memory_gb"),
     # The mock is no AMD GPU, but its allocator counts the same.
     [
-        *(("DGXA100", 80, 40), ("DGXH100", 90, 80), ("DGXH200", 90, 141)),
-        *(("DGXB200", 100, 180), ("MI300X", 90, 192)),
+        ("DGXA100", 80, 40),
+        ("DGXH100", 90, 80),
+        ("DGXH200", 90, 141),
+        ("DGXB200", 100, 180),
+        ("MI300X", 90, 192),
     ],
 )
-def test_llama_fits_each_config_in_its_plain_forms(platform, sm, memory_gb, tmp_path):
+def test_llama_fits_each_config_in_eager_code(platform, sm, memory_gb, tmp_path):
     cases = [{"platform": platform, "kernels": "plain", "nodes": 2**power} for power in range(7)]
     assert len(count_llama(sm, memory_gb, cases, tmp_path)) == 7
 
@@ -144,18 +159,22 @@ def test_defaults_that_fail_give_way_with_a_note(tmp_path):
     command = [*TRAINMARK, "throughput", "classifier", "--quick", "--model=resnet18", "--json"]
     command += ["--precision=fp32", "--set=optimizer=lamb", "--steps=1", "--warmup-steps=0"]
     ran = on_mock([], command, tmp_path)
-    why = {own["name"]: own["why"] for own in ran.json["kernels"] if own["chosen"] == "plain"}
+    why = {
+        kernel["name"]: kernel["why"]
+        for kernel in ran.json["kernels"]
+        if kernel["chosen"] == "plain"
+    }
     assert why["cuda_graphs"].startswith("it failed with")
     assert "Training without the tuned cuda_graphs" in ran.err
-    assert {"channels_first", "lamb"} < {own["name"] for own in ran.json["kernels"]}
+    assert {"channels_first", "lamb"} < {kernel["name"] for kernel in ran.json["kernels"]}
 
 
 def raced(cases, tmp_path):
-    """For each case: each lap's verdict, what was chosen, and how many graphs torch compiled."""
+    """Return for each case the steps' verdicts, the choices, and the number of compiled graphs."""
     command = [sys.executable, HERE / "race_steps.py", *map(json.dumps, cases)]
     return [
         (
-            {lap["name"]: lap["verdict"] for lap in found["implementations"]},
+            {step["name"]: step["verdict"] for step in found["implementations"]},
             [entry["name"] for entry in found["kernels"] if entry["chosen"] == "tuned"],
             found["graphs"],
         )
@@ -165,9 +184,10 @@ def raced(cases, tmp_path):
 
 def test_berts_compiled_layers_race_the_fused_ones_around_the_winning_attention(tmp_path):
     case = {"benchmark": "bert", "model": "bert-quick", "batch_size": 8}
-    ((laps, tuned, graphs),) = raced([case], tmp_path)
-    assert laps == dict.fromkeys(["eager", "fused", "compiled"], "right")
-    assert (sorted(tuned), graphs <= 3) == (["attention", "compile", "lamb"], True)
+    ((verdicts, tuned, graphs),) = raced([case], tmp_path)
+    assert verdicts == dict.fromkeys(["eager", "fused", "compiled"], "right")
+    assert sorted(tuned) == ["attention", "compile", "lamb"]
+    assert graphs <= 3
 
 
 @pytest.mark.long
@@ -176,13 +196,17 @@ def test_resnet_and_mask_rcnn_race_at_full_size_and_compile_each_part_once(tmp_p
     resnet, maskrcnn = raced(cases, tmp_path)
     steps = ["eager", "fused", "compiled"]
     steps += [f"compiled around the fused {part}" for part in ("stem", "bottleneck")]
-    assert [name for name, verdict in resnet[0].items() if verdict == "right"] == steps
-    assert [name for name in resnet[0] if name not in steps] == [
-        f"{name} in CUDA graphs" for name in steps
-    ]
-    assert (resnet[1], resnet[2]) == (["compile"], 2)
-    assert maskrcnn[0] == dict.fromkeys(steps[:3], "right")
-    assert ("compile" in maskrcnn[1], maskrcnn[2] <= 2) == (True, True)
+    verdicts, tuned, graphs = resnet
+    assert [name for name, verdict in verdicts.items() if verdict == "right"] == steps
+    others = [name for name in verdicts if name not in steps]
+    assert others == [f"{name} in CUDA graphs" for name in steps]
+    assert tuned == ["compile"]
+    assert graphs == 2
+
+    verdicts, tuned, graphs = maskrcnn
+    assert verdicts == dict.fromkeys(steps[:3], "right")
+    assert "compile" in tuned
+    assert graphs <= 2
 
 
 def selftest_on_mock(tmp_path, *options):
