@@ -13,14 +13,24 @@ from trainmark import source
 
 SECRET = "hf_0123456789secret"
 STRAYS = [
-    *("benchmarks/bert/config_OURS.sh", "benchmarks/bert/secrets.py", "benchmarks/.env"),
-    *("benchmarks/resnet50/notes.md", "benchmarks/resnet50/configs/OURS.toml"),
-    *("slurm/slurm-123.out", "slurm/run.sub.bak", "containers/trainmark.sqsh"),
-    *("platforms/OURS.toml", "src/trainmark/secrets.py", "src/trainmark/report/templates/a.html"),
+    "benchmarks/bert/config_OURS.sh",
+    "benchmarks/bert/secrets.py",
+    "benchmarks/.env",
+    "benchmarks/resnet50/notes.md",
+    "benchmarks/resnet50/configs/OURS.toml",
+    "slurm/slurm-123.out",
+    "slurm/run.sub.bak",
+    "containers/trainmark.sqsh",
+    "platforms/OURS.toml",
+    "src/trainmark/secrets.py",
+    "src/trainmark/report/templates/a.html",
 ]
 EDITED = [
-    *("benchmarks/bert/config_DGXH100.sh", "slurm/run.sub", "benchmarks/resnet50/README.md"),
-    *("benchmarks/resnet50/configs/CPU.toml", "platforms/CPU.toml"),
+    "benchmarks/bert/config_DGXH100.sh",
+    "slurm/run.sub",
+    "benchmarks/resnet50/README.md",
+    "benchmarks/resnet50/configs/CPU.toml",
+    "platforms/CPU.toml",
 ]
 PACKAGED = "out/Acme/benchmarks/resnet/implementations"
 
@@ -107,6 +117,7 @@ def test_only_the_projects_unchanged_files_are_published(package, checkout, tmp_
     assert source.source_digest.__wrapped__() == digest
     ran = package()
     assert ran.code == 0, ran.err
+    assert "MLPerf Training 3.1 is over" in ran.out
     named = {line.split()[2] for line in ran.out.splitlines() if line.startswith("left out")}
     assert named == {str(checkout / name) for name in left_out}
     files = published(tmp_path / "out/Acme.tar.gz")
@@ -133,7 +144,7 @@ def import_a_stray(path):
     ],
 )
 def test_code_that_would_not_run_is_refused(package, checkout, tmp_path, name, spoil, words):
-    source.source_digest()  # the runs' own, which the command goes on using
+    source.source_digest()  # caches the digest that the runs recorded, for the command to use
     spoil(checkout / "benchmarks/resnet50" / name)
     package().refused(words)
     assert not (tmp_path / "out").exists()

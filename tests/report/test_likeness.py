@@ -20,9 +20,16 @@ def edit(path, change):
 
 
 def edit_log(path, change):
+    """Replace each event with what `change` returns for it, and drop it if that is false."""
     events = [json.loads(line.removeprefix(":::MLLOG ")) for line in path.read_text().splitlines()]
-    path.write_text(
-        "".join(f":::MLLOG {json.dumps(own)}\n" for own in filter(None, map(change, events)))
+    kept = filter(None, map(change, events))
+    path.write_text("".join(f":::MLLOG {json.dumps(event)}\n" for event in kept))
+
+
+def change_value(path, key, change):
+    edit_log(
+        path,
+        lambda event: event | {"value": change(event["value"])} if event["key"] == key else event,
     )
 
 
@@ -38,14 +45,23 @@ def scores(cli, *arguments):
     return cli("score", *arguments, "--json").json["scores"]
 
 
-CHANGES = {
-    "torch": lambda run: edit(run / "system.json", lambda own: own["versions"].update(torch="1.0")),
-    "hosts": lambda run: edit(run / "system.json", lambda own: own["nodes"][0].update(host="n9")),
-    "date": lambda run: edit_log(
-        run / "mllog.txt", lambda own: own | {"time_ms": own["time_ms"] - 40 * DAY_MS}
-    ),
-    "workers": lambda run: edit(run / "config.json", lambda own: own["options"].update(workers=7)),
-}
+def other_torch(run):
+    edit(run / "system.json", lambda system: system["versions"].update(torch="1.0"))
+
+
+def other_host(run):
+    edit(run / "system.json", lambda system: system["nodes"][0].update(host="n9"))
+
+
+def other_date(run):
+    edit_log(run / "mllog.txt", lambda event: event | {"time_ms": event["time_ms"] - 40 * DAY_MS})
+
+
+def other_workers(run):
+    edit(run / "config.json", lambda config: config["options"].update(workers=7))
+
+
+CHANGES = {"torch": other_torch, "hosts": other_host, "date": other_date, "workers": other_workers}
 
 
 @pytest.mark.parametrize("what", CHANGES)
@@ -53,10 +69,10 @@ def test_runs_that_differ_are_shown_apart_with_what_differs(cli, runs, tmp_path,
     for name in ("run_1", "run_3"):
         CHANGES[what](runs / name)
     sets = scores(cli, runs)
-    assert [(len(own["runs"]), list(own["differs"]), own["valid"]) for own in sets] == [
-        (3, [what], False),
-        (2, [what], False),
-    ]
+    assert [len(score["runs"]) for score in sets] == [3, 2]
+    for score in sets:
+        assert list(score["differs"]) == [what]
+        assert not score["valid"]
     assert len(scores(cli, runs, "--pool")) == (1 if what in ("hosts", "date") else 2)
     cli("package", runs, "--org=A", "--out=made", "--division=open").refused(what)
     cli("report", runs, "--out=report.md")
@@ -80,12 +96,37 @@ def test_only_the_same_work_is_compared_by_time(toy, cli, tmp_path, options, bas
     assert "| trainmark run " in report
 
 
-def test_trained_weights_are_other_work_and_no_valid_score(cli, runs, tmp_path):
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"not_submittable_because": ["the run starts from trained weights"]},
+        {"not_submittable_because": ["any words"], "not_submittable_codes": ["trained_weights"]},
+    ],
+    ids=["as release 0.1.0 stored it", "by its code"],
+)
+def test_trained_weights_give_no_valid_score(cli, runs, stored):
+    def store(result):
+        del result["not_submittable_codes"]
+        result.update(stored)
+
     for run in runs.iterdir():
-        edit(run / "config.json", lambda own: own["options"].update(weights="/trained"))
-        trained = ["the run starts from trained weights"]
-        edit(run / "result.json", lambda own, why=trained: own.update(not_submittable_because=why))
+        edit(run / "config.json", lambda config: config["options"].update(weights="/trained"))
+        edit(run / "result.json", store)
     assert scores(cli, runs)[0]["problems"] == ["the runs start from trained weights"]
+
+
+def test_runs_with_and_without_codes_or_in_other_words_are_one_valid_set(cli, runs):
+    (before,) = scores(cli, runs)
+    edit(runs / "run_0/result.json", lambda result: result.pop("not_submittable_codes"))
+    edit(
+        runs / "run_1/result.json",
+        lambda result: result.update(
+            not_submittable_because=["reworded" for _ in result["not_submittable_codes"]]
+        ),
+    )
+    (after,) = scores(cli, runs)
+    assert after["valid"]
+    assert after == before | {"departures": [*before["departures"], "reworded"]}
 
 
 def test_a_lowered_target_is_not_valid_anywhere(cli, runs, tmp_path):
@@ -96,9 +137,9 @@ def test_a_lowered_target_is_not_valid_anywhere(cli, runs, tmp_path):
         log.write_text(log.read_text().replace('"top1 0.9"', "\"{'top1': 1e-06}\""))
     problem = "the target is easier than the recipe's top1 0.75"
     for paths in ([runs], bare_logs(runs)):
-        assert [(one["valid"], one["problems"]) for one in scores(cli, *paths)] == [
-            (False, [problem])
-        ]
+        (score,) = scores(cli, *paths)
+        assert score["problems"] == [problem]
+        assert not score["valid"]
     assert re.search(f"not valid +{problem}", cli("score", runs).out)
     cli("report", runs, "--out=report.csv")
     with (tmp_path / "report.csv").open(newline="") as file:
@@ -138,8 +179,13 @@ def test_a_log_says_what_its_result_says(cli, tmp_path):
     result = cli("run", "bert", "--resume", second, "--max-steps=2", "--json").json
     (logged,) = (event["value"] for event in log_events(second, "trainmark_departures"))
     assert logged == result["not_submittable_because"][:-1]
-    for words in ("targets is", "--max-steps", "trained weights", "resumed"):
-        assert words in str(logged)
+    (codes,) = (event["value"] for event in log_events(second, "trainmark_departure_codes"))
+    assert result["not_submittable_codes"] == [*codes, "unsuccessful"]
+    sentences = dict(zip(codes, logged, strict=True))
+    assert "targets is" in sentences["changed_recipe"]
+    assert "--max-steps" in sentences["max_steps"]
+    assert "trained weights" in sentences["trained_weights"]
+    assert "resumed" in sentences["resumed"]
     assert log_events(second, "submission_org")[0]["value"] == "x :::MLLOG y global_batch_size"
     assert (tmp_path / second / "mllog.txt").read_text().count("global_batch_size") == 1
     assert checker_objections(second, tmp_path) == []
@@ -149,24 +195,24 @@ def test_a_log_says_what_its_result_says(cli, tmp_path):
 def test_bare_logs_are_grouped_and_judged_like_their_folders(cli, runs):
     logs = bare_logs(runs)
     assert scores(cli, *logs)[0]["valid"]
-
-    def changed(key, value):
-        return lambda event: (
-            event | {"value": value(event["value"])} if event["key"] == key else event
-        )
-
-    edit_log(
-        logs[0],
-        changed("trainmark_departures", lambda _: ["the run was resumed from a checkpoint"]),
-    )
+    change_value(logs[0], "trainmark_departures", lambda sentences: [*sentences, "any words"])
+    change_value(logs[0], "trainmark_departure_codes", lambda codes: [*codes, "resumed"])
     assert "run_0.txt resumed" in scores(cli, *logs)[0]["problems"][0]
-    edit_log(
+    change_value(
         logs[1],
-        changed(
-            "trainmark_traits", lambda own: own | {"settings": own["settings"] | {"devices": "2"}}
-        ),
+        "trainmark_traits",
+        lambda traits: traits | {"settings": traits["settings"] | {"devices": "2"}},
     )
-    assert [own["differs"] for own in scores(cli, *logs)] == [{"devices": "1"}, {"devices": "2"}]
+    differs = [score["differs"] for score in scores(cli, *logs)]
+    assert differs == [{"devices": "1"}, {"devices": "2"}]
+
+
+def test_a_bare_log_without_codes_is_known_as_resumed_by_its_sentence(cli, runs):
+    logs = bare_logs(runs)
+    edit_log(logs[0], lambda event: event["key"] != "trainmark_departure_codes" and event)
+    resumed = "the run was resumed from a checkpoint"
+    change_value(logs[0], "trainmark_departures", lambda sentences: [*sentences, resumed])
+    assert "run_0.txt resumed" in scores(cli, *logs)[0]["problems"][0]
 
 
 def test_bare_logs_of_the_first_release_are_judged_by_what_they_show(cli, runs):
@@ -175,12 +221,14 @@ def test_bare_logs_of_the_first_release_are_judged_by_what_they_show(cli, runs):
         edit_log(log, lambda event: not event["key"].startswith("trainmark") and event)
     assert scores(cli, *logs)[0]["valid"]
     later = ("block_start", "eval_start", "eval_stop", "eval_accuracy", "block_stop", "run_stop")
-    edit_log(
-        logs[0], lambda own: own | {"time_ms": own["time_ms"] + 600_000 * (own["key"] in later)}
-    )
+
+    def delayed(event):
+        return event | {"time_ms": event["time_ms"] + 600_000} if event["key"] in later else event
+
+    edit_log(logs[0], delayed)
     assert "seems to have been resumed" in scores(cli, *logs)[0]["problems"][0]
-    edit_log(logs[1], lambda own: own | {"value": 2} if own["key"] == "model_bn_span" else own)
-    assert [len(own["runs"]) for own in scores(cli, *logs)] == [4, 1]
+    change_value(logs[1], "model_bn_span", lambda _: 2)
+    assert [len(score["runs"]) for score in scores(cli, *logs)] == [4, 1]
 
 
 def test_a_set_that_lacks_a_result_is_not_valid(cli, runs):

@@ -23,15 +23,15 @@ def test_names_cannot_lead_out_and_the_users_answers_are_merged(package, tmp_pat
     answers = 'system_name = "../../My Box"\ncooling = "air"\nstatus = "\uff23loud."\nrack = 7\n'
     (tmp_path / "mine.toml").write_text(answers, encoding="utf-8-sig", newline="\r\n")
     made = package("--division=open", "--system=mine.toml", "--org=../Ac me*").json
-    assert (made["tree"], made["system"]) == ("out/Ac_me", "My_Box")
+    assert made["tree"] == "out/Ac_me"
+    assert made["system"] == "My_Box"
     system = json.loads((tmp_path / "out/Ac_me/systems/My_Box.json").read_text())
-    assert (system["submitter"], system["cooling"], system["status"]) == (
-        "../Ac me*",
-        "air",
-        "cloud",
-    )
+    assert system["submitter"] == "../Ac me*"
+    assert system["cooling"] == "air"
+    assert system["status"] == "cloud"
     assert system["host_processor_model_name"]
-    assert (system["rack"], made["extra_fields"]) == (7, ["rack"])
+    assert system["rack"] == 7
+    assert made["extra_fields"] == ["rack"]
     assert "the quick recipe" in system["sw_notes"]
     assert execute(["sha256sum", "--check", "SHA256SUMS"], cwd=tmp_path / "out/Ac_me").code == 0
     assert execute(["sha256sum", "--check", "Ac_me.tar.gz.sha256"], cwd=tmp_path / "out").code == 0
@@ -43,7 +43,11 @@ def test_a_closed_package_carries_the_official_scaled_score(package, runs, nvidi
     for folder, log in zip(sorted(runs.iterdir()), nvidia, strict=True):
         shutil.copy(log, folder / "mllog.txt")
         edit(folder / "result.json", not_submittable_because=[])
-    assert round(package().json["minutes"]["resnet"], 4) == 13.5791
+    made = package().json
+    assert round(made["minutes"]["resnet"], 4) == 13.5791
+    (note,) = made["notes"]
+    assert "MLPerf Training 3.1 is over" in note
+    assert "no longer has resnet" in note
     assert (tmp_path / "out/Acme/results/CPU/resnet/scaling.json").exists()
 
 
@@ -55,7 +59,8 @@ def test_a_package_among_its_runs_is_not_scored_again(cli, runs, tmp_path):
     shutil.copytree(runs / "Acme/results", runs / "final/results")
     for paths in ([runs], [runs / "Acme", runs / "final"]):
         (score,) = cli("score", *paths, "--json").json["scores"]
-        assert (len(score["runs"]), score["valid"]) == (5, True)
+        assert len(score["runs"]) == 5
+        assert score["valid"] is True
     cli("package", runs, "--out", runs, "--org=Acme", "--division=open").refused("already exists")
 
 
@@ -151,7 +156,8 @@ def test_an_official_checkers_objection_is_an_error_though_it_exits_0(package, r
     for run in runs.iterdir():
         edit(run / "result.json", not_submittable_because=[])
     ran = package()
-    assert (ran.code, "official package checker objects" in ran.err) == (1, True)
+    assert ran.code == 1
+    assert "official package checker objects" in ran.err
     assert not (tmp_path / "out").exists()
 
 

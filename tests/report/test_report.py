@@ -47,7 +47,7 @@ def test_a_comparison_gives_speed_up_efficiency_differences_and_published_times(
     assert re.search(r"71.28 min .*training_results_v0.7 .*Earlier rules.*8 GPUs, not 1", text)
 
 
-def test_the_rate_per_device_counts_the_devices_that_one_rank_drives(cli, runs, tmp_path):
+def test_the_throughput_per_device_counts_the_devices_that_one_rank_drives(cli, runs, tmp_path):
     file = runs / "run_0/result.json"
     changes = {"device_count": 4, "samples_trained": 800, "wall_s": 2}
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
@@ -77,10 +77,8 @@ def test_bare_logs_and_failed_runs_are_reported(cli, runs, tmp_path):
     (tmp_path / "report.md").write_text("the user's own notes")
     assert cli("report", shared_data("mlperf-logs"), runs / "run_0").code == 0
     page = (tmp_path / "report.html").read_text()
-    assert ("Reached the target in 13.6 min" in page, "No time to train: unfinished" in page) == (
-        True,
-        True,
-    )
+    assert "Reached the target in 13.6 min" in page
+    assert "No time to train: unfinished" in page
     assert (tmp_path / "report.md").read_text() == "the user's own notes"
 
 
@@ -102,7 +100,8 @@ def test_only_an_earlier_report_is_replaced(cli, runs, tmp_path, name):
     assert cli(*report).code == 0
     first = path.read_text()
     path.write_text(first.replace("run_0", "run_9"))
-    assert (cli(*report).code, path.read_text()) == (0, first)
+    assert cli(*report).code == 0
+    assert path.read_text() == first
 
 
 @pytest.mark.system
@@ -113,9 +112,15 @@ def test_the_page_shows_every_chart_in_chromium_with_no_network(comparison):
         "[page.title, page.querySelector('strong').innerText, "
         "[...page.images].filter(image => image.naturalWidth).map(image => image.alt)]",
     )
-    assert (title, verdict) == ("trainmark report", "Reached the target in 3.0 s")
+    assert title == "trainmark report"
+    assert verdict == "Reached the target in 3.0 s"
     assert [chart.split(",")[0] for chart in charts] == [
-        *("Quality: top1", "Training loss", "Throughput", "Where the time went"),
-        *("Each rank's throughput", "GPU utilisation", "GPU power"),
+        "Quality: top1",
+        "Training loss",
+        "Throughput",
+        "Where the time went",
+        "Each rank's throughput",
+        "GPU utilisation",
+        "GPU power",
     ]
     assert not re.search(r"https?:|src=\"(?!data:)", (comparison / "page.html").read_text())

@@ -1,5 +1,6 @@
 import json
 import tracemalloc
+from pathlib import Path
 
 import pytest
 
@@ -23,20 +24,19 @@ def rewrite(paths, change):
 
 def test_the_real_logs_get_their_official_scores_and_nothing_is_written(cli, tmp_path):
     scores = cli("score", shared_data("mlperf-logs"), "--json").json["scores"]
-    summary = {
-        own["benchmark"]: (
-            round(own["minutes"], 4),
-            round(own["unscaled_minutes"], 4),
-            [run["path"][-5] for run in own["runs"] if run["status"] == "aborted"],
-            own["valid"],
-        )
-        for own in scores
-    }
-    assert summary == {
-        "resnet": (13.5791, 13.5220, ["2"], True),
-        "bert": (5.4688, 5.4688, [], True),
-        "maskrcnn": (19.1798, 19.1798, ["2"], True),
-    }
+    by_name = {score["benchmark"]: score for score in scores}
+    assert by_name.keys() == {"resnet", "bert", "maskrcnn"}
+    for benchmark, minutes, unscaled_minutes, aborted in [
+        ("resnet", 13.5791, 13.5220, ["result_2.txt"]),
+        ("bert", 5.4688, 5.4688, []),
+        ("maskrcnn", 19.1798, 19.1798, ["result_2.txt"]),
+    ]:
+        score = by_name[benchmark]
+        assert round(score["minutes"], 4) == minutes
+        assert round(score["unscaled_minutes"], 4) == unscaled_minutes
+        failed = [Path(run["path"]).name for run in score["runs"] if run["status"] == "aborted"]
+        assert failed == aborted
+        assert score["valid"]
     assert not list(tmp_path.iterdir())
 
 
@@ -55,7 +55,8 @@ def test_mangled_logs_score_the_same(score, nvidia, mangle):
     rewrite(nvidia, mangle)
     before = [path.read_bytes() for path in nvidia]
     scored = score(nvidia[0].parent)
-    assert (round(scored["minutes"], 4), scored["valid"]) == (13.5791, True)
+    assert round(scored["minutes"], 4) == 13.5791
+    assert scored["valid"] is True
     assert scored["dropped"] == [str(nvidia[0]), str(nvidia[2])]
     assert [path.read_bytes() for path in nvidia] == before
 
@@ -65,7 +66,8 @@ def test_a_cut_off_run_is_failed_and_its_line_is_named(cli, score, nvidia):
     scored, line = score(*nvidia), nvidia[0].read_bytes().count(b"\n") + 1
     assert scored["runs"][0]["status"] == "unfinished"
     assert f"line {line} cannot be read" in scored["runs"][0]["objections"]
-    assert (scored["minutes"], scored["valid"]) == (None, False)
+    assert scored["minutes"] is None
+    assert scored["valid"] is False
     assert "too many runs failed" in scored["problems"][0]
     assert cli("score", "--check", *nvidia).code == 1
 
@@ -91,7 +93,8 @@ def test_run_folders_score_what_their_results_say(score, runs):
     )
     scored = score(runs)
     assert scored["minutes"] * 60 == pytest.approx(sum(times[1:4]) / 3, abs=1e-3)
-    assert (scored["division"], scored["valid"]) == ("open", True)
+    assert scored["division"] == "open"
+    assert scored["valid"] is True
 
 
 def test_a_run_that_died_while_starting_still_counts_as_failed(score, runs):
@@ -126,9 +129,9 @@ def as_round_0_6(log):
         if b":::MLLOG" in line
     )
     lines = (
-        f":::MLL {own['time_ms'] / 1000:.3f} {own['key']}: "
-        + json.dumps({"value": own["value"], "metadata": own["metadata"]})
-        for own in events
+        f":::MLL {event['time_ms'] / 1000:.3f} {event['key']}: "
+        + json.dumps({"value": event["value"], "metadata": event["metadata"]})
+        for event in events
     )
     return "\n".join(lines).encode()
 
@@ -141,7 +144,8 @@ def test_logs_in_the_form_of_round_0_6_score_the_same(score, nvidia):
 def test_finished_runs_under_other_rules_get_their_mean_and_are_not_valid(score, nvidia):
     rewrite(nvidia, lambda log: log.replace(b"lars_epsilon", b"another_key"))
     scored = score(nvidia[0].parent)
-    assert (round(scored["minutes"], 4), scored["valid"]) == (13.5220, False)
+    assert round(scored["minutes"], 4) == 13.5220
+    assert scored["valid"] is False
     assert "not compliant with the MLPerf 3.1 rules" in scored["problems"][0]
 
 

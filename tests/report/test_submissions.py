@@ -86,25 +86,29 @@ def test_a_damaged_log_counts_as_the_slowest_of_its_set(score, logs, tmp_path, k
     official = official_minutes(logs)
     for folder in (logs, shutil.copytree(logs, tmp_path / "any name")):
         scored = score(folder)
-        assert (scored["minutes"], scored["valid"], official) == (11, True, 11)
+        assert scored["minutes"] == 11
+        assert scored["valid"] is True
+        assert official == 11
 
 
 def test_a_damaged_log_does_not_fail_the_convergence_check(score, nvidia):
     damage(nvidia[2], "global_batch_size")
     scored = score(nvidia[0].parent, "3.1")
-    assert (round(scored["minutes"], 4), scored["valid"]) == (13.5791, True)
+    assert round(scored["minutes"], 4) == 13.5791
+    assert scored["valid"] is True
 
 
 def test_each_folder_is_one_set_with_a_remark_on_what_differs(cli, score, logs, tmp_path):
     write_log(logs / "result_0.txt", 8, submission_org="YOUR_NAME", global_batch_size=512)
     scored = score()
-    assert (scored["minutes"], scored["valid"]) == (official_minutes(logs), True)
+    assert scored["minutes"] == official_minutes(logs)
+    assert scored["valid"] is True
     assert sorted(scored["remarks"]) == [
         "the logs differ in global_batch_size: 512, 256",
         "the logs differ in organisation: YOUR_NAME, Acme",
     ]
     shutil.copytree(tmp_path / "Acme", tmp_path / "next round")
-    assert [len(one["runs"]) for one in cli("score", ".", "--json").json["scores"]] == [5, 5]
+    assert [len(each["runs"]) for each in cli("score", ".", "--json").json["scores"]] == [5, 5]
 
 
 def test_our_own_unlike_runs_in_one_folder_are_not_valid(cli, runs, tmp_path):
@@ -124,7 +128,8 @@ def test_hpc_logs_are_judged_by_the_hpc_rules(cli, score, tmp_path):
     arguments = ("deepcam", "box", False, str(weak), "hpc", "3.0.0")
     official, _ = summarizer._compute_weak_score_standalone(*arguments)
     scored = score(ruleset="hpc_3.0.0")
-    assert (scored["system"], scored["valid"]) == ("box", True)
+    assert scored["system"] == "box"
+    assert scored["valid"] is True
     assert scored["minutes"] == official["deepcam:time_to_train_all"] == 16
     assert scored["models"] == official["deepcam:number_of_models"] == 5
     assert "MLPerf HPC scores weak scaling" in cli("score", ".").out
@@ -132,5 +137,7 @@ def test_hpc_logs_are_judged_by_the_hpc_rules(cli, score, tmp_path):
     (weak / "result_5.txt").unlink()
     weak.parent.rename(weak.parent.with_name("strong"))
     (scored,) = cli("score", ".", "--json").json["scores"]
-    assert (scored["ruleset"], scored["minutes"], scored["valid"]) == ("hpc_3.0.0", 10, True)
+    assert scored["ruleset"] == "hpc_3.0.0"
+    assert scored["minutes"] == 10
+    assert scored["valid"] is True
     cli("plan", "resnet50", "--ruleset=hpc_3.0.0").refused("cannot be run under")
