@@ -118,7 +118,7 @@ def test_effect(dry, flag, context, word):
     assert word in words(ran)
     assert word not in words(dry(context))
     short, *value = flag.split()
-    (name,) = (own.name for own in FLAGS if own.short == short)
+    (name,) = (known.name for known in FLAGS if known.short == short)
     assert f"--{name} has no effect" not in json.dumps(ran.json["notes"])
     assert words(dry(" ".join([context, f"--{name}", *value]))) == words(ran)
     native = build_parser().parse_args(words(ran))

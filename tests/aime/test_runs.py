@@ -45,11 +45,9 @@ def images(tmp_path):
 )
 def test_synthetic_examples(aime, flags):
     ran = aime(*SYNTHETIC, *flags)
-    assert (ran.code, ran.json["samples_trained"], ran.json["compiled"]) == (
-        0,
-        12,
-        "--compile" in flags,
-    )
+    assert ran.code == 0
+    assert ran.json["samples_trained"] == 12
+    assert ran.json["compiled"] == ("--compile" in flags)
     assert ran.json["precision"] == ("bf16" if "-amp" in flags else "fp32")
     assert "the data is synthetic" in ran.json["not_submittable_because"]
     assert ran.json["native_command"] in ran.err
@@ -68,18 +66,16 @@ def test_the_log_has_the_mean_the_label_and_the_progress(aime, tmp_path):
     times = [line["elapsed_s"] for line in metric_lines(result["run_folder"])]
     assert result["mean_samples_per_s"] == pytest.approx(4 * 4 / (times[5] - times[1]))
     log = (tmp_path / "log/a.log").read_text()
-    assert ("Data: mine" in log, "Mean after warm-up" in log, log.count("  loss ")) == (
-        True,
-        True,
-        2,
-    )
+    assert "Data: mine" in log
+    assert "Mean after warm-up" in log
+    assert log.count("  loss ") == 2
 
 
 @pytest.mark.system
 def test_epochs_decay_resume_and_evaluate(aime, images):
     whole = aime(*images, "-ne", 6, "-slr", 5, "-lr", 0.01, "-ef", "val", "-cf", "whole").json
-    rates = [line["learning_rate"] for line in metric_lines(whole["run_folder"])]
-    assert rates == pytest.approx([0.01] * 10 + [0.001] * 2)
+    learning_rates = [line["learning_rate"] for line in metric_lines(whole["run_folder"])]
+    assert learning_rates == pytest.approx([0.01] * 10 + [0.001] * 2)
     shared = [*images, "-slr", 5, "-lr", 0.01, "-ef", "val", "-cf", "parts"]
     aime(*shared, "-ne", 4)
     resumed = aime(*shared, "-ne", 2, "-le", -1).json
@@ -102,7 +98,8 @@ def test_a_trained_model_tells_both_pictures_apart(aime, images, tmp_path):
 
 def test_split_data_holds_images_out(aime, images):
     result = aime(*images, "-ne", 1, "-sd", 0.75, "-ev", "-na", "-sc").json
-    assert (result["data"]["train_samples"], result["eval_samples"]) == (12, 4)
+    assert result["data"]["train_samples"] == 12
+    assert result["eval_samples"] == 4
     assert not list(Path(result["run_folder"]).glob("checkpoints/epoch_*"))
 
 
@@ -138,4 +135,5 @@ def test_the_bert_examples(aime, cli, tmp_path):
     assert aime(*command, "-ctf", "features.npz").json["metrics"] == {}
     assert (tmp_path / "features.npz").exists()
     resumed = aime(*command, "--eval", "--global_eval_batch_size", 64, "--load_from_epoch", 1).json
-    assert (resumed["steps"], resumed["eval_samples"]) == (23, 531)
+    assert resumed["steps"] == 23
+    assert resumed["eval_samples"] == 531

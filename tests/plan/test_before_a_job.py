@@ -31,15 +31,18 @@ def test_a_full_run_needs_its_starting_weights(cli, tmp_path, benchmark, name):
         assert cli("plan", *options, wish, "--json").json["obstacles"] == []
     (tmp_path / "set" / name).touch()
     planned = cli("plan", *options, "--json").json
-    assert (planned["obstacles"], planned["not_submittable_because"]) == ([], [])
+    assert planned["obstacles"] == []
+    assert planned["not_submittable_because"] == []
 
 
 def test_plan_says_what_it_cannot_see_and_what_needs_a_network(cli, tmp_path):
     first = cli("plan", "maskrcnn", "--data=elsewhere").out.splitlines()[0]
-    assert ("does not exist on this machine" in first, "R-50.pkl" in first) == (True, True)
+    assert "does not exist on this machine" in first
+    assert "R-50.pkl" in first
     assert "Warning: --weights gone.pkl" in cli("plan", "maskrcnn", "--weights=gone.pkl").out
     first = cli("plan", "squad", "--data", tmp_path).out.splitlines()[0]
-    assert (first.startswith(f"Warning: {ABSENT}"), "Hugging Face" in first) == (True, True)
+    assert first.startswith(f"Warning: {ABSENT}")
+    assert "Hugging Face" in first
 
 
 def test_data_check_says_first_that_the_weights_are_absent(cli, monkeypatch, tmp_path):
@@ -55,10 +58,12 @@ def test_data_check_says_first_that_the_weights_are_absent(cli, monkeypatch, tmp
         }
         (tmp_path / f"coco/annotations/instances_{split}2017.json").write_text(json.dumps(document))
     ran = cli("data", "check", "maskrcnn", "--data=coco")
-    assert (ran.code, ran.out.startswith(f"Warning: {ABSENT}")) == (0, True)
+    assert ran.code == 0
+    assert ran.out.startswith(f"Warning: {ABSENT}")
     monkeypatch.setattr(coco_data, "_OFFICIAL_IMAGES", {"train": 1, "val": 1})
     ran = cli("data", "check", "maskrcnn", "--data=coco")
-    assert (ran.code, ran.out.startswith(ABSENT)) == (1, True), ran.out
+    assert ran.code == 1, ran.out
+    assert ran.out.startswith(ABSENT), ran.out
 
 
 @pytest.mark.parametrize("benchmark", builtin_folders())

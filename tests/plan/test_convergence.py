@@ -19,7 +19,7 @@ TOO_SMALL, TOO_SHORT = "no run is known to have converged", "the reference's mea
 
 @pytest.fixture(params=["P100", "T4 file", "T4 detected"])
 def small_gpu(request, tmp_path, monkeypatch):
-    """The options that name it."""
+    """Return the options that select a small GPU."""
     if request.param == "T4 detected":
         monkeypatch.setattr(detection, "visible_gpus", lambda: [detection.Gpu("Tesla T4", 15, 7.5)])
         return []
@@ -41,7 +41,8 @@ def test_a_small_gpu_accumulates_to_the_least_known_batch(cli, small_gpu, benchm
     assert plan["batch_size"] * plan["accumulation"] == plan["global_batch_size"]
     assert {key: plan["recipe"][key] for key in expected} == expected
     assert plan["memory_gb"] <= plan["platform"]["memory_gb"]
-    assert (plan["not_submittable_because"], plan["notes"]) == ([], [])
+    assert plan["not_submittable_because"] == []
+    assert plan["notes"] == []
 
 
 @pytest.mark.parametrize(
@@ -103,24 +104,29 @@ def test_no_default_lies_below_the_least_batch(
 
 def test_a_batch_just_below_a_point_whose_momentum_it_may_not_use_can_still_finish():
     plan = resolve("resnet50", Options(platform="CPU", nodes=677, clear_caches=True))
-    assert (plan.recipe.global_batch_size, plan.recipe.momentum) == (32_496, 0.9)
-    assert (convergence_warnings(plan), plan.not_submittable_because) == ([], ())
+    assert plan.recipe.global_batch_size == 32_496
+    assert plan.recipe.momentum == 0.9
+    assert convergence_warnings(plan) == []
+    assert plan.not_submittable_because == ()
 
 
 @pytest.mark.parametrize("asked", ["--global-batch-size=8", "--scaling=rescale"])
 def test_a_smaller_batch_that_is_asked_for_is_honoured_with_a_warning(cli, asked):
     plan = cli("plan", "bert", "--platform=P100", asked, "--json").json
-    assert (plan["global_batch_size"], plan["accumulation"]) == (8, 1)
+    assert plan["global_batch_size"] == 8
+    assert plan["accumulation"] == 1
     (warning,) = (note for note in plan["notes"] if note.startswith("Warning"))
-    assert (TOO_SMALL in warning, "least known is 256" in warning) == (True, True)
+    assert TOO_SMALL in warning
+    assert "least known is 256" in warning
 
 
-def test_timing_one_pass_draws_no_warning(cli):
+def test_timing_one_micro_batch_draws_no_warning(cli):
     small = ["--set=width=2", "--set=pyramid_channels=4", "--set=box_head_width=8"]
     small += ["--set=min_size=32", "--set=max_size=32", "--set=regions_per_image=4"]
     pace = ["--steps=1", "--warmup-steps=0", "--repeats=1", "--kernels=plain"]
     ran = cli("throughput", "maskrcnn", *small, *pace, "--json")
-    assert (ran.json["global_batch_size"], TOO_SMALL in ran.out + ran.err) == (2, False)
+    assert ran.json["global_batch_size"] == 2
+    assert TOO_SMALL not in ran.out + ran.err
 
 
 @pytest.mark.parametrize(
@@ -151,11 +157,12 @@ def test_the_forecast_ends_with_a_schedule_that_ends_too_soon():
         plan = resolve("maskrcnn", Options(platform="P100", settings=settings))
         return steps_to_converge(plan, 117_266).steps
 
-    assert (steps(), steps(training_steps=190_000)) == (186_893, 190_000)
+    assert steps() == 186_893
+    assert steps(training_steps=190_000) == 190_000
 
 
 def stored_run(tmp_path, benchmark, options, **recipe):
-    """A run folder from when `options` gave one pass of this recipe's global batch."""
+    """Write a run folder from when `options` gave this global batch, without accumulation."""
     batch = recipe["global_batch_size"]
     plan = resolve(benchmark, options.replace(global_batch_size=batch, batch_size=batch))
     plan = plan.replace(options=options, recipe=plan.recipe.replace(**recipe), scaling="rescale")
@@ -177,7 +184,8 @@ def stored_run(tmp_path, benchmark, options, **recipe):
 def test_a_run_at_an_earlier_default_resumes_as_stored(cli, tmp_path, benchmark, options, recipe):
     stored = stored_run(tmp_path, benchmark, Options(platform="P100", **options), **recipe)
     plan = cli("plan", benchmark, "--resume=run_0", "--json").json
-    assert (plan["recipe"], plan["accumulation"]) == (stored, 1)
+    assert plan["recipe"] == stored
+    assert plan["accumulation"] == 1
     usual = f"--global-batch-size={stored['global_batch_size'] * 32}"
     cli("plan", benchmark, "--resume=run_0", usual).refused("Cannot resume")
 
@@ -188,7 +196,8 @@ def test_a_resumed_run_is_warned_of_its_stored_schedule_and_can_lengthen_it(cli,
     stored = stored_run(tmp_path, "maskrcnn", options, global_batch_size=2, **short)
     resume = ["plan", "maskrcnn", "--resume=run_0", "--json"]
     plan = cli(*resume).json
-    assert (plan["recipe"], TOO_SHORT in str(plan["notes"])) == (stored, True)
+    assert plan["recipe"] == stored
+    assert TOO_SHORT in str(plan["notes"])
     # These two are also what a new run would get.
     longer = cli(*resume, "--set=SOLVER.MAX_ITER=1248000").json
     assert longer["recipe"] == {**stored, "training_steps": 1_248_000}

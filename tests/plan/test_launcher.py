@@ -1,3 +1,5 @@
+"""A rank's place in its job, read from each launcher's variables."""
+
 import pytest
 
 from trainmark import InputError
@@ -23,7 +25,9 @@ def test_host_lists_are_expanded(nodes, hosts):
 
 def test_slurm_jobs_that_share_a_node_get_different_ports():
     placement = launched_placement(SLURM)
-    assert (placement.rank, placement.local_rank, placement.nodes) == (9, 1, 2)
+    assert placement.rank == 9
+    assert placement.local_rank == 1
+    assert placement.nodes == 2
     assert placement.rendezvous.startswith("tcp://dgx07:")
     jobs = ({**SLURM, "SLURM_JOB_ID": str(job)} for job in range(1000))
     assert len({launched_placement(job).rendezvous for job in jobs}) == 1000
@@ -63,14 +67,17 @@ HYDRA = {"PMI_RANK": "9", "PMI_SIZE": "16", "MPI_LOCALRANKID": "1", "MPI_LOCALNR
 )
 def test_a_pod_without_a_local_rank_is_a_node_of_its_own(more, nodes):
     placement = launched_placement(POD | more)
-    assert (placement.nodes, placement.local_rank) == (nodes, 2 - nodes)
+    assert placement.nodes == nodes
+    assert placement.local_rank == 2 - nodes
 
 
 @pytest.mark.parametrize("variables", [OPEN_MPI, HYDRA])
 def test_mpirun_wins_over_the_slurm_step_of_its_daemons(variables):
     daemons = {**SLURM, "SLURM_STEP_NUM_TASKS": "2", "SLURM_JOB_NODELIST": "dgx[07-08]"}
     placement = launched_placement(daemons | variables)
-    assert (placement.rank, placement.local_rank, placement.world_size) == (9, 1, 16)
+    assert placement.rank == 9
+    assert placement.local_rank == 1
+    assert placement.world_size == 16
     assert placement.rendezvous.startswith("tcp://dgx07:")
     with pytest.raises(InputError, match="-x MASTER_ADDR"):
         launched_placement(variables)

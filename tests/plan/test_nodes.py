@@ -37,7 +37,8 @@ def test_the_chosen_batch_is_the_one_that_submitters_chose(benchmark, nodes, pub
 @pytest.mark.parametrize(("benchmark", "least"), [("resnet50", 50), ("bert", 32), ("maskrcnn", 2)])
 def test_each_gpu_of_16_nodes_is_fed(benchmark, least):
     chosen = plan(benchmark, nodes=16)
-    assert (chosen.batch_size >= least, chosen.source) == (True, "derived")
+    assert chosen.batch_size >= least
+    assert chosen.source == "derived"
 
 
 @given(
@@ -60,7 +61,8 @@ def test_no_automatic_choice_leaves_the_rules(benchmark, platform, nodes, scalin
 
 def test_keep_batch_keeps_it():
     kept = plan("resnet50", nodes=16, scaling="keep-batch")
-    assert (kept.batch_size, kept.recipe) == (25, plan("resnet50").recipe)
+    assert kept.batch_size == 25
+    assert kept.recipe == plan("resnet50").recipe
 
 
 @pytest.mark.parametrize(
@@ -105,7 +107,8 @@ def test_walltime_covers_all_trials_and_follows_the_gpus(cli, tmp_path):
         return cli("plan", "resnet50", "--json", *options).json["walltime_minutes"]
 
     (tmp_path / "box.toml").write_text(L4)
-    assert (minutes("--platform=DGXH100"), minutes("--platform=DGXH100", "--runs=1")) == (450, 90)
+    assert minutes("--platform=DGXH100") == 450
+    assert minutes("--platform=DGXH100", "--runs=1") == 90
     assert 5 * 15 < minutes("--platform=DGXH100", "--nodes=8") < 450 / 2
     assert minutes("--platform=box.toml") > minutes("--platform=DGXH100", "--devices=2") > 1500
 
@@ -125,8 +128,10 @@ def test_the_emitted_line_runs_the_same_plan(cli, tmp_path):
     (_, nodes, minutes, script), variables = json.loads(ran.out)
     direct = cli("plan", "resnet50", *options, "--json").json
     assert cli("plan", *run_arguments(variables)[1:], "--json").json == direct
-    assert (nodes, minutes) == ("--nodes=3", f"--time={direct['walltime_minutes']}")
-    assert (script.endswith("slurm/run.sub"), (tmp_path / "x").exists()) == (True, False)
+    assert nodes == "--nodes=3"
+    assert minutes == f"--time={direct['walltime_minutes']}"
+    assert script.endswith("slurm/run.sub")
+    assert not (tmp_path / "x").exists()
 
 
 def test_what_cannot_be_launched_is_refused(cli):

@@ -1,3 +1,5 @@
+"""Options, platforms and detection, resolved into ResNet-50's plan."""
+
 import json
 from importlib import resources
 
@@ -24,7 +26,7 @@ def batching(values):
 
 
 @pytest.mark.parametrize(
-    ("platform", "split", "rate", "source"),
+    ("platform", "split", "learning_rate", "source"),
     [
         ("DGX1", (208, 1, 1664), 7.4, "published"),
         ("dgx-2", (208, 1, 3328), 10.5 * (3328 / 3264) ** 0.5, "derived"),
@@ -34,18 +36,20 @@ def batching(values):
         ("cpu", (32, 51, 1632), 7.4, "derived"),
     ],
 )
-def test_platform_configs(plan, platform, split, rate, source):
+def test_platform_configs(plan, platform, split, learning_rate, source):
     values = plan("--platform", platform).json
-    assert (batching(values), values["source"]) == (split, source)
-    assert values["learning_rate"] == pytest.approx(rate, rel=1e-5)
+    assert batching(values) == split
+    assert values["source"] == source
+    assert values["learning_rate"] == pytest.approx(learning_rate, rel=1e-5)
 
 
-def test_keep_batch_accumulates_and_rescale_moves_rate_and_schedule_together(plan):
+def test_keep_batch_accumulates_and_rescale_moves_learning_rate_and_schedule_together(plan):
     full = plan("--platform=DGX1").json
     kept = plan("--platform=DGX1", "--devices=1", "--scaling=keep-batch").json
     rescaled = plan("--platform=DGX1", "--devices=1", "--scaling=rescale").json
     assert batching(kept) == (208, 8, 1664)
-    assert (batching(rescaled), rescaled["source"]) == ((208, 1, 208), "derived")
+    assert batching(rescaled) == (208, 1, 208)
+    assert rescaled["source"] == "derived"
     assert rescaled["learning_rate"] == pytest.approx(3.0 * (208 / 408) ** 0.5, rel=1e-5)
     for key in ("warmup_steps", "decay_steps"):
         assert kept[key] == full[key]
@@ -85,7 +89,10 @@ def test_a_pinned_batch_is_honoured_or_refused(world, fits, recipe, batch, total
         return
     chosen = choose_batching(options, world, fits, recipe, None)
     assert chosen.batch_size * chosen.accumulation * world == chosen.global_batch_size
-    assert chosen.batch_size == batch if batch else 1 <= chosen.batch_size <= fits
+    if batch:
+        assert chosen.batch_size == batch
+    else:
+        assert 1 <= chosen.batch_size <= fits
     assert pinned in (None, chosen.global_batch_size)
 
 
@@ -123,8 +130,10 @@ def test_a_users_platform_file_as_windows_saves_it(plan, tmp_path, encoding):
     text = PLATFORM + "[benchmarks.resnet50]\nbatch_size = 204\nrecipe.learning_rate = 7\n"
     (tmp_path / "my box.toml").write_text(text, encoding=encoding, newline="\r\n")
     values = plan("--platform", "my box.toml").json
-    assert (batching(values), values["learning_rate"]) == ((204, 4, 1632), 7)
-    assert (values["platform"]["name"], values["precision"]) == ("my box", "bf16")
+    assert batching(values) == (204, 4, 1632)
+    assert values["learning_rate"] == 7
+    assert values["platform"]["name"] == "my box"
+    assert values["precision"] == "bf16"
 
 
 @pytest.mark.parametrize(
@@ -150,8 +159,10 @@ def test_detection_derives_a_config_for_the_visible_gpus(plan, monkeypatch):
     monkeypatch.setattr(detection, "_ask_nvml", lambda: [detection.Gpu("Tesla T4", 15, 7.5)] * 4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,3")
     values = plan().json
-    assert (values["platform"]["name"], values["precision"]) == ("2x Tesla T4", "fp16")
-    assert (batching(values), values["source"]) == ((204, 4, 1632), "derived")
+    assert values["platform"]["name"] == "2x Tesla T4"
+    assert values["precision"] == "fp16"
+    assert batching(values) == (204, 4, 1632)
+    assert values["source"] == "derived"
 
 
 @pytest.mark.parametrize(
@@ -172,12 +183,32 @@ def test_detection_derives_a_config_for_the_visible_gpus(plan, monkeypatch):
 )
 def test_departures_from_the_rules_are_named(plan, extra, reason):
     reasons = plan("--platform=DGX1", "--clear-caches", extra).json["not_submittable_because"]
-    assert [reason in given for given in reasons] == ([True] if reason else [])
+    if reason:
+        (given,) = reasons
+        assert reason in given
+    else:
+        assert reasons == []
 
 
 def test_a_cpu_is_never_counted_as_several_devices(plan):
-    refused = plan("--platform=CPU", "--set=engine.data_parallel=2")
-    assert (refused.code, "needs GPUs" in refused.err) == (2, True)
+    plan("--platform=CPU", "--set=engine.data_parallel=2").refused("needs GPUs")
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [
+        ("1e-3", 0.001),
+        ("null", None),
+        ("{box_ap=0.377}", {"box_ap": 0.377}),
+        ('{"top1": 0.7}', {"top1": 0.7}),
+        ("(12000, 16000)", [12000, 16000]),
+        ("(12000,)", [12000]),
+        ("(old) copy (2)", "(old) copy (2)"),
+        ('"2.0"', "2.0"),
+    ],
+)
+def test_a_setting_is_toml_json_or_text(text, value):
+    assert parse_settings([f"key={text}"]) == {"key": value}
 
 
 @given(st.text(max_size=30))

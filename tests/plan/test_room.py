@@ -1,3 +1,5 @@
+"""The room that a plan's checkpoints and weights take on the disk."""
+
 import pytest
 import torch
 
@@ -11,7 +13,7 @@ from trainmark.train.workload import make_workload
 
 
 def test_plan_gives_the_disk_that_its_trials_take(cli):
-    """BERT-large has 336 million weights, of 4 bytes and with two moments each."""
+    # BERT-large has 336 million weights, of 4 bytes and with two moments each.
     planned = cli("plan", "bert", "--platform=DGXH100", "--runs=3", "--json").json
     assert planned["disk_gb"] == pytest.approx(0.336 * (2 * 12 + 2 * 4), abs=0.1)
 

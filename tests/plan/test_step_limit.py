@@ -18,10 +18,11 @@ def plan_of(name, **options):
 
 @pytest.mark.parametrize("name", ["resnet50", "bert", "maskrcnn", "llama31_8b"])
 def test_the_limit_spares_every_reference_run_and_changes_no_hyperparameter(name):
+    devices = 8 if name == "llama31_8b" else 1
     manifest = plan_of(name).benchmark.manifest
     rules = resources.files("mlperf_logging") / f"rcp_checker/training_{manifest.ruleset}"
     for point in json.loads((rules / f"rcps_{manifest.mlperf_name}.json").read_text()).values():
-        plan = plan_of(name, global_batch_size=point["BS"], devices=1 + 7 * (name == "llama31_8b"))
+        plan = plan_of(name, global_batch_size=point["BS"], devices=devices)
         recipe, samples = plan.recipe, plan.recipe.train_samples
         whole, limited = recipe.schedule(samples), plan.schedule(samples)
         last_epoch = recipe.epoch_number(limited.max_steps, whole)
@@ -49,7 +50,10 @@ def test_the_limit_spares_every_reference_run_and_changes_no_hyperparameter(name
 def test_whoever_asks_for_more_than_the_reference_did_gets_it(cli, words, is_limited):
     command = ["plan", "llama31_8b", "--platform=DGXH100", *words]
     steps = cli(*command, "--json").json["max_steps"]
-    assert steps < 50_000 if is_limited else steps == 1_200_000
+    if is_limited:
+        assert steps < 50_000
+    else:
+        assert steps == 1_200_000
     assert ("3 times what MLPerf's reference needs" in cli(*command).out) == is_limited
 
 
@@ -59,12 +63,13 @@ def test_a_small_data_set_keeps_its_schedule():
 
 
 def test_a_run_stops_there_says_why_and_can_go_on(cli):
-    """Under ResNet-50's name, whose reference needs 35 epochs at most; a step here is one epoch."""
+    # The toy takes the name of ResNet-50, whose reference needs 35 epochs. A step is one epoch.
     manifest = shutil.copytree(TOY, Path("toy")) / "benchmark.toml"
     text = manifest.read_text().replace("steps = 20", "steps = 9999").replace("= 100", "= 12")
     manifest.write_text(f'mlperf_name = "resnet"\n{text}')
     ran = cli("run", "./toy", "--json")
-    assert (ran.code, ran.json["steps"]) == (3, 110)
+    assert ran.code == 3
+    assert ran.json["steps"] == 110
     in_set = cli("run", "./toy", "--runs=2", "--out=set", "--json").json["runs"][0]
     assert in_set["message"].endswith(f"--resume {in_set['run_folder']} --runs 1 --max-steps 220")
     assert "3 times what MLPerf's reference needs" in ran.err

@@ -4,7 +4,6 @@ A platform describes hardware. A benchmark's config for a platform says what run
 """
 
 import re
-from functools import cache
 from importlib import resources
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -157,7 +156,6 @@ class Catalogue(Record):
     gpus: tuple[CataloguedGpu, ...]
 
 
-@cache
 def _catalogue() -> Catalogue:
     path = PLATFORMS_FOLDER / "gpus/catalogue.toml"
     return Catalogue.parse(read_toml(path), path)
