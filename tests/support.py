@@ -19,6 +19,8 @@ TRAINMARK = [sys.executable, "-m", "trainmark"]
 
 @dataclass
 class Ran:
+    """The exit code and the output of a command."""
+
     code: int
     out: str
     err: str
@@ -29,6 +31,7 @@ class Ran:
         return json.loads(self.out)
 
     def refused(self, *words):
+        """Assert that the command refused its input, with a message that has these words."""
         assert self.code == 2, self.err
         assert "Traceback" not in self.err
         for word in words:
@@ -77,7 +80,7 @@ def final_weights(run_folder):
 
 
 def checker_objections(run_folder, scratch, closed=False):
-    """What the official compliance checker finds wrong with a run's log."""
+    """Return what the official compliance checker finds wrong with a run's log."""
     log = (Path(run_folder) / "mllog.txt").read_text()
     # The checker knows only MLPerf's benchmarks, so the others borrow a name for their format.
     log = re.sub('"value": "(squad|spark)"', '"value": "bert"', log)
@@ -91,7 +94,7 @@ def checker_objections(run_folder, scratch, closed=False):
 
 
 def in_chromium(page, expression):
-    """The value of an expression about `page`, which is shown with no network."""
+    """Return the value of an expression about `page`, which is shown with no network."""
     # The page forbids scripts, so a frame around it reports what loaded.
     probe = page.with_name("probe.html")
     probe.write_text(
@@ -101,19 +104,20 @@ def in_chromium(page, expression):
     browser = ["chromium", "--headless", "--disable-gpu", "--disable-background-networking"]
     browser += ["--disable-component-update", "--no-first-run", "--allow-file-access-from-files"]
     browser += [f"--user-data-dir={page.parent}/profile", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    browser += ["--no-sandbox"] * (os.geteuid() == 0)
+    if os.geteuid() == 0:
+        browser.append("--no-sandbox")
     shown = execute([*browser, "--dump-dom", probe.as_uri()], timeout=120).out
     return json.loads(re.search("<body>(.*)</body>", shown, re.S)[1])
 
 
 def write_tfrecord(path, examples):
-    """Encodes by hand from the protobuf wire format, apart from the reader under test."""
+    """Write a TFRecord file from the protobuf wire format, without the reader under test."""
 
     def varint(number):
         number %= 2**64
-        return (
-            bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
-        )
+        if number < 128:
+            return bytes([number])
+        return bytes([number & 127 | 128]) + varint(number >> 7)
 
     def field(number, payload):
         return varint(number << 3 | 2) + varint(len(payload)) + payload

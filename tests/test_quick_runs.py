@@ -15,18 +15,22 @@ pytestmark = [pytest.mark.system, pytest.mark.minutes(3)]
     [
         pytest.param("resnet50", 1, marks=pytest.mark.minutes(9)),
         ("maskrcnn", 1),
-        *(pytest.param(name, 1, marks=pytest.mark.long) for name in ("bert", "squad", "spark")),
-        *(
-            pytest.param(name, 2, marks=pytest.mark.long)
-            for name in ("resnet50", "bert", "squad", "maskrcnn")
-        ),
+        pytest.param("bert", 1, marks=pytest.mark.long),
+        pytest.param("squad", 1, marks=pytest.mark.long),
+        pytest.param("spark", 1, marks=pytest.mark.long),
+        pytest.param("resnet50", 2, marks=pytest.mark.long),
+        pytest.param("bert", 2, marks=pytest.mark.long),
+        pytest.param("squad", 2, marks=pytest.mark.long),
+        pytest.param("maskrcnn", 2, marks=pytest.mark.long),
     ],
 )
 def test_quick_run(tmp_path, benchmark, devices):
     arguments = ["run", benchmark, "--quick", "--platform=CPU", "--devices", devices, "--seed=1"]
     ran = execute([*TRAINMARK, *arguments, "--json"], cwd=tmp_path, HF_HUB_OFFLINE=1)
     result = ran.json
-    assert (ran.code, result["loader"], result["world_size"]) == (0, "dali", devices), ran.err
+    assert ran.code == 0, ran.err
+    assert result["loader"] == "dali"
+    assert result["world_size"] == devices
     assert sum(result["phases_s"].values()) == pytest.approx(result["wall_s"], rel=0.01)
     assert checker_objections(result["run_folder"], tmp_path) == []
     weights = ["--weights", result["run_folder"], "--platform=CPU", "--json"]
@@ -42,7 +46,8 @@ def test_quick_run(tmp_path, benchmark, devices):
 def test_llamas_quick_run(tmp_path, devices):
     arguments = ["run", "llama31_8b", "--quick", "--platform=CPU", "--devices", devices, "--seed=1"]
     ran = execute([*TRAINMARK, *arguments, "--json"], cwd=tmp_path, HF_HUB_OFFLINE=1)
-    assert (ran.code, ran.json["world_size"]) == (0, devices), ran.err
+    assert ran.code == 0, ran.err
+    assert ran.json["world_size"] == devices
     assert sum(ran.json["phases_s"].values()) == pytest.approx(ran.json["wall_s"], rel=0.01)
 
 

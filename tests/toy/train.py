@@ -80,7 +80,8 @@ class Toy(Workload):
 
     def evaluate(self, model):
         time.sleep(self.recipe.evaluate_s)
-        first = self.ranks.rank + (self.recipe.fault == "miscount")
+        skipped = 1 if self.recipe.fault == "miscount" else 0
+        first = self.ranks.rank + skipped
         inputs, labels = (part[first :: self.ranks.world_size] for part in self.val)
         correct, count = self.ranks.sum([(model(inputs).argmax(1) == labels).sum(), len(labels)])
         return Evaluation({"top1": correct / count}, int(count))

@@ -132,7 +132,9 @@ def test_vanished_data_saves_the_model(toy, devices):
 def test_a_wait_for_data_ends_by_itself_in_time(toy, monkeypatch):
     monkeypatch.setattr(stall_guard, "_PATIENCE_S", 0.6)
     ran = toy(*settings(fault="stall"))
-    assert (ran.code, "got no data" in ran.err, "Step 3 is saved" in ran.err) == (1, True, True)
+    assert ran.code == 1
+    assert "got no data" in ran.err
+    assert "Step 3 is saved" in ran.err
 
 
 def test_a_run_that_is_cut_short_is_no_success_and_can_go_on(toy):
@@ -147,13 +149,15 @@ def test_a_closed_pipe_does_not_end_training(start):
     job.stderr.close()
     job.trains_on(20)
     job.send_signal(signal.SIGHUP)
-    assert (job.wait(60), result()["status"]) == (5, "interrupted")
+    assert job.wait(60) == 5
+    assert result()["status"] == "interrupted"
 
 
 def test_under_nohup_a_hangup_does_not_end_training(tmp_path):
     command = ["nohup", *TRAINMARK, "run", TOY, "--json", *settings(fault="SIGHUP", targets={})]
     ran = execute(command, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
-    assert (ran.code, ran.json["status"]) == (0, "success"), ran.err
+    assert ran.code == 0, ran.err
+    assert ran.json["status"] == "success"
 
 
 def test_a_closed_terminal_does_not_end_training(start):
@@ -202,7 +206,8 @@ def test_a_removed_run_folder_ends_the_run_with_a_checkpoint(start, toy):
     job.trains_on()
     shutil.rmtree("results")
     code, message = job.ending()
-    assert (code, "was removed" in message) == (1, True)
+    assert code == 1
+    assert "was removed" in message
     step = result()["steps"] + 1
     assert toy("--resume", FOLDER, f"--max-steps={step}").json["steps"] == step
 
@@ -213,7 +218,8 @@ def test_a_signal_during_start_up_leaves_nothing(start, number):
     wait_for(lambda: len(job.members()) == 2)
     job.send_signal(number)
     code, message = job.ending()
-    assert (code, "memory" in message) == (-9 if number == signal.SIGKILL else 128 + number, False)
+    assert code == (-9 if number == signal.SIGKILL else 128 + number)
+    assert "memory" not in message
     assert not FOLDER.exists()
 
 
@@ -228,7 +234,8 @@ def test_a_pools_workers_go_with_it(start, victim):
     code = job.wait(60)
     wait_for(lambda: not job.members(), seconds=10)
     if victim == "worker":
-        assert (code, "worker process was killed" in job.ending()[1]) == (1, True)
+        assert code == 1
+        assert "worker process was killed" in job.ending()[1]
 
 
 @pytest.mark.system
@@ -238,7 +245,9 @@ def test_a_killed_loader_worker_saves_the_model(start, pictures, loader):
     job.trains_on()
     os.kill(job.members()[0], signal.SIGKILL)
     code, message = job.ending()
-    assert (code, "killed by SIGKILL" in message, "is saved" in message) == (1, True, True)
+    assert code == 1
+    assert "killed by SIGKILL" in message
+    assert "is saved" in message
     assert result()["status"] == "failed"
 
 
@@ -255,7 +264,9 @@ def test_a_signal_ends_a_wait_for_a_stuck_loader(start, pictures, loader, says):
     wait_for(job.is_idle)  # the batches that were read ahead are used up
     job.terminate()
     code, message = job.ending(seconds=30)
-    assert (code, says in message, result()["status"]) == (5, True, "interrupted"), message
+    assert code == 5, message
+    assert says in message, message
+    assert result()["status"] == "interrupted"
     assert (FOLDER / f"checkpoints/step_{result()['steps']:09}.pt").exists()
     assert "--resume" in message
 
@@ -267,7 +278,9 @@ def test_too_little_shared_memory_ends_the_run(cli, pictures, loader):
     small = 'mount -t tmpfs -o size=64k tmpfs /dev/shm && exec "$@"'
     command = [*TRAINMARK, *pictures, f"--loader={loader}", "--global-batch-size=64"]
     ran = execute(["unshare", "--mount", "sh", "-c", small, "sh", *command], timeout=120)
-    assert (ran.code, "Traceback" in ran.err, "/dev/shm" in ran.err) == (1, False, True), ran.err
+    assert ran.code == 1, ran.err
+    assert "Traceback" not in ran.err, ran.err
+    assert "/dev/shm" in ran.err, ran.err
 
 
 @pytest.mark.system
@@ -280,9 +293,9 @@ def test_a_full_disk_gives_one_message_and_a_result(cli, devices):
     Path("results").mkdir()
     command = [*TRAINMARK, "run", TOY, *ENDLESS, f"--devices={devices}"]
     ran = execute(["unshare", "--mount", "sh", "-c", script, "sh", *command], timeout=120)
-    assert (ran.code, "Traceback" in ran.err, ran.err.count("trainmark: ")) == (1, False, 1), (
-        ran.err
-    )
+    assert ran.code == 1, ran.err
+    assert "Traceback" not in ran.err, ran.err
+    assert ran.err.count("trainmark: ") == 1
     assert "No space left on device. Free" in json.loads(Path("result.json").read_text())["message"]
 
 

@@ -19,7 +19,7 @@ from trainmark.plan.resolve import resolve
 
 def assert_builds(graph, inputs):
     with Pipeline(batch_size=4, num_threads=1, device_id=None, exec_dynamic=True) as pipeline:
-        (output,) = graph(*(fn.external_source(name=f"input{own}") for own in range(inputs)))
+        (output,) = graph(*(fn.external_source(name=f"input{index}") for index in range(inputs)))
         pipeline.set_outputs(output)
     assert output.device == "gpu"
     assert pipeline.serialize()

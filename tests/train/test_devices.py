@@ -82,4 +82,5 @@ def test_gpu_phases_follow_the_stream_and_never_wait_for_it(monkeypatch):
             stream["queued_until_ms"] += milliseconds
     assert stream["passed_ms"] == 0
     clock.stop()
-    assert (clock.phases_s["data_wait"], clock.phases_s["compute"]) == pytest.approx((0.03, 0.27))
+    assert clock.phases_s["data_wait"] == pytest.approx(0.03)
+    assert clock.phases_s["compute"] == pytest.approx(0.27)

@@ -14,7 +14,9 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--np
 @pytest.mark.parametrize("devices", [1, 2])
 def test_a_non_finite_loss_on_one_rank_stops_all(toy, devices):
     ran = toy("--devices", devices, *settings(fault="nan", fault_rank=devices - 1))
-    assert (ran.code, ran.json["status"], ran.json["steps"]) == (4, "diverged", 4)
+    assert ran.code == 4
+    assert ran.json["status"] == "diverged"
+    assert ran.json["steps"] == 4
     assert ran.err.count("learning rate 0.085 (base 0.1) and global batch 12") == 1
     assert log_events(ran.json["run_folder"], "run_stop")[0]["metadata"]["status"] == "aborted"
 
@@ -28,7 +30,8 @@ def test_endless_overflow_diverges(toy):
 
 def test_out_of_memory_suggests_a_batch_that_fits(toy):
     ran = toy(*settings(largest_batch=4))
-    assert (ran.code, ran.json["status"]) == (1, "failed")
+    assert ran.code == 1
+    assert ran.json["status"] == "failed"
     assert "This fits: --batch-size 3 --global-batch-size 12, which accumulates 4" in ran.err
     assert toy("--batch-size", 3, "--global-batch-size", 12, *settings(largest_batch=4)).code == 3
 
@@ -50,9 +53,23 @@ def test_one_failing_rank_ends_the_job_with_its_error(toy, tmp_path, fault, rank
     assert json.loads((tmp_path / "results/run_0/result.json").read_text())["status"] == "failed"
 
 
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_a_crash_in_the_set_up_is_recorded_unless_it_would_replace_a_result(
+    toy, tmp_path, monkeypatch, is_resumed
+):
+    options = ["--resume", toy("--max-steps=2").json["run_folder"]] if is_resumed else []
+    monkeypatch.setattr("trainmark.train.trainer.Trainer.warm_up", lambda trainer: 1 / 0)
+    ran = toy(*options, "--max-steps=4")
+    assert ran.code == 1
+    assert "ZeroDivisionError" in ran.err
+    stored = json.loads((tmp_path / "results/run_0/result.json").read_text())
+    assert stored["status"] == ("not_converged" if is_resumed else "failed")
+
+
 def test_a_miscounted_evaluation_is_never_reported(toy):
     ran = toy(*settings(fault="miscount"))
-    assert (ran.code, ran.json["metrics"]) == (1, {})
+    assert ran.code == 1
+    assert ran.json["metrics"] == {}
     assert "counted 100 samples of 101" in ran.err
 
 
@@ -68,7 +85,8 @@ def test_two_jobs_share_a_machine_and_an_out_folder(tmp_path):
 def test_torchrun_starts_the_ranks_and_only_rank_0_prints(tmp_path):
     arguments = ["run", TOY, "--platform=cpu", "--json", *settings(targets={"top1": 0.5})]
     ran = execute([*TORCHRUN, "-m", "trainmark", *arguments], cwd=tmp_path)
-    assert (ran.code, ran.json["world_size"]) == (0, 2)
+    assert ran.code == 0
+    assert ran.json["world_size"] == 2
     assert ran.err.count("Toy on CPU") == 1
 
 

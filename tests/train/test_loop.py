@@ -31,7 +31,8 @@ def test_stops_at_the_first_evaluation_that_meets_the_target(toy):
     ran = toy("--seed", 1, *settings(eval_every=1, targets={"top1": 0.9}))
     result = ran.json
     scores = [line["metrics"]["top1"] for line in metric_lines(result["run_folder"], "evaluation")]
-    assert (ran.code, result["status"]) == (0, "success")
+    assert ran.code == 0
+    assert result["status"] == "success"
     assert max(scores[:-1]) < 0.9 <= scores[-1]
     assert result["samples_trained"] == 12 * len(scores)
     (start,), (stop,) = (log_events(result["run_folder"], key) for key in ("run_start", "run_stop"))
@@ -44,7 +45,9 @@ def test_stops_at_the_first_evaluation_that_meets_the_target(toy):
 def test_a_spent_budget_has_no_time_to_train(toy, tmp_path):
     ran = toy("--max-steps", 7)
     folder = tmp_path / "results" / "run_0"
-    assert (ran.code, ran.json["status"], ran.json["time_to_train_s"]) == (3, "not_converged", None)
+    assert ran.code == 3
+    assert ran.json["status"] == "not_converged"
+    assert ran.json["time_to_train_s"] is None
     assert ran.json == json.loads((folder / "result.json").read_text())
     assert [line["step"] for line in metric_lines(folder)] == list(range(1, 8))
     assert metric_lines(folder)[5]["learning_rate"] == pytest.approx(0.075)
@@ -65,18 +68,19 @@ def test_runs_get_distinct_seeds_and_never_overwrite(toy):
 @pytest.mark.parametrize(
     "split", [["--batch-size", 3], ["--devices", 2], ["--devices", 3, "--batch-size", 2]]
 )
-def test_ranks_and_accumulation_give_the_gradients_of_one_large_batch(toy, split):
+def test_ranks_and_gradient_accumulation_give_the_gradients_of_one_large_batch(toy, split):
     whole, parts = (toy("--seed", 5, *extra).json for extra in ([], split))
     assert parts["batch_size"] < whole["batch_size"] == parts["global_batch_size"]
     assert losses(parts["run_folder"]) == pytest.approx(losses(whole["run_folder"]), rel=1e-5)
     torch.testing.assert_close(*(final_weights(run["run_folder"]) for run in (parts, whole)))
-    assert (parts["eval_samples"], parts["metrics"]) == (101, whole["metrics"])
+    assert parts["eval_samples"] == 101
+    assert parts["metrics"] == whole["metrics"]
     assert parts["samples_per_s_per_device"] * parts["world_size"] == pytest.approx(
         parts["samples_per_s"]
     )
 
 
-def test_a_slow_loader_shows_in_the_rate_and_in_its_phase(toy):
+def test_a_slow_loader_shows_in_the_throughput_and_in_its_phase(toy):
     started = time.perf_counter()
     result = toy(*settings(load_s=0.05, compute_s=0.02, evaluate_s=0.15)).json
     stopwatch, phases = time.perf_counter() - started, result["phases_s"]
@@ -101,15 +105,16 @@ def test_warming_up_leaves_every_state_as_initialised():
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
-def test_gradients_are_exchanged_once_a_step(tmp_path):
+def test_gradient_accumulation_all_reduces_once_a_step(tmp_path):
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
         plan = resolve(TOY, Options(platform="CPU", devices=2, batch_size=2))
         ranks = Ranks(Placement(world_size=2), torch.device("cpu"))
-        trainer, exchanges = Trainer(make_workload(plan, ranks, 0)), []
+        trainer = Trainer(make_workload(plan, ranks, 0))
+        all_reduced_after = []
 
         def count(state, bucket):
-            exchanges.append(micro_batch)
+            all_reduced_after.append(micro_batch)
             done = torch.futures.Future()
             done.set_result(bucket.buffer())
             return done
@@ -117,7 +122,7 @@ def test_gradients_are_exchanged_once_a_step(tmp_path):
         trainer._trained.register_comm_hook(None, count)
         for micro_batch in range(3):
             trainer.accumulate(trainer.workload.synthetic_batch(2, 0), is_last=micro_batch == 2)
-        assert exchanges == [2]
+        assert all_reduced_after == [2]
     finally:
         torch.distributed.destroy_process_group()
 

@@ -28,7 +28,8 @@ def test_a_closed_run_succeeds_only_where_the_rules_evaluate(
     monkeypatch.setenv("_TRAINMARK_CACHES_DROPPED", "1")
     result = cli("run", manifest.parent, "--clear-caches", "--json").json
     assert log_events(result["run_folder"], "submission_division")[0]["value"] == "closed"
-    assert (result["status"], result["submittable"]) == (status, status == "success")
+    assert result["status"] == status
+    assert result["submittable"] == (status == "success")
     logged = log_events(result["run_folder"], "run_stop")[0]["metadata"]["status"]
     assert logged == status.replace("not_converged", "aborted")
 
@@ -49,17 +50,17 @@ def test_a_set_up_beyond_the_rules_30_minutes_is_not_submittable(
     )
     assert (stopped - started) // 60_000 == minutes
     assert log_events(folder, "submission_division")[0]["value"] == division
-    assert (result["status"], result["submittable"]) == ("success", division == "closed")
-    assert ["set-up took 30 minutes" in reason for reason in reasons] == [True] * (minutes == 30)
+    assert result["status"] == "success"
+    assert result["submittable"] == (division == "closed")
+    too_slow = "the set-up took 30 minutes, and the rules allow 30"
+    assert reasons == ([] if division == "closed" else [too_slow])
 
 
 def test_mask_rcnn_can_train_on_from_its_last_step(cli):
     ended = cli("run", *SMALL_MASKRCNN, "--set=training_steps=5").json
     advice = ended["message"].partition("Continue it with ")[2].split()
-    assert (ended["status"], cli("run", *SMALL_MASKRCNN, *advice).json["steps"]) == (
-        "not_converged",
-        6,
-    )
+    assert ended["status"] == "not_converged"
+    assert cli("run", *SMALL_MASKRCNN, *advice).json["steps"] == 6
 
 
 @pytest.mark.parametrize(
@@ -78,7 +79,8 @@ def test_fp16_skips_a_step_that_overflows_and_leaves_no_trace(toy, fault, statef
 
 def test_running_out_of_memory_in_a_distributed_backward_pass_is_explained(toy):
     ran = toy(*settings(fault="memory", **{"engine.always_distribute": True}))
-    assert (ran.code, "Try: --batch-size 6" in ran.err) == (1, True), ran.err
+    assert ran.code == 1, ran.err
+    assert "Try: --batch-size 6" in ran.err, ran.err
     assert Path(ran.json["run_folder"], "result.json").exists()
 
 
@@ -101,7 +103,9 @@ def test_a_run_resumes_with_its_own_recipe_after_the_defaults_have_changed(cli, 
     run = cli("run", "./toy", "--max-steps=2", "--checkpoint-every=2", "--json").json["run_folder"]
     manifest.write_text(manifest.read_text().replace("batch_size = 12", "batch_size = 20"))
     resumed = cli("run", "./toy", "--resume", run, "--max-steps=4", "--json").json
-    assert (resumed["steps"], resumed["global_batch_size"], resumed["batch_size"]) == (4, 12, 12)
+    assert resumed["steps"] == 4
+    assert resumed["global_batch_size"] == 12
+    assert resumed["batch_size"] == 12
     assert json.loads(Path(run, "config.json").read_text())["global_batch_size"] == 12
 
 

@@ -18,7 +18,7 @@ def outcomes(out="results"):
 
 @pytest.fixture
 def stop_in(toy, monkeypatch):
-    """Starts the set, and calls `blow` with the trial that has this seed before it trains."""
+    """Start the set, and call `blow` with the trial that has this seed before it trains."""
 
     def start(seed, blow, *options):
         build_trainer = run_steps._build_trainer
@@ -46,7 +46,8 @@ def kill(trial):
 @pytest.mark.parametrize("named", ["results/run_1", "results/run_0", "results"])
 def test_a_stopped_set_ends_as_an_uninterrupted_one(toy, stop_in, named):
     stopped = stop_in(8, signal)
-    assert (stopped.code, "and the 2 runs after it, with --resume" in stopped.err) == (5, True)
+    assert stopped.code == 5
+    assert "and the 2 runs after it, with --resume" in stopped.err
     first = Path("results/run_0/result.json").read_bytes()
     resumed = toy("--resume", named)
     assert resumed.code == 0, resumed.err

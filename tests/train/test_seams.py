@@ -1,12 +1,13 @@
-"""The interfaces that benchmarks and kinds of parallelism plug into."""
+"""What a benchmark can set, and how the loop passes on what it does."""
 
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from support import TOY, settings
+from support import TOY, metric_lines, settings
 from trainmark.train import monitor
 
 
@@ -41,6 +42,26 @@ def test_a_manifest_that_names_what_does_not_exist_is_refused(cli, tmp_path, lin
     cli("plan", toy_with(tmp_path, line)).refused("benchmark.toml", words)
 
 
+def test_synthetic_data_trains_the_benchmarks_model_and_leaves_its_data_alone(toy):
+    # The toy's data would fail from its first batch on.
+    synthetic = {"engine.synthetic_samples": 24, "targets": {}, "fault": "input", "fault_batch": 0}
+    result = toy(*settings(**synthetic)).json
+    steps = metric_lines(result["run_folder"])
+    assert result["status"] == "success"
+    assert result["epochs"] == 10
+    assert "the data is synthetic" in result["not_submittable_because"]
+    assert steps[5]["learning_rate"] == pytest.approx(0.075)
+    assert steps[-1]["loss"] < steps[1]["loss"] / 2
+    assert not list(Path(result["run_folder"], "checkpoints").iterdir())
+
+
+def test_cuda_graphs_that_cannot_be_had_are_left_out_with_a_warning(cli, tmp_path):
+    static = toy_with(tmp_path, "static_shapes = true")
+    ran = cli("run", static, "--set=engine.cuda_graphs=true", "--json")
+    assert "training without CUDA graphs, as they need a GPU" in ran.err
+    assert [kernel["chosen"] for kernel in ran.json["kernels"]] == ["plain"]
+
+
 def test_on_a_gpu_a_loss_is_read_two_steps_late_and_none_is_lost(monkeypatch):
     waits = []
     event = SimpleNamespace(record=lambda: None, synchronize=lambda: waits.append(1))
@@ -50,7 +71,8 @@ def test_on_a_gpu_a_loss_is_read_two_steps_late_and_none_is_lost(monkeypatch):
     read = []
     for step in range(1, 6):
         watched.submit(step, 0.1, torch.tensor(10.0 * step), torch.tensor(1.0), stop=step == 2)
-        read.append([(own.loss, own.stop_requested) for own in watched.readings(drain=step == 5)])
+        readings = watched.readings(drain=step == 5)
+        read.append([(reading.loss, reading.stop_requested) for reading in readings])
     assert read == [[], [], [(10, False)], [(20, True)], [(30, False), (40, False), (50, False)]]
     assert len(waits) == 5
 

@@ -36,7 +36,8 @@ def test_evaluate_replaces_only_what_it_wrote_itself(cli, toy, predicting):
 @pytest.mark.parametrize("benchmark", ["squad", "maskrcnn", "spark"])
 def test_each_benchmark_declares_what_it_writes(cli, benchmark):
     small = ["--quick", "--max-steps=1", "--global-batch-size=2", "--json"]
-    small += ["--set=held_out=4"] * (benchmark == "spark")
+    if benchmark == "spark":
+        small.append("--set=held_out=4")
     folder = Path(cli("run", benchmark, *small).json["run_folder"])
     manifest = find_benchmark(benchmark).manifest
     declared = set(find_benchmark(benchmark).load(manifest.workload_class).output_file_names)
