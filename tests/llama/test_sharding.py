@@ -200,6 +200,19 @@ def test_each_rank_saves_its_half_in_a_format_that_torch_reads(sharded, tmp_path
         assert torch.equal(by_trainmark[name], weight), name
 
 
+@pytest.mark.system
+def test_a_large_shard_is_split_into_files(alone, cli, monkeypatch):
+    monkeypatch.setattr("trainmark.train.checkpoints.sharded._FILE_BYTES", 1 << 20)
+    options = [*OPTIONS, "--set=engine.always_distribute=true", "--checkpoint-every=1"]
+    folder = cli("run", "llama31_8b", *options, "--max-steps=2").json["run_folder"]
+    sizes = [file.stat().st_size for file in shards_of(folder, 2).glob("*.distcp")]
+    assert max(sizes) < 2 << 20 < sum(sizes) / 3
+    assert_trained_alike(
+        cli("run", "llama31_8b", "--resume", folder, "--max-steps=4", "--json").json, alone
+    )
+    assert not shards_of(folder, 2).exists()
+
+
 def flip_a_bit(path):
     contents = bytearray(path.read_bytes())
     contents[len(contents) // 2] ^= 1
