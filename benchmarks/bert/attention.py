@@ -11,10 +11,9 @@ from functools import cache
 import torch
 from torch.nn import functional
 
+from trainmark import KernelContext, Operator, kernel_requirements
 from trainmark.data.text.packing import Batch
-from trainmark.kernels import requirements
 from trainmark.kernels.dropout import cpu_mask, is_drawn_by_numpy
-from trainmark.kernels.operator import KernelContext, Operator
 
 Attend = Callable[[torch.Tensor, Batch, float], torch.Tensor]
 _CUDNN_LENGTH_MULTIPLE = 512
@@ -149,14 +148,14 @@ _IN_CUDNN = Operator(
     "cudnn_attention",
     _attend,
     f"{__name__}:cudnn_attention",
-    requirements.packed_cudnn_attention,
+    kernel_requirements.packed_cudnn_attention,
     eager_with_same_dropout=_eager_with_same_dropout,
 )
 attention = Operator(
     "attention",
     _attend,
     "trainmark.benchmarks.bert.tuned.encoder_layer:attention",
-    requirements.triton_in_16_bits,
+    kernel_requirements.triton_in_16_bits,
     eager_with_same_dropout=_eager_with_same_dropout,
     alternatives=(_IN_CUDNN,),
 )

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from trainmark import Operator, kernel_requirements
 from trainmark.benchmarks.bert.attention import attention
 from trainmark.data.text.packing import Batch
-from trainmark.kernels import requirements
 from trainmark.kernels.dropout import DropoutAsFused
 from trainmark.kernels.fp8 import fp8_linear
 from trainmark.kernels.linear import linear
-from trainmark.kernels.operator import Operator
 
 _FUSED_ACTIVATIONS = ("gelu", "gelu_pytorch_tanh", "gelu_new")
 _FUSED_HEAD_WIDTHS = (16, 32, 64)
@@ -97,6 +96,6 @@ encoder_layer = Operator(
     "encoder_layer",
     _encode,
     "trainmark.benchmarks.bert.tuned.encoder_layer:encoder_layer",
-    requirements.triton_in_16_bits,
+    kernel_requirements.triton_in_16_bits,
     _on_one_mask,
 )
