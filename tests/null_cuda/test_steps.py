@@ -126,8 +126,8 @@ def test_llama_fits_h100s_and_does_no_more_work_than_it_must(tmp_path):
     # 6 for each of the 7.5 billion weights in matmuls, and half of attention's square.
     flops_per_token = 6 * 7.505e9 + 6 * 32 * 4096 * 8192
     assert step["tflop"] * 1e12 == pytest.approx(flops_per_token * step["tokens"], rel=0.02)
-    assert step["moved_gb"] == pytest.approx(1404, rel=0.02)
-    assert step["launches"]["total"] <= 10_400
+    assert step["moved_gb"] == pytest.approx(1363, rel=0.02)
+    assert step["launches"]["total"] <= 8_400
 
 
 def test_llama_fits_the_smallest_gpus_that_have_a_config(tmp_path):
