@@ -1,14 +1,26 @@
 """Runs a task on all of a plan's ranks, starting them if no launcher has. Imports no torch."""
 
 import math
+from abc import ABC, abstractmethod
 from functools import partial
+from typing import TYPE_CHECKING, Generic
 
 from trainmark.errors import InputError
-from trainmark.launch.spawn import run_ranks
-from trainmark.launch.task import Outcome, Task
+from trainmark.launch.spawn import Outcome, run_ranks
 from trainmark.plan.detection import visible_gpus
 from trainmark.plan.launcher import Placement, launched_placement
 from trainmark.plan.plan import Plan
+
+if TYPE_CHECKING:
+    from trainmark.launch.ranks import JoinedRanks
+
+
+class Task(ABC, Generic[Outcome]):
+    """A piece of work for all ranks of a job. Pickle must be able to store it and its outcome."""
+
+    @abstractmethod
+    def perform(self, plan: Plan, ranks: "JoinedRanks") -> Outcome:
+        """Do this rank's part."""
 
 
 def execute(task: Task[Outcome], plan: Plan) -> Outcome:

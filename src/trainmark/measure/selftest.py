@@ -14,9 +14,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from trainmark.errors import InputError, RunError
 from trainmark.files import make_folder, read_json, write_json
-from trainmark.launch.job import spawn
+from trainmark.launch.job import Task, spawn
 from trainmark.launch.spawn import OutOfTimeError
-from trainmark.launch.task import Task
 from trainmark.masking import masked
 from trainmark.measure.weak_scaling import plan_for
 from trainmark.plan.benchmarks import builtin_folders, find_benchmark

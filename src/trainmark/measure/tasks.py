@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from trainmark.errors import InputError, RunError
-from trainmark.launch.job import execute
-from trainmark.launch.task import Task
+from trainmark.launch.job import Task, execute
 from trainmark.measure.diagnosis import Diagnosis, StageTimes, diagnose
 from trainmark.measure.doctor import DiskNeeds, DoctorCheck, DoctorReport
 from trainmark.measure.sweep import Pace, Sweep, Variant, relate_measurements

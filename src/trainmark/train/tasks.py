@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trainmark.launch.task import Task
+from trainmark.launch.job import Task
 from trainmark.plan.plan import Plan
 from trainmark.records.result import Result
 
