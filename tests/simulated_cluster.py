@@ -74,9 +74,8 @@ class SimulatedCluster:
     """Runs the real procedure and checks, and makes up only the result of each job.
 
     `noise` is the standard deviation of a whole measurement. With `heavy_tails` it follows
-    Student's t with 3 degrees of freedom. With `drift`, each round is that much slower than the
-    one before it, as when a room warms up, and each node has its own pace of between none and
-    twice that.
+    Student's t with 3 degrees of freedom. With `drift`, nodes get slower from round to round, as
+    when a room warms up: each by a share between none and twice `drift`.
     """
 
     def __init__(self, nodes, gpus=8, noise=0.02, seed=0, heavy_tails=False, drift=0):

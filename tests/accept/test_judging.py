@@ -25,7 +25,7 @@ def test_a_healthy_cluster_passes_with_a_sweep_over_powers_of_two():
     assert acceptance.verdict == "pass"
     assert acceptance.exclude == ""
     sizes = [figure for figure in acceptance.figures if figure.benchmark == "bert"]
-    assert [own.device_count for own in sizes] == [1, 4, 8, 16, 32, 44]
+    assert [figure.device_count for figure in sizes] == [1, 4, 8, 16, 32, 44]
     assert sizes[4].scaling_efficiency == pytest.approx(KEPT**3)
     assert sizes[4].communication_share == pytest.approx(1 - KEPT**5)
 

@@ -51,7 +51,7 @@ def read_request(
             raise InputError(f"{expect}: [{name}] would not be measured. Add it to --benchmarks.")
     for name in (SURVEY, ALL_REDUCE):
         if name in locators:
-            raise InputError(f"accept has its own use for the name {name}. Rename that folder.")
+            raise InputError(f"accept reserves the name {name}. Rename that folder.")
     # What this node's hardware lacks is a finding about it, and no reason to refuse.
     on_any_hardware = options.replace(platform=options.platform or "CPU", precision=None)
     for locator in locators.values():
