@@ -1,33 +1,12 @@
-"""Synthetic data, which takes the place of a workload's data set."""
+"""Two sources of batches for the loop: synthetic data, and a reader that stays ahead."""
 
-import itertools
 from collections import deque
 from collections.abc import Generator, Iterator
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 from trainmark.errors import InputError, RunError
 from trainmark.train.workload import DataSummary, Workload
-
-
-class ReadAhead(Iterator[Any]):
-    def __init__(self, batches: Iterator[Any], ahead: int, total: int) -> None:
-        """Nothing past the `total` that the run needs is read."""
-        self._batches, self._ahead = islice(batches, total), ahead
-        self._ready: deque[Any] | None = None
-        self.fault: Exception | None = None
-
-    def __next__(self) -> Any:
-        if self._ready is None:
-            # A fault here is raised at once: nothing has been trained that could be lost.
-            self._ready = deque(islice(self._batches, self._ahead))
-        if self.fault is None:
-            try:
-                self._ready.extend(islice(self._batches, 1))
-            except (InputError, RunError, OSError) as error:
-                self.fault = error
-        return self._ready.popleft()
-
 
 # Enough to vary lengths and boxes, and few enough to leave the device's memory to the model.
 _POOL, _STATIC_POOL = 8, 2
@@ -51,7 +30,32 @@ class SyntheticData:
         """Make the whole pool at once, so that making it is not mistaken for loading."""
         size, batch_size = self.pool_size, self._workload.plan.batch_size
         pool = [self._workload.synthetic_batch(batch_size, number) for number in range(size)]
-        return (pool[number % size] for number in itertools.count(first))
+        return (pool[number % size] for number in count(first))
 
 
 DataSource = Workload[Any, Any] | SyntheticData
+
+
+class ReadAhead(Iterator[Any]):
+    """Reads batches early, so that a fault in the data is met some steps before the batch is due.
+
+    A sharded run can be saved only by all its ranks, and a rank that dropped out of a step would
+    leave the others inside a collective. With batches in hand, it trains on until all have heard.
+    """
+
+    def __init__(self, batches: Iterator[Any], ahead: int, total: int) -> None:
+        """Stay `ahead` batches ahead, but read no more than the `total` that the run needs."""
+        self._batches, self._ahead = islice(batches, total), ahead
+        self._ready: deque[Any] | None = None
+        self.fault: Exception | None = None
+
+    def __next__(self) -> Any:
+        if self._ready is None:
+            # A fault here is raised at once: nothing has been trained that could be lost.
+            self._ready = deque(islice(self._batches, self._ahead))
+        if self.fault is None:
+            try:
+                self._ready.extend(islice(self._batches, 1))
+            except (InputError, RunError, OSError) as error:
+                self.fault = error
+        return self._ready.popleft()

@@ -37,10 +37,11 @@ class _HostMark:
 
 
 class Clock:
-    """Wall time comes from the host. On a GPU, phases are marked in its stream and read later.
+    """Measures a run's wall time on the host, and divides it among the phases.
 
-    So nothing waits for the device, and `data_wait` is the time for which the GPU stood idle,
-    not the time for which the host waited while the GPU worked.
+    On a GPU, phases are marked in its stream and read later. So there is no host sync, and
+    `data_wait` is the time for which the GPU stood idle, not the time for which the host waited
+    while the GPU worked.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -51,12 +52,13 @@ class Clock:
         self._started = 0.0
         self._stopped: float | None = 0.0
         self.start_ms = 0
-        #: Since `start`.
+        #: The time in forward passes since `start`.
         self.forward_s = 0.0
         self.step_times_s: deque[float] = deque(maxlen=_KEPT_STEP_TIMES)
         self._step_s = 0.0
 
     def carry_over(self, elapsed_s: float, phases_s: dict[str, float]) -> None:
+        """Continue from the times that a checkpoint holds."""
         self._earlier_s, self._totals = elapsed_s, dict(phases_s)
 
     def start(self) -> None:
@@ -94,16 +96,16 @@ class Clock:
 
     @property
     def now_ms(self) -> int:
-        """Follows the monotonic clock, so that a change of system time cannot alter a score."""
+        """The time of day, advanced monotonically so that setting the clock alters no score."""
         return self.start_ms + round(self._running_s() * 1000)
 
     @property
     def phases_s(self) -> dict[str, float]:
-        """Up to the last mark that the device has passed."""
+        """The time in each phase, up to the last mark that the device has passed."""
         return dict(self._totals)
 
     def settle(self) -> tuple[float, dict[str, float]]:
-        """Elapsed time and phases at one instant. Waits for the device."""
+        """Wait for the device, and return the elapsed time and the phases at that instant."""
         if self._stopped is None:
             self._enter(self._marks[-1][1])
             synchronize(self._device)

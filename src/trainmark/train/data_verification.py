@@ -27,7 +27,7 @@ Note = Callable[[str], None]
 def data_faults(
     plan: Plan, data: DataSummary, ranks: Ranks, stop: StopRequest, note: Note
 ) -> list[str]:
-    """Why the data that a run has read is not the published data. All ranks get the same list."""
+    """Return, on all ranks, the reasons why the run's data is not the published data."""
     if plan.recipe.engine.synthetic_samples:
         return []
     files, faults = ranks.from_main(lambda: _files_to_verify(plan, data))
@@ -40,7 +40,8 @@ def data_faults(
     found: list[str] | None = None
     while True:
         with suppress(queue.Empty):
-            found = outcome.get(timeout=_POLL_S) if found is None else found
+            if found is None:
+                found = outcome.get(timeout=_POLL_S)
         reading, stopping = ranks.sum([found is None, stop.is_set])
         if not reading:
             return _with_hosts(ranks.gather((socket.gethostname(), found or [])), plan.nodes)
@@ -49,7 +50,7 @@ def data_faults(
 
 
 def _files_to_verify(plan: Plan, data: DataSummary) -> tuple[list[PublishedFile], list[str]]:
-    """The files, or else why they could not be listed."""
+    """Return the files to verify, and the reason if they could not be listed."""
     try:
         files = published_files(plan, looks_official=not data.unofficial_because)
         # A run that --max-steps cuts short is never submittable, and is meant to be brief.
@@ -59,7 +60,7 @@ def _files_to_verify(plan: Plan, data: DataSummary) -> tuple[list[PublishedFile]
 
 
 def _share_of(ranks: Ranks, files: list[PublishedFile]) -> list[PublishedFile]:
-    """Each node's own copy is read by that node, and a shared copy by one node only."""
+    """Return the files that this rank is to read. Each copy of a file is read by one node."""
     copies = [_identity(file) for file in files] if ranks.local_rank == 0 else []
     reader_of: dict[str, int] = {}
     for rank, seen in enumerate(ranks.gather(copies)):

@@ -21,7 +21,7 @@ _LEDGER = ".trainmark-evaluate.json"
 
 
 @contextmanager
-def writing_outputs(folder: Path, names: Sequence[str]) -> Iterator[None]:
+def _writing_outputs(folder: Path, names: Sequence[str]) -> Iterator[None]:
     """Refuse to begin if a file of these names is not as an earlier evaluation left it."""
     written = (Ledger.read(folder / _LEDGER) or Ledger()).files
     unchanged = [name for name, found in _sums(folder, names).items() if written.get(name) == found]
@@ -39,11 +39,14 @@ def _sums(folder: Path, names: Sequence[str]) -> dict[str, Sum]:
 
 
 def score_weights(plan: Plan, ranks: Ranks, output_folder: Path | None) -> dict[str, Any]:
+    """Evaluate the plan's `--weights` once, and return what `evaluate --json` prints."""
     seed = plan.options.seed or 0
     workload = make_workload(plan, ranks, seed, purpose="evaluate", output_folder=output_folder)
     with ExitStack() as stack:
         if workload.output_folder:
-            stack.enter_context(writing_outputs(workload.output_folder, workload.output_file_names))
+            stack.enter_context(
+                _writing_outputs(workload.output_folder, workload.output_file_names)
+            )
         model = workload.build_model().eval()
         if plan.compile:
             workload.compile(model)

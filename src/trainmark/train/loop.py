@@ -15,7 +15,7 @@ from trainmark.train.checkpoints.manager import Checkpoints
 from trainmark.train.clock import Clock
 from trainmark.train.monitor import DivergenceWatch, Reading, StepMonitor
 from trainmark.train.observers.events import Evaluated, Moment, Observer, Stepped
-from trainmark.train.state import RunState
+from trainmark.train.state import RunState, check_counted
 from trainmark.train.trainer import Trainer
 
 
@@ -27,6 +27,8 @@ class Ending(NamedTuple):
 
 
 class Loop:
+    """Trains and evaluates by the schedule, saves checkpoints, and tells the observers."""
+
     def __init__(
         self,
         trainer: Trainer,
@@ -78,12 +80,12 @@ class Loop:
         if self._recipe.targets:
             return Ending("not_converged", f"The target was not reached in {state.step:,} steps.")
         if state.step < self._recipe.schedule(self._schedule.train_samples).max_steps:
-            return Ending(
-                "not_converged", f"--max-steps cut the run short after step {state.step:,}."
-            )
+            message = f"--max-steps cut the run short after step {state.step:,}."
+            return Ending("not_converged", message)
         return Ending("success", f"All {state.step:,} steps were trained.")
 
     def train_until(self, last_step: int, batches: Iterator[Any]) -> Ending | None:
+        """Train up to `last_step`. Return None, or how a signal or divergence ended the run."""
         state, every = self._state, self._plan.options.checkpoint_every
         while state.step < last_step:
             self._step(batches)
@@ -103,7 +105,7 @@ class Loop:
         return None
 
     def _interrupted(self) -> Ending:
-        """Some rank has asked to stop, because of a signal or a fault in its data."""
+        """End the run because a rank got a signal, or met a fault in its data."""
         with self._workload.ranks.failing_together():
             if self._data_fault:
                 raise self._data_fault
@@ -120,7 +122,7 @@ class Loop:
                 self._checkpoints.save(self._state, self._clock, required, name)
 
     def _is_time_to_save(self) -> bool:
-        """By rank 0's clock. The monitor tells the others, and all save after the same step."""
+        """Return whether rank 0's clock asks for a checkpoint. The monitor tells the others."""
         minutes = self._recipe.engine.checkpoint_minutes
         if not (minutes and self._checkpoints and self._workload.ranks.is_main):
             return False
@@ -128,9 +130,11 @@ class Loop:
 
     def _step(self, batches: Iterator[Any]) -> None:
         trainer, state, accumulation = self._trainer, self._state, self._plan.accumulation
-        # Measuring holds the first rate: at full rate, made-up data could diverge.
+        # A measurement keeps the first learning rate, since synthetic data could diverge later.
         scheduled = 0 if self._workload.purpose == "measure" else state.step
-        rate = self._workload.adjust_optimizer(trainer.optimizer, scheduled, self._schedule)
+        learning_rate = self._workload.adjust_optimizer(
+            trainer.optimizer, scheduled, self._schedule
+        )
         losses = []
         for micro_batch in range(1, accumulation + 1):
             with self._clock.phase("data_wait"), waiting_for_data():
@@ -143,11 +147,13 @@ class Loop:
             trainer.update()
             state.step += 1
             loss = torch.stack(losses).sum()
-            stop, save = self._stop.is_set or bool(self._data_fault), self._is_time_to_save()
-            self._monitor.submit(state.step, rate, loss, trainer.loss_scale(), stop, save)
+            stop = self._stop.is_set or self._data_fault is not None
+            save = self._is_time_to_save()
+            self._monitor.submit(state.step, learning_rate, loss, trainer.loss_scale(), stop, save)
         self._clock.end_step()
 
     def _read(self, drain: bool) -> list[Reading]:
+        """Pass the steps that have reached the host to the observers. `drain` waits for all."""
         readings = []
         for reading in self._monitor.readings(drain):
             readings.append(reading)
@@ -161,7 +167,8 @@ class Loop:
         started_ms = self._clock.now_ms
         with self._clock.phase("evaluation"):
             scores = self._trainer.evaluate()
-        self._state.check_counted(scores.samples)
+        assert self._state.data is not None
+        check_counted(scores.samples, self._state.data)
         at = self.moment(self._state.step)
         evaluation = Evaluated(started_ms, at, scores.metrics, scores.samples)
         self._state.evaluations.append(evaluation)

@@ -1,4 +1,4 @@
-"""Brings each step's loss and any request to stop or save to all hosts, without a device sync."""
+"""Brings each step's loss to all ranks without a host sync, and watches for divergence."""
 
 import math
 from collections import deque
@@ -21,7 +21,7 @@ _SKIPPED_IN_A_ROW = 4
 
 @dataclass(frozen=True)
 class Reading:
-    """The same on every rank, and read at the same step, so all ranks decide alike."""
+    """What a step gave. All ranks get the same reading at the same step, and so decide alike."""
 
     step: int
     learning_rate: float
@@ -32,6 +32,8 @@ class Reading:
 
 
 class StepMonitor:
+    """All-reduces the loss and any request to stop or save, and reads them some steps later."""
+
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
         self._on_gpu = ranks.device.type == "cuda"
@@ -42,7 +44,7 @@ class StepMonitor:
     def submit(
         self,
         step: int,
-        rate: float,
+        learning_rate: float,
         loss: torch.Tensor,
         loss_scale: torch.Tensor,
         stop: bool,
@@ -57,25 +59,28 @@ class StepMonitor:
             values = torch.empty(len(values), pin_memory=True).copy_(values, non_blocking=True)
             copied = torch.cuda.Event()
             copied.record()
-        self._pending.append((step, rate, values, copied))
+        self._pending.append((step, learning_rate, values, copied))
 
     def readings(self, drain: bool) -> Iterator[Reading]:
+        """Yield the steps that are at least `lag_steps` old, or with `drain` all of them."""
         lag = 0 if drain else self.lag_steps
         while len(self._pending) > lag:
-            step, rate, values, copied = self._pending.popleft()
+            step, learning_rate, values, copied = self._pending.popleft()
             if copied is not None:
                 copied.synchronize()
             loss, scale, stop, save = (value / self._ranks.world_size for value in values.tolist())
-            yield Reading(step, rate, loss, scale, stop > 0, save > 0)
+            yield Reading(step, learning_rate, loss, scale, stop > 0, save > 0)
 
 
 class DivergenceWatch:
+    """Tells divergence from the occasional overflow that loss scaling absorbs."""
+
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._bad_in_a_row = 0
 
     def seen_in(self, reading: Reading) -> str | None:
-        """What happened, and what to try."""
+        """Return None, or if the run has diverged, what happened and what to try."""
         self._bad_in_a_row = 0 if math.isfinite(reading.loss) else self._bad_in_a_row + 1
         if self._bad_in_a_row and not self._was_harmless():
             return self._explain(f"The loss became {reading.loss}", reading)
@@ -84,7 +89,7 @@ class DivergenceWatch:
         return None
 
     def _was_harmless(self) -> bool:
-        """Loss scaling skips a step that overflows, but it may spoil a norm's statistics."""
+        """Return whether loss scaling skipped the step, and left batch norm's statistics finite."""
         trainer = self._trainer
         if not trainer.scaler.is_enabled() or self._bad_in_a_row > _SKIPPED_IN_A_ROW:
             return False

@@ -18,8 +18,12 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def explain_out_of_memory(error: BaseException, plan: Plan, trainer: Trainer | None) -> RunError:
-    """On a GPU, smaller batches are tried until one fits. On a CPU that would invite a kill."""
-    in_evaluation = any(frame.name == "_in_evaluation_mode" for frame in _frames(error))
+    """Return an error that says which option to change.
+
+    On one GPU, smaller batches are tried until one fits. On a CPU that would invite a kill.
+    """
+    frames = traceback.extract_tb(error.__traceback__)
+    in_evaluation = any(frame.name == "_in_evaluation_mode" for frame in frames)
     traceback.clear_frames(error.__traceback__)
     if in_evaluation:
         half = max(1, plan.eval_batch_size // 2)
@@ -40,14 +44,10 @@ def explain_out_of_memory(error: BaseException, plan: Plan, trainer: Trainer | N
             )
     if plan.layout.is_shardable:
         return RunError(
-            f"Out of memory with {plan.layout.checkpointed_layers} layers recomputed. Raise --set "
-            "recomputed_layers, use more devices, or choose a smaller --model."
+            f"Out of memory with activation checkpointing on {plan.layout.checkpointed_layers} "
+            "layers. Raise --set recomputed_layers, use more devices, or choose a smaller --model."
         )
     return RunError(
         "Out of memory, and no batch is small enough. Stop whatever else uses the device, "
         "or use a 16-bit --precision or a device with more memory."
     )
-
-
-def _frames(error: BaseException) -> traceback.StackSummary:
-    return traceback.extract_tb(error.__traceback__)

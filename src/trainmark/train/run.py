@@ -17,12 +17,7 @@ from trainmark.launch.inventory import describe_system
 from trainmark.launch.ranks import JoinedRanks
 from trainmark.launch.signals import StopRequest
 from trainmark.plan.convergence import LIMIT_IN_WORDS
-from trainmark.plan.departures import (
-    RESUMED,
-    Departure,
-    DepartureCode,
-    as_departure,
-)
+from trainmark.plan.departures import RESUMED, Departure, DepartureCode, as_departure
 from trainmark.plan.estimates import steps_to_converge
 from trainmark.plan.plan import Plan
 from trainmark.plan.recipe import Schedule
@@ -30,6 +25,7 @@ from trainmark.records.likeness import run_traits
 from trainmark.records.reader import read_system
 from trainmark.records.result import Result, Status
 from trainmark.records.run_config import RunConfig
+from trainmark.records.system import System
 from trainmark.train.batch_sources import DataSource, SyntheticData
 from trainmark.train.checkpoints.manager import Checkpoints
 from trainmark.train.clock import Clock
@@ -66,6 +62,12 @@ class _Storage(NamedTuple):
     weights_bytes: int
 
 
+class _Machine(NamedTuple):
+    system: System
+    #: Whether the page cache was emptied on every node.
+    caches_cleared: bool
+
+
 class _OpenData(NamedTuple):
     source: DataSource
     summary: DataSummary
@@ -96,8 +98,7 @@ def run_trial(
             storage = _prepare_storage(trial, trainer)
             checkpoints = storage.checkpoints
             _restore(trial, checkpoints)
-            _describe_system(trial, trainer)
-            caches_cleared = plan.options.clear_caches and _clear_caches(trial)
+            machine = _prepare_machine(trial, trainer)
             _start_clock(trial)
             data = _open_data(trial, trainer.workload)
             loop = Loop(
@@ -105,8 +106,8 @@ def run_trial(
             )
 
         with handling_training_failure(trial, trainer, checkpoints, loop):
-            _write_description(trial, trainer.workload, data)
-            _log_start(trial, trainer.workload, data, loop, caches_cleared)
+            _write_description(trial, trainer.workload, data, machine.system)
+            _log_start(trial, trainer.workload, data, machine, loop)
             ending = _judge(trial, loop.run(data.source), data.summary)
             if ending.status == "not_converged":
                 checkpoints.save(facts.state, clock, required=False)
@@ -183,14 +184,15 @@ def _restore(trial: Trial, checkpoints: Checkpoints) -> None:
     facts.departures.append(RESUMED)
 
 
-def _describe_system(trial: Trial, trainer: Trainer) -> None:
-    trial.facts.system = describe_system(trial.plan, trial.ranks).replace(
+def _prepare_machine(trial: Trial, trainer: Trainer) -> _Machine:
+    """Describe the machine and the chosen kernels, and empty the page caches if asked to."""
+    system = describe_system(trial.plan, trial.ranks).replace(
         kernels=trainer.kernels.describe(), kernel_check=trainer.kernels.describe_checks()
     )
+    trial.facts.transport = system.transport
+    if not trial.plan.options.clear_caches:
+        return _Machine(system, caches_cleared=False)
 
-
-def _clear_caches(trial: Trial) -> bool:
-    """Empty the page cache of each node, and return whether that worked on all of them."""
     this_node = None
     if trial.ranks.local_rank == 0:
         this_node = socket.gethostname(), clear_caches(trial.plan.data)
@@ -198,13 +200,11 @@ def _clear_caches(trial: Trial) -> bool:
     for host, cleared in nodes:
         trial.note(f"Caches on {host}: {cleared.description}.")
     outcomes = [{"host": host, **cleared._asdict()} for host, cleared in nodes]
-    assert trial.facts.system is not None
-    trial.facts.system = trial.facts.system.replace(cache_clearing=outcomes)
     is_cold = all(cleared.is_cold for _, cleared in nodes)
     if not is_cold:
         sentence = "the page cache could not be cleared on every node"
         trial.facts.departures.append(Departure(DepartureCode.CACHES_NOT_CLEARED, sentence))
-    return is_cold
+    return _Machine(system.replace(cache_clearing=outcomes), caches_cleared=is_cold)
 
 
 # On the clock
@@ -263,35 +263,36 @@ def _check_can_continue(plan: Plan, state: RunState, data: DataSummary, schedule
         raise InputError(f"The checkpoint is at step {state.step:,}. Raise --max-steps past it.")
 
 
-def _write_description(trial: Trial, workload: Workload[Any, Any], data: _OpenData) -> None:
+def _write_description(
+    trial: Trial, workload: Workload[Any, Any], data: _OpenData, system: System
+) -> None:
     """Write `config.json` and `system.json`, after keeping the files of any earlier attempt."""
     guard = trial.guard
     if trial.ranks.is_main:
         if guard.has_earlier_attempt:
             guard.reopen(trial.facts.state, workload.output_file_names)
         write_json(guard.folder.config, trial.plan.describe(data.summary.train_samples))
-        assert trial.facts.system is not None
-        write_json(guard.folder.system, trial.facts.system.describe())
+        write_json(guard.folder.system, system.describe())
 
 
 def _log_start(
-    trial: Trial, workload: Workload[Any, Any], data: _OpenData, loop: Loop, caches_cleared: bool
+    trial: Trial, workload: Workload[Any, Any], data: _OpenData, machine: _Machine, loop: Loop
 ) -> None:
     facts, state = trial.facts, trial.facts.state
-    fingerprint = data.summary.fingerprint
+    config, fingerprint = RunConfig.of(trial.plan), data.summary.fingerprint
     start = RunStart(
         seed=state.seed,
         schedule=data.schedule,
         eval_samples=data.summary.eval_samples,
         closed_division=not facts.departures,
-        caches_cleared=caches_cleared,
+        caches_cleared=machine.caches_cleared,
         init_start_ms=state.init_start_ms,
         run_start_ms=state.run_start_ms,
         at=loop.moment(state.step),
         evaluations=tuple(state.evaluations),
         expected_steps=data.expected_steps,
         departures=tuple(facts.departures),
-        traits=run_traits(RunConfig.of(trial.plan), facts.system, fingerprint, workload.model_name),
+        traits=run_traits(config, machine.system, fingerprint, workload.model_name),
     )
     for observer in trial.observers:
         observer.run_started(start)

@@ -33,38 +33,42 @@ _RESERVE_BYTES, _RESERVE_BYTES_PER_RANK = 64 << 10, 1 << 10
 #: What a run's end writes into `checkpoints/`.
 _WEIGHTS = re.compile(r"(model(-[0-9]{5}-of-[0-9]{5})?|encoder)\.safetensors")
 _BESIDE_WEIGHTS = (
-    *("config.json", "model.safetensors.index.json"),
-    *("vocab.txt", "tokenizer_config.json"),
+    "config.json",
+    "model.safetensors.index.json",
+    "vocab.txt",
+    "tokenizer_config.json",
 )
 
 
 class RunGuard(Observer):
+    """Locks a run's folder while it is entered, watches its disk, and saves after a failure."""
+
     def __init__(
         self, plan: Plan, ranks: JoinedRanks, place: SetPlace | None, used_folder: Path | None
     ) -> None:
-        """`used_folder` is that of an earlier attempt. Without one, a new folder is made."""
+        """Guard `used_folder`, which is that of an earlier attempt, or else a new folder."""
         self._plan, self._ranks = plan, ranks
         self._place, self._used_folder = place, used_folder
         self.has_earlier_attempt = used_folder is not None
         self._runs_after = place.runs_after if place and plan.options.runs > 1 else 0
         self._held = ExitStack()
         #: Only rank 0 has one.
-        self._claim: FolderLock | None = None
+        self._lock: FolderLock | None = None
 
     def __enter__(self) -> Self:
-        with ExitStack() as unless_claimed:
-            unless_claimed.push(self._held)
-            self.folder = self._ranks.from_main(self._claim_folder)
-            unless_claimed.pop_all()
+        with ExitStack() as unless_locked:
+            unless_locked.push(self._held)
+            self.folder = self._ranks.from_main(self._lock_folder)
+            unless_locked.pop_all()
         return self
 
     def __exit__(self, *error: object) -> None:
         self._held.close()
 
-    def _claim_folder(self) -> RunFolder:
+    def _lock_folder(self) -> RunFolder:
         options, used = self._plan.options, self._used_folder
         folder = RunFolder(used) if used else RunFolder.create_next(options.out)
-        self._claim = self._held.enter_context(FolderLock(folder.path))
+        self._lock = self._held.enter_context(FolderLock(folder.path))
         if self._place and not used:
             # At once, so that the set finds this folder again if the run is killed in its set-up.
             write_json(folder.set_place, self._place.model_dump())
@@ -87,14 +91,14 @@ class RunGuard(Observer):
         self.folder.reopen(state.step, state.evaluated_step, others)
 
     def check_room(self, footprint: Footprint, used_bytes: int) -> None:
-        """`used_bytes` is what the run's earlier checkpoints take, which it may give up."""
+        """Refuse a run whose checkpoints will not fit. Its earlier ones free `used_bytes`."""
         more = self._runs_after
         needed = peak_bytes(footprint, 1 + more)
-        there = free_bytes(self.folder.checkpoints) + used_bytes
-        if there < needed and saves_periodically(self._plan):
+        available = free_bytes(self.folder.checkpoints) + used_bytes
+        if available < needed and saves_periodically(self._plan):
             weights = f" and the weights of {counted(more, 'more run')}" if more else ""
             raise InputError(
-                f"{self.folder.path.parent} has room for {format_bytes(there)}, but two "
+                f"{self.folder.path.parent} has room for {format_bytes(available)}, but two "
                 f"checkpoints{weights} take {format_bytes(needed)}. Free space, or choose another "
                 "--out. To train without them, and lose the run if it is killed, give "
                 "--set engine.checkpoint_minutes=0 and no --checkpoint-every."
@@ -111,6 +115,7 @@ class RunGuard(Observer):
             self.folder.path.rmdir()
 
     def reserve_room(self) -> None:
+        """Hold some room on the disk, so that a result can be written when the rest is full."""
         self._held.callback(self.give_back_room)
         size = _RESERVE_BYTES + _RESERVE_BYTES_PER_RANK * self._plan.world_size
         with suppress(OSError):
@@ -123,12 +128,12 @@ class RunGuard(Observer):
                 self.folder.reserve.unlink()
 
     def stepped(self, step: Stepped) -> None:
-        if self._claim:
-            self._claim.check()
+        if self._lock:
+            self._lock.check()
 
     @property
     def has_lost_folder(self) -> bool:
-        return self._claim is not None and self._claim.was_taken
+        return self._lock is not None and self._lock.was_taken
 
     @property
     def how_to_resume(self) -> str:
@@ -138,8 +143,8 @@ class RunGuard(Observer):
 
     @property
     def how_to_extend(self) -> str:
-        """Alone, since a longer schedule must not spread to the set's other runs."""
-        alone = " --runs 1" * bool(self._place)
+        """The advice to resume this run alone, as a longer schedule must not spread to its set."""
+        alone = " --runs 1" if self._place else ""
         return f"Continue it with --resume {shlex.quote(str(self.folder.path))}{alone}"
 
     def rescue(
@@ -150,7 +155,7 @@ class RunGuard(Observer):
         state: RunState,
         clock: Clock,
     ) -> None:
-        """After a failure that left the model whole. Adds to its message what is saved."""
+        """Save a checkpoint after a failure that left the model intact, and say so in `failure`."""
         if self.has_lost_folder or state.data is None:
             return
         train_samples = state.data.train_samples
@@ -169,7 +174,7 @@ class RunGuard(Observer):
         failure.args = (f"{failure} {self._describe_saved(checkpoints, state.step)}",)
 
     def _restore_folder(self, train_samples: int) -> None:
-        """The failure may be that it was removed."""
+        """Make the folder and its config again, since their removal may be the failure."""
         with suppress(OSError):
             self.folder.checkpoints.mkdir(parents=True, exist_ok=True)
             if self._place and not self.folder.set_place.exists():

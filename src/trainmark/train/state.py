@@ -10,6 +10,8 @@ from trainmark.train.workload import DataSummary
 
 @dataclass
 class RunState:
+    """The seed, the step and the evaluations of a run, which survive a resume."""
+
     seed: int
     init_start_ms: int
     run_start_ms: int = 0
@@ -24,10 +26,6 @@ class RunState:
     def evaluated_step(self) -> int:
         return self.evaluations[-1].at.step if self.evaluations else 0
 
-    def check_counted(self, samples: int) -> None:
-        assert self.data is not None
-        check_counted(samples, self.data)
-
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
@@ -40,6 +38,7 @@ class RunState:
 
 
 def check_counted(samples: int, data: DataSummary) -> None:
+    """Refuse an evaluation that did not score as many samples as the evaluation set has."""
     if samples != data.eval_samples:
         raise RunError(
             f"The evaluation counted {samples:,} samples of {data.eval_samples:,}, so its score "

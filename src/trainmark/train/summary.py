@@ -5,11 +5,7 @@ import socket
 from typing import Any
 
 from trainmark.hardware.system import versions
-from trainmark.plan.departures import (
-    Departure,
-    DepartureCode,
-    describe_departures,
-)
+from trainmark.plan.departures import Departure, DepartureCode, describe_departures
 from trainmark.plan.plan import Plan
 from trainmark.records.result import Result, Status
 from trainmark.train.clock import Clock
@@ -17,7 +13,7 @@ from trainmark.train.state import RunState
 
 
 def describe_rank(plan: Plan, clock: Clock, steps: int) -> dict[str, Any]:
-    """Ranks keep step with each other, so only the forward pass shows a rank's own speed."""
+    """Return this rank's entry in a result. Only its forward pass waits for no other rank."""
     samples = steps * plan.batch_size * plan.accumulation / plan.layout.context_parallel_size
     return {
         "host": socket.gethostname(),
@@ -37,11 +33,15 @@ def summarise(
     sample_s_at_peak: float | None,
     **rest: Any,
 ) -> Result:
-    """`sample_s_at_peak` is how long one sample's arithmetic takes at a device's peak rate."""
+    """Calculate a `Result`, whose other fields are in `rest`.
+
+    `sample_s_at_peak` is how long a sample's FLOPs take at one device's peak, which gives the MFU.
+    """
     wall_s, samples = clock.elapsed_s, state.step * plan.recipe.global_batch_size
-    rate = samples / wall_s if wall_s else 0.0
+    throughput = samples / wall_s if wall_s else 0.0
     # A run that was resumed on another number of ranks has used a mean number of devices.
     devices = plan.device_count + (state.extra_device_s / wall_s if wall_s else 0)
+    per_device = throughput / devices
     last = state.evaluations[-1] if state.evaluations else None
     metrics = last.metrics if last else {}
     reached = status == "success" and bool(plan.recipe.targets)
@@ -62,10 +62,10 @@ def summarise(
         eval_samples=last.samples if last else 0,
         metrics={name: value if math.isfinite(value) else None for name, value in metrics.items()},
         targets=plan.recipe.targets,
-        samples_per_s=rate,
-        samples_per_s_per_device=rate / devices,
-        tokens_per_s=tokens and tokens * rate,
-        tokens_per_s_per_device=tokens and tokens * rate / devices,
+        samples_per_s=throughput,
+        samples_per_s_per_device=per_device,
+        tokens_per_s=tokens * throughput if tokens else None,
+        tokens_per_s_per_device=tokens * per_device if tokens else None,
         phases_s=clock.phases_s,
         energy_j=energy_j,
         samples_per_joule=samples / energy_j if energy_j else None,
@@ -79,7 +79,7 @@ def summarise(
         loader=plan.loader,
         compiled=plan.compile or any(name.startswith("compile") for name in tuned),
         kernels=kernels,
-        share_of_peak=sample_s_at_peak and sample_s_at_peak * rate / devices,
+        share_of_peak=None if sample_s_at_peak is None else sample_s_at_peak * per_device,
         seed=state.seed,
         versions=versions(),
         submittable=not departures,

@@ -1,7 +1,6 @@
 """Model, optimizer and precision: everything that one optimizer step touches."""
 
-import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -25,14 +24,16 @@ from trainmark.train.workload import Evaluation, Workload
 
 # DDP lays out its buckets after one step, and compilation and cuDNN settle by the third.
 _TUNING_STEPS = 3
-#: Enough samples for `flops_per_sample`, and few enough to fit in plain forms.
+#: Enough samples for `flops_per_sample`, and few enough to fit with eager operators.
 COUNTED_BATCH = 16
 # Large and odd, so that the ranks of runs with neighbouring seeds never share one.
 _SEED_SPACING = 0x9E3779B1
 
 
 class Trainer:
-    def __init__(self, workload: Workload[Any, Any], search: TuningOptions | None = None) -> None:
+    """Builds and tunes a workload's model, and takes its forward, backward and optimizer steps."""
+
+    def __init__(self, workload: Workload[Any, Any], tuning: TuningOptions | None = None) -> None:
         self.workload = workload
         self._plan, self._ranks, self._device = workload.plan, workload.ranks, workload.device
         torch.manual_seed(workload.seed)
@@ -41,10 +42,10 @@ class Trainer:
         if self._has_half_weights:
             self.model.half()
         precision = self._plan.precision
-        target = KernelContext(self._device, precision, COMPUTE_TYPES[precision])
-        self.kernels = KernelDispatcher(target, self._plan.kernels)
+        context = KernelContext(self._device, precision, COMPUTE_TYPES[precision])
+        self.kernels = KernelDispatcher(context, self._plan.kernels)
         self.parallelism = choose_parallelism(self._plan, self._ranks)
-        tuned = self._tuned(search or TuningOptions())
+        tuned = self._tune(tuning or TuningOptions())
         self.optimizer = self._new_optimizer()
         self.scaler = self._new_scaler()
         self._trained = self.parallelism.wrap(tuned)
@@ -54,10 +55,10 @@ class Trainer:
         self._seed_rank()
 
     def forward(self, batch: Any, is_last: bool) -> torch.Tensor:
-        """One micro-batch's share of the loss. Ranks exchange gradients only after the last."""
-        exchange = nullcontext() if is_last else self.parallelism.without_all_reduce()
+        """Return a micro-batch's share of the loss. Only the last one's backward all-reduces."""
+        all_reduce = nullcontext() if is_last else self.parallelism.without_all_reduce()
         mixed = autocast(self._device, self._plan.precision)
-        with exchange, self._compiling_stance(), self.kernels.active(), mixed:
+        with all_reduce, self._compiling_stance(), self.kernels.active(), mixed:
             loss = self.workload.loss(self._trained, batch)
         return loss.float() / self._plan.accumulation
 
@@ -66,9 +67,11 @@ class Trainer:
         return loss.detach()
 
     def accumulate(self, batch: Any, is_last: bool) -> torch.Tensor:
+        """Add a micro-batch's gradients to the step's, and return its share of the loss."""
         return self.backward(self.forward(batch, is_last))
 
     def update(self) -> None:
+        """Clip the accumulated gradients, and take one optimizer step."""
         self.scaler.unscale_(self.optimizer)
         if limit := self._plan.recipe.max_grad_norm:
             self.parallelism.clip(self.model, limit)
@@ -78,7 +81,7 @@ class Trainer:
         self.optimizer.zero_grad()
 
     def loss_scale(self) -> torch.Tensor:
-        """On the device: `GradScaler.get_scale` would wait for it."""
+        """Return the loss scale on the device, since `GradScaler.get_scale` is a host sync."""
         return self.scaler.scale(self._one)
 
     def evaluate(self) -> Evaluation:
@@ -87,14 +90,12 @@ class Trainer:
         return evaluation
 
     def warm_up(self) -> None:
-        """Compile, tune and allocate on made-up data, then put every state back as it was."""
+        """Compile, tune and allocate on synthetic data, then put every state back as it was."""
         tunes = self._device.type == "cuda" or self._plan.compile
         put_weights_back = keeping_weights(self.model)
         for group in self.optimizer.param_groups:
             group["lr"] = 0.0
-        steps = range(_TUNING_STEPS if tunes else 1)
-        usual = (self.workload.synthetic_batch(self._plan.batch_size, step) for step in steps)
-        for batch in itertools.chain(usual, self.workload.extra_warm_up_batches() if tunes else ()):
+        for batch in self._warm_up_batches(tunes):
             if tunes and self._plan.accumulation > 1:
                 self.accumulate(batch, is_last=False)
             self.accumulate(batch, is_last=True)
@@ -111,8 +112,14 @@ class Trainer:
         self._seed_rank()
         synchronize(self._device)
 
+    def _warm_up_batches(self, tunes: bool) -> Iterator[Any]:
+        for step in range(_TUNING_STEPS if tunes else 1):
+            yield self.workload.synthetic_batch(self._plan.batch_size, step)
+        if tunes:
+            yield from self.workload.extra_warm_up_batches()
+
     def footprint(self) -> Footprint:
-        """After the warm-up, which shows how much state the optimizer keeps. On all ranks."""
+        """Return the sizes of a checkpoint and the weights. Call it on all ranks, after warm-up."""
         if by_formula := self._plan.recipe.estimate_footprint(self._plan.base_precision):
             return by_formula
         weights, moments = _bytes_in(self.model.state_dict()), self._optimizer_bytes
@@ -121,7 +128,7 @@ class Trainer:
         return Footprint(weights + moments, weights)
 
     def fits(self, batch_size: int) -> bool:
-        """Whether two steps at this batch fit in memory. Spoils the weights."""
+        """Return whether two steps at this batch size fit in memory. This spoils the weights."""
         plan = self._plan
         if plan.layout.is_sharded:
             # A rank that ran out of memory would leave the others waiting for its shards.
@@ -140,14 +147,15 @@ class Trainer:
         return True
 
     def flops_per_sample(self, batches: Iterable[Any], batch_size: int) -> float:
-        """Of the plain forms' matrix products and convolutions, forward and backward."""
+        """Count a sample's FLOPs in matmuls and convolutions, eagerly, forward and backward."""
         if by_formula := self._plan.recipe.count_sample_flops():
             return by_formula
-        chosen, counter = list(batches), FlopCounterMode(display=False)
+        counted_batches = list(batches)
+        counter = FlopCounterMode(display=False)
         module = self.parallelism.unconnected(self.model)
         buffers = [buffer.clone() for buffer in self.model.buffers()]
         with torch.compiler.set_stance("force_eager"), counter:
-            for batch in chosen:
+            for batch in counted_batches:
                 with autocast(self._device, self._plan.precision):
                     loss = self.workload.loss(module, batch)
                 loss.backward()
@@ -155,9 +163,10 @@ class Trainer:
         for buffer, before in zip(self.model.buffers(), buffers, strict=True):
             buffer.copy_(before)
         total = self._ranks.sum([counter.get_total_flops()])[0]
-        return total / (len(chosen) * batch_size * self._ranks.world_size)
+        return total / (len(counted_batches) * batch_size * self._ranks.world_size)
 
-    def _tuned(self, search: TuningOptions) -> nn.Module:
+    def _tune(self, tuning: TuningOptions) -> nn.Module:
+        """Return the module to train through, which shares its weights with the model."""
         if self._plan.compile:
             # Code that was compiled for other shapes would make these dynamic.
             torch.compiler.reset()
@@ -165,20 +174,20 @@ class Trainer:
             self.kernels.record(KernelChoice(COMPILE, "tuned", "it was asked for"))
         tuned = self.model
         if self.kernels.mode != "plain" and self.workload.auto_tuning.operators:
-            tuned = Tuner(self.workload, self.model, self.kernels, search).tune()
+            tuned = Tuner(self.workload, self.model, self.kernels, tuning).tune()
         if self._plan.recipe.engine.cuda_graphs and CUDA_GRAPHS not in self.kernels.selection:
             tuned = with_cuda_graphs(self.workload, self.model, tuned, self.kernels)
         return tuned
 
     def _compiling_stance(self) -> AbstractContextManager[Any]:
-        """A shape that the warm-up did not meet runs eagerly: compiling it would be timed."""
+        """Run any shape that the warm-up did not meet eagerly, as compiling it would be timed."""
         if self._is_warm and COMPILE in self.kernels.selection:
             stance: AbstractContextManager[Any] = torch.compiler.set_stance("eager_on_recompile")
             return stance
         return nullcontext()
 
     def _in_evaluation_mode(self, work: Callable[[nn.Module], Any]) -> Any:
-        """In plain forms, so that a score never rests on a tuned kernel."""
+        """Call `work` with eager operators, so that a score never rests on a fused kernel."""
         self.model.eval()
         with (
             torch.no_grad(),
@@ -197,12 +206,12 @@ class Trainer:
         return self.parallelism.wrap_optimizer(self.workload.build_optimizer(self.model))
 
     def _seed_rank(self) -> None:
-        """The ranks start from the same weights, but must not draw the same dropout."""
+        """Give each rank a seed of its own, so that they do not draw the same dropout."""
         offset = _SEED_SPACING * (self._ranks.rank + 1)
         torch.manual_seed((self.workload.seed + offset) % SEED_LIMIT)
 
 
 def _bytes_in(tree: Any) -> int:
-    """Tied weights count once, as `torch.save` writes them."""
+    """Add up the sizes of the tensors in `tree`. Tied weights count once, as in `torch.save`."""
     tensors = [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
     return sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())

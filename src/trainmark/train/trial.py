@@ -10,12 +10,9 @@ from trainmark.files import write_json
 from trainmark.launch.failures import Failure
 from trainmark.launch.ranks import JoinedRanks
 from trainmark.launch.signals import StopRequest
-from trainmark.plan.departures import (
-    Departure,
-)
+from trainmark.plan.departures import Departure
 from trainmark.plan.plan import Plan
 from trainmark.records.result import Result, Status
-from trainmark.records.system import System
 from trainmark.train.checkpoints.manager import Checkpoints
 from trainmark.train.clock import Clock
 from trainmark.train.loop import Ending, Loop
@@ -37,9 +34,9 @@ class RunFacts:
     departures: list[Departure]
     #: The step of the checkpoint that this attempt began from.
     first_step: int = 0
+    #: How long the FLOPs of one sample take at a device's peak, for the MFU.
     sample_s_at_peak: float | None = None
-    #: The contents of `system.json`.
-    system: System | None = None
+    transport: str | None = None
 
 
 @dataclass(frozen=True)
@@ -92,7 +89,7 @@ def make_result(
         model=trainer.workload.model_name if trainer else trial.plan.recipe.model,
         run_folder=str(trial.guard.folder.path),
         ranks=per_rank,
-        transport=facts.system.transport if facts.system else None,
+        transport=facts.transport,
         resumed=is_resumed,
         command=facts.command,
         data=asdict(state.data) if state.data else None,

@@ -15,9 +15,7 @@ from trainmark.data.extent import Extent
 from trainmark.data.sampling import SampleOrder
 from trainmark.data.weights.reading import WEIGHTS_FILE, write_weights
 from trainmark.launch.ranks import Ranks
-from trainmark.plan.departures import (
-    Departure,
-)
+from trainmark.plan.departures import Departure
 from trainmark.plan.plan import Plan
 from trainmark.plan.recipe import Recipe, Schedule
 from trainmark.train.tensor_shards import full_tensor

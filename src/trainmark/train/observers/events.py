@@ -2,9 +2,7 @@
 
 from dataclasses import dataclass
 
-from trainmark.plan.departures import (
-    Departure,
-)
+from trainmark.plan.departures import Departure
 from trainmark.plan.recipe import Schedule
 from trainmark.records.likeness import Traits
 from trainmark.records.result import Result
@@ -12,6 +10,8 @@ from trainmark.records.result import Result
 
 @dataclass(frozen=True)
 class Moment:
+    """A point in a run."""
+
     #: Finished optimizer steps.
     step: int
     epoch: float
@@ -22,6 +22,8 @@ class Moment:
 
 @dataclass(frozen=True)
 class RunStart:
+    """What is known once the clock runs and the data is open."""
+
     seed: int
     schedule: Schedule
     eval_samples: int
@@ -29,10 +31,10 @@ class RunStart:
     caches_cleared: bool
     init_start_ms: int
     run_start_ms: int
-    #: Past zero in a resumed run, which also has earlier evaluations.
+    #: Where training begins. A resumed run is past step 0, and has earlier evaluations.
     at: Moment
     evaluations: tuple["Evaluated", ...] = ()
-    #: After which the target is usually met, where that is known.
+    #: The step after which the target is usually met, where that is known.
     expected_steps: int | None = None
     #: Why the run is not in the closed division.
     departures: tuple[Departure, ...] = ()
@@ -57,7 +59,7 @@ class Evaluated:
 
 
 class Observer:
-    """Only rank 0 has observers."""
+    """Listens to a run, on rank 0. Each method does nothing unless it is overridden."""
 
     def run_started(self, start: RunStart) -> None: ...
 
@@ -71,7 +73,7 @@ class Observer:
     def noted(self, message: str) -> None: ...
 
     def departures_found(self, departures: tuple[Departure, ...]) -> None:
-        """After training, more was found that rules out the closed division. These are all."""
+        """Take the full list of departures again, as more were found after training."""
 
     def run_stopped(self, at: Moment, result: Result) -> None: ...
 

@@ -10,9 +10,7 @@ from mlperf_logging.mllog.mllog import MLLogger
 
 from trainmark.files import replacing
 from trainmark.masking import masked_values
-from trainmark.plan.departures import (
-    Departure,
-)
+from trainmark.plan.departures import Departure
 from trainmark.plan.plan import Plan
 from trainmark.plan.rulesets import round_of
 from trainmark.records.mllog import (
@@ -45,6 +43,8 @@ def _departure_events(departures: tuple[Departure, ...]) -> dict[str, list[str]]
 
 
 class MLLog(Observer):
+    """Writes the events that the MLPerf rules ask for."""
+
     def __init__(self, path: Path, plan: Plan) -> None:
         self._path, self._plan = path, plan
         self._open("w")
@@ -59,9 +59,9 @@ class MLLog(Observer):
         self._log = MLLogger(logger, root_dir=re.escape(str(Path(__file__).parents[3])))
 
     def run_started(self, start: RunStart) -> None:
-        """The division depends on the data, which may be read only once the clock runs.
+        """Write the opening events, each with the time at which it happened.
 
-        So the opening events are written now, each with the time at which it happened.
+        They come late because the division depends on the data, which is read on the clock.
         """
         for key, value in masked_values(self._opening(start)).items():
             self._log.event(key, value, time_ms=start.init_start_ms)
@@ -96,7 +96,7 @@ class MLLog(Observer):
     def _disclosures(self) -> dict[str, Any]:
         plan = self._plan
         base = _PRECISION_NAMES.get(plan.base_precision, plan.base_precision)
-        # Sharded weights are gathered, and split sequences traded, in 16 bits.
+        # FSDP's all-gathers and context parallelism's all-to-alls are in 16 bits.
         is_narrow = plan.layout.is_sharded and base in ("bfloat16", "fp16")
         return {
             "lowest_numerical_precision_in_linear": "fp8" if plan.precision == "fp8" else base,
@@ -124,17 +124,15 @@ class MLLog(Observer):
         scores = evaluation.metrics  # data without masks has no mask AP
         values = {key: scores[metric] * scale for key, metric in names.items() if metric in scores}
         accuracy = next(iter(values.values()), None) if len(names) == 1 else values
-        epoch, now = (
-            {"epoch_num": evaluation.at.epoch, **self._samples(evaluation.at)},
-            evaluation.at.time_ms,
-        )
+        epoch = {"epoch_num": evaluation.at.epoch, **self._samples(evaluation.at)}
+        now = evaluation.at.time_ms
         self._log.start("eval_start", metadata=epoch, time_ms=evaluation.started_ms)
         self._log.end("eval_stop", metadata=epoch, time_ms=now)
         self._log.event("eval_accuracy", accuracy, metadata=epoch, time_ms=now)
         self._stop_block(evaluation.at)
 
     def departures_found(self, departures: tuple[Departure, ...]) -> None:
-        """The rules allow one event for the division, so the opening events are corrected."""
+        """Correct the opening events in place, since the rules allow one event for the division."""
         corrections = {"submission_division": "open", **_departure_events(departures)}
         self._handler.close()
         lines = []

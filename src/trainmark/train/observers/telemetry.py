@@ -15,6 +15,8 @@ FORMAT_VERSION = 1
 
 
 class GpuTelemetry:
+    """Samples the GPUs' sensors while a run's clock is going."""
+
     def __init__(self, plan: Plan, ranks: Ranks) -> None:
         self._plan, self._ranks = plan, ranks
         self._sampler: Sampler | None = None
@@ -30,6 +32,7 @@ class GpuTelemetry:
             self._sampler.start()
 
     def view(self) -> str:
+        """Return a line on each GPU's latest readings."""
         tracks = self._sampler.tracks if self._sampler else []
         return "\n".join(f"GPU {number}  {track.view()}" for number, track in enumerate(tracks))
 
@@ -41,7 +44,8 @@ class GpuTelemetry:
         self.throttled_by = sorted({reason for track in tracks for reason in track.throttled_by})
         self.typical = [track.typical() for track in tracks]
         if tracks and path:
-            contents = {"throttled_by": self.throttled_by, "ranks": [own.history for own in tracks]}
+            histories = [track.history for track in tracks]
+            contents = {"throttled_by": self.throttled_by, "ranks": histories}
             write_json(path, {"format_version": FORMAT_VERSION, **contents})
         energies = [track.energy_j for track in tracks if track.energy_j]
         return sum(energies) if len(energies) == self._plan.device_count else None
@@ -52,11 +56,12 @@ class GpuTelemetry:
 
 
 def node_sensors(plan: Plan, ranks: Ranks) -> list[Sensor]:
+    """Return a sensor for each of the node's GPUs on its first rank, and none on the others."""
     if ranks.device.type != "cuda":
         return []
-    own = [device.index for device in driven_devices(plan, ranks.device)]
+    indices = [device.index for device in driven_devices(plan, ranks.device)]
     gpus = ranks.gather(
-        [(index, str(torch.cuda.get_device_properties(index).uuid)) for index in own]
+        [(index, str(torch.cuda.get_device_properties(index).uuid)) for index in indices]
     )
     if ranks.local_rank:
         return []
