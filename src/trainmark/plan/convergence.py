@@ -5,6 +5,7 @@ import json
 import math
 import statistics
 from collections.abc import Mapping
+from functools import cache
 from importlib import resources
 
 import numpy as np
@@ -25,8 +26,13 @@ _LENGTH_KEYS = {"training_steps", "epochs"}
 
 def epochs_to_converge(manifest: Manifest) -> dict[int, float]:
     """Return the reference's mean `epoch_num` at its target, by global batch, if it has any."""
-    rules = resources.files("mlperf_logging") / "rcp_checker" / f"training_{manifest.ruleset}"
-    listing = rules / f"rcps_{manifest.mlperf_name}.json"
+    return dict(_read_points(manifest.ruleset, manifest.mlperf_name))
+
+
+@cache
+def _read_points(ruleset: str, mlperf_name: str | None) -> dict[int, float]:
+    rules = resources.files("mlperf_logging") / "rcp_checker" / f"training_{ruleset}"
+    listing = rules / f"rcps_{mlperf_name}.json"
     points = json.loads(listing.read_bytes()).values() if listing.is_file() else ()
     # The rules leave out the fastest and the slowest reference run.
     return {
