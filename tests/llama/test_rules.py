@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 import trainmark
 from support import execute, shared_data
-from trainmark.measure.weak_scaling import plan_for
 from trainmark.plan.options import Options
 from trainmark.plan.resolve import resolve
+from trainmark.plan.weak_scaling import plan_for
 from trainmark.records.reader import read_log
 from trainmark.report import mlperf_checkers
 from trainmark.train.observers.events import Evaluated, Moment, RunStart

@@ -31,9 +31,9 @@ from trainmark.measure import probes
 from trainmark.measure.machine_checks import check_fabric
 from trainmark.measure.sweep import Pace
 from trainmark.measure.throughput import measure_plan
-from trainmark.measure.weak_scaling import plan_for
 from trainmark.plan.launcher import Placement
 from trainmark.plan.plan import Plan
+from trainmark.plan.weak_scaling import plan_for
 from trainmark.records.acceptance import Device, Node
 from trainmark.records.measurement import Measurement
 from trainmark.wording import counted, format_value

@@ -6,12 +6,12 @@ from pathlib import Path
 from trainmark.accept.checks.promises import read_expectations
 from trainmark.accept.evidence import ALL_REDUCE, PEER_LEVELS, SURVEY, Expectations, Terms
 from trainmark.errors import InputError
-from trainmark.measure.weak_scaling import is_cpu, plan_for
 from trainmark.plan.benchmarks import Benchmark, builtin_folders, find_benchmark
 from trainmark.plan.detection import usable_cores
 from trainmark.plan.frozen import Record
 from trainmark.plan.options import Options
 from trainmark.plan.platforms import find_platform
+from trainmark.plan.weak_scaling import is_cpu, plan_for
 from trainmark.records.acceptance import Acceptance, Level
 from trainmark.records.likeness import work_among
 from trainmark.records.reader import read_acceptance

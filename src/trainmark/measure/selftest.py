@@ -17,11 +17,11 @@ from trainmark.files import make_folder, read_json, write_json
 from trainmark.launch.job import Task, spawn
 from trainmark.launch.spawn import OutOfTimeError
 from trainmark.masking import masked
-from trainmark.measure.weak_scaling import plan_for
 from trainmark.plan.benchmarks import builtin_folders, find_benchmark
 from trainmark.plan.options import Options
 from trainmark.plan.plan import Plan
 from trainmark.plan.platforms import find_platform
+from trainmark.plan.weak_scaling import plan_for
 from trainmark.records.selftest_report import (
     KIND,
     JobOutcome,
