@@ -15,12 +15,11 @@ from trainmark.folder_lock import FolderLock
 from trainmark.hardware.device import synchronize
 from trainmark.launch.failures import Failure
 from trainmark.launch.ranks import JoinedRanks
-from trainmark.plan.checkpoint_names import step_of
 from trainmark.plan.estimates import peak_bytes, saves_periodically
 from trainmark.plan.plan import Plan
 from trainmark.plan.recipe import Footprint
 from trainmark.records.reader import read_result
-from trainmark.records.run_folder import RunFolder
+from trainmark.records.run_folder import RunFolder, step_of
 from trainmark.records.run_sets import SetPlace
 from trainmark.train.checkpoints.manager import Checkpoints
 from trainmark.train.clock import Clock

@@ -10,12 +10,11 @@ from trainmark.errors import InputError, RunError
 from trainmark.launch.ranks import JoinedRanks
 from trainmark.launch.signals import StopRequest
 from trainmark.launch.stall_guard import guarding
-from trainmark.plan.checkpoint_names import saved_checkpoints
 from trainmark.plan.options import Options
 from trainmark.plan.plan import Plan
 from trainmark.records.reader import read_result
 from trainmark.records.result import Result
-from trainmark.records.run_folder import RunFolder
+from trainmark.records.run_folder import RunFolder, saved_checkpoints
 from trainmark.records.run_sets import SetPlace, folders_of_set, has_ended
 from trainmark.train.run import run_trial
 from trainmark.train.run_guard import RunGuard

@@ -26,7 +26,7 @@ from torch.futures import Future
 
 from trainmark.data.weights.torch_files import is_intact, load_torch_file
 from trainmark.errors import InputError, abridge
-from trainmark.plan.checkpoint_names import CHUNK_INDEX, shards_folder
+from trainmark.records.run_folder import CHUNK_INDEX, shards_folder
 
 #: A weight is saved as `model.<name>`, and its optimizer state as `optimizer.<name>.<key>`.
 MODEL, OPTIMIZER = "model.", "optimizer."

@@ -14,7 +14,7 @@ from trainmark.data.weights.hub import download, is_hub_name
 from trainmark.data.weights.torch_files import load_torch_file
 from trainmark.errors import InputError, abridge
 from trainmark.files import read_json, refuse_lfs_pointer, replacing
-from trainmark.plan.checkpoint_names import SHARDS_SUFFIX
+from trainmark.records.run_folder import SHARDS_SUFFIX
 
 WEIGHTS_FILE = "model.safetensors"
 FORMAT_VERSION = 1

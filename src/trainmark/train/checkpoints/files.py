@@ -12,7 +12,7 @@ import torch
 
 from trainmark.errors import RunError
 from trainmark.files import replacing
-from trainmark.plan.checkpoint_names import CHUNK_INDEX, shards_folder
+from trainmark.records.run_folder import CHUNK_INDEX, shards_folder
 
 #: What a save writes into a folder of shards, whether it finished or not.
 _FILE_IN_SHARDS = re.compile(

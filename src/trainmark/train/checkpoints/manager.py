@@ -9,7 +9,7 @@ import torch
 from trainmark.data.weights.torch_files import is_intact, load_torch_file
 from trainmark.errors import InputError, RunError
 from trainmark.launch.ranks import Ranks
-from trainmark.plan.checkpoint_names import checkpoint_name, saved_checkpoints
+from trainmark.records.run_folder import checkpoint_name, saved_checkpoints
 from trainmark.train.checkpoints import files
 from trainmark.train.checkpoints.retention import Retention, belongs_to_run
 from trainmark.train.clock import Clock

@@ -7,7 +7,7 @@ from typing import Any
 
 from trainmark.data.weights.torch_files import load_torch_file
 from trainmark.files import free_bytes
-from trainmark.plan.checkpoint_names import saved_checkpoints, step_of
+from trainmark.records.run_folder import saved_checkpoints, step_of
 from trainmark.train.checkpoints import files
 
 # The logs go on growing beside a checkpoint.

@@ -33,7 +33,7 @@ from trainmark.data.weights.checkpoint_shards import (
 from trainmark.errors import RunError
 from trainmark.files import replacing
 from trainmark.launch.ranks import Ranks
-from trainmark.plan.checkpoint_names import CHUNK_INDEX, shards_folder
+from trainmark.records.run_folder import CHUNK_INDEX, shards_folder
 from trainmark.train.checkpoints.files import write_failure
 from trainmark.train.tensor_shards import shard_group
 
