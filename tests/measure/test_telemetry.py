@@ -8,7 +8,7 @@ import pynvml
 import pytest
 import torch
 
-from support import settings
+from support import TOY, settings
 from trainmark.hardware.sensors import Track, amdsmi_sensor, nvml_sensor
 from trainmark.train.observers import telemetry
 
@@ -73,6 +73,15 @@ def test_a_run_reports_its_energy_and_shows_its_gpu(toy, nvml, monkeypatch, tmp_
     assert "GPU 0   97%  3.0 GiB  250 W  1410 MHz  71 C" in ran.err
     assert len(json.loads((tmp_path / "results/run_0/telemetry.json").read_text())["ranks"][0]) > 5
     assert toy("--platform=CPU", "--no-telemetry").json["energy_j"] is None
+
+
+def test_a_measurement_holds_each_gpus_typical_readings(cli, nvml, monkeypatch):
+    monkeypatch.setattr(telemetry, "node_sensors", lambda plan, ranks: [nvml_sensor("b")])
+    measured = cli("throughput", TOY, "--steps=2", "--json").json
+    assert measured["typical_readings"] == [
+        {"clock_mhz": 1410, "power_w": 250, "temperature_c": 71, "throttled_by": ["power cap"]}
+    ]
+    assert "throttled by  power cap" in cli("throughput", TOY, "--steps=2").out
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a driver")
