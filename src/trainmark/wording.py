@@ -33,8 +33,8 @@ def _listed(parts: Sequence[str]) -> str:
     return f"{', '.join(parts[:-1])} and {parts[-1]}"
 
 
-def format_rate(rate: float) -> str:
-    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+def format_throughput(per_second: float) -> str:
+    return f"{per_second:,.0f}" if per_second >= 100 else f"{per_second:.3g}"
 
 
 def format_duration(seconds: float) -> str:
@@ -56,34 +56,37 @@ def format_moment(time_ms: float) -> str:
 
 
 def format_metrics(metrics: Mapping[str, float | None], targets: Mapping[str, float]) -> str:
-    return "  ".join(
-        f"{name} {'not finite' if value is None else format(value, '.6g')}"
-        + (f" (target {targets[name]:g})" if name in targets else "")
-        for name, value in metrics.items()
-    )
+    """Format each metric with its target, if it has one."""
+    parts = []
+    for name, value in metrics.items():
+        shown = "not finite" if value is None else f"{value:.6g}"
+        target = f" (target {targets[name]:g})" if name in targets else ""
+        parts.append(f"{name} {shown}{target}")
+    return "  ".join(parts)
 
 
 def describe_tokens(total: float | None, per_device: float | None) -> str:
     if not (total and per_device):
         return ""
-    return f"{format_rate(total)} tokens/s total, {format_rate(per_device)} per device"
+    return f"{format_throughput(total)} tokens/s total, {format_throughput(per_device)} per device"
 
 
-def describe_share(share_of_peak: float, precision: str) -> str:
-    return f"{share_of_peak:.0%} of the device's peak rate in {precision}"
+def describe_mfu(mfu: float, precision: str) -> str:
+    return f"{mfu:.0%} of the device's peak FLOP/s in {precision}"
 
 
 def describe_kernels(kernels: list[dict[str, str]]) -> str:
-    """Name the implementation of the step, and then the form of each operator."""
-    forms = {kernel["name"]: kernel["chosen"] for kernel in kernels}
-    step = "compiled code" if forms.pop("compile", None) == "tuned" else "eager code"
-    if forms.pop("cuda_graphs", None) == "tuned":
+    """Name the implementation of the step, and then which operators are fused."""
+    is_chosen = {kernel["name"]: kernel["chosen"] == "tuned" for kernel in kernels}
+    step = "compiled code" if is_chosen.pop("compile", False) else "eager code"
+    if is_chosen.pop("cuda_graphs", False):
         step += " in CUDA graphs"
-    by_form = {
-        form: ", ".join(name for name, chosen in forms.items() if chosen == form)
-        for form in ("tuned", "plain")
-    }
-    return "; ".join([step, *(f"{form}: {names}" for form, names in by_form.items() if names)])
+    parts = [step]
+    if fused := [name for name, is_fused in is_chosen.items() if is_fused]:
+        parts.append(f"fused: {', '.join(fused)}")
+    if not_fused := [name for name, is_fused in is_chosen.items() if not is_fused]:
+        parts.append(f"not fused: {', '.join(not_fused)}")
+    return "; ".join(parts)
 
 
 def format_bytes(count: float) -> str:

@@ -19,7 +19,7 @@ from record_release import (
 )
 from support import losses
 from trainmark.records.reader import read_acceptance
-from trainmark.wording import format_rate
+from trainmark.wording import format_throughput
 
 # The first release had no Llama, `compare` or `accept`.
 from_the_second = pytest.mark.parametrize("release", ARCHIVES[1:], ids=release_name, indirect=True)
@@ -76,7 +76,7 @@ def test_todays_code_is_not_packaged_as_that_of_a_releases_runs(release, cli):
 @from_the_second
 def test_a_throughput_result_is_reported_and_compared_with_a_new_one(release, cli):
     assert cli("report", "timed", "--out=report.md").code == 0
-    assert format_rate(release["samples_per_s"]) in Path("report.md").read_text()
+    assert format_throughput(release["samples_per_s"]) in Path("report.md").read_text()
     assert "| compiled | false |" in Path("report.md").read_text()
     now = cli(*THROUGHPUT, "--out=now", "--json").json
     (row,) = cli("compare", "timed", "now", "--json").json["rows"]

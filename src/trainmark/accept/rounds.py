@@ -14,7 +14,7 @@ from trainmark.files import MEBIBYTE, make_folder, replacing
 from trainmark.plan.frozen import Record
 from trainmark.records.acceptance import Node
 from trainmark.records.reader import read_record
-from trainmark.wording import counted, format_duration, format_rate
+from trainmark.wording import counted, format_duration, format_throughput
 
 _LIMIT_BYTES = 1024 * MEBIBYTE
 _STARTS_AGAIN = (
@@ -116,7 +116,7 @@ def _describe_results(results: Sequence[JobResult]) -> list[str]:
     lines = []
     if timed := [result for result in results if result.repeats]:
         throughputs = [result.throughput for result in timed]
-        lowest, highest = format_rate(min(throughputs)), format_rate(max(throughputs))
+        lowest, highest = format_throughput(min(throughputs)), format_throughput(max(throughputs))
         span = lowest if lowest == highest else f"{lowest} to {highest}"
         lines.append(f"{span} {timed[0].unit}")
     if failed := [result for result in results if result.failure]:

@@ -11,7 +11,7 @@ from trainmark.errors import abridge
 from trainmark.plan.launcher import compress_hosts
 from trainmark.records.acceptance import Acceptance, CheckResult, Figure, Node, Status
 from trainmark.report.formats import Table
-from trainmark.wording import counted, format_moment, format_rate
+from trainmark.wording import counted, format_moment, format_throughput
 
 _MOST_ROWS, _MOST_REASONS = 40, 3
 _STATUSES: tuple[Status, ...] = ("passed", "failed", "inconclusive", "warning", "not checked")
@@ -125,8 +125,8 @@ def throughput_table(acceptance: Acceptance) -> Table:
         (
             _work(figure),
             figure.size,
-            f"{format_rate(figure.rate)} {figure.unit}",
-            "" if figure.benchmark == ALL_REDUCE else format_rate(figure.rate_per_device),
+            f"{format_throughput(figure.rate)} {figure.unit}",
+            "" if figure.benchmark == ALL_REDUCE else format_throughput(figure.rate_per_device),
             _percent(figure.scaling_efficiency),
             _percent(figure.communication_share),
         )

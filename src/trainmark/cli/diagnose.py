@@ -9,7 +9,7 @@ from trainmark.errors import InputError
 from trainmark.files import make_folder
 from trainmark.measure.diagnosis import Diagnosis
 from trainmark.measure.tasks import run_diagnosis
-from trainmark.wording import format_duration, format_rate
+from trainmark.wording import format_duration, format_throughput
 
 
 def _configure(parser: Parser) -> None:
@@ -48,7 +48,7 @@ def _describe(diagnosis: Diagnosis, sample_unit: str) -> str:
     }
     throughputs["together"] = diagnosis.samples_per_s
     rows = [
-        (label, f"{format_rate(throughput)} {sample_unit}/s total")
+        (label, f"{format_throughput(throughput)} {sample_unit}/s total")
         for label, throughput in throughputs.items()
         if throughput
     ]

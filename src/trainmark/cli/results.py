@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from trainmark.cli.arguments import Parser, share
 from trainmark.cli.command import Command, Output, table
 from trainmark.errors import InputError, abridge
-from trainmark.wording import format_rate
+from trainmark.wording import format_throughput
 
 if TYPE_CHECKING:
     from trainmark.records.statistics import ThroughputChange
@@ -188,7 +188,7 @@ def _compare(arguments: argparse.Namespace) -> Output:
 def _describe_rows(rows: Sequence["ThroughputChange"]) -> list[str]:
     shown = [("benchmark", "size", "old", "new", "", "new/old", "95% range", "verdict")]
     for row in rows:
-        old, new = format_rate(row.old), format_rate(row.new)
+        old, new = format_throughput(row.old), format_throughput(row.new)
         ratio, span = f"{row.ratio:.3f}", f"{row.low:.3f} to {row.high:.3f}"
         shown.append((row.benchmark, row.size, old, new, row.unit, ratio, span, row.verdict))
     changes = dict.fromkeys(change for row in rows for change in row.changed)

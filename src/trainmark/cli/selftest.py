@@ -11,7 +11,7 @@ from trainmark.errors import InputError, abridge
 from trainmark.measure.selftest import run_selftest
 from trainmark.plan.launcher import Placement, launched_placement
 from trainmark.records.selftest_report import SelftestReport, SelftestRow, VariantOutcome
-from trainmark.wording import describe_kernels, format_rate
+from trainmark.wording import describe_kernels, format_throughput
 
 _MOST_MINUTES = 24 * 60
 
@@ -52,7 +52,7 @@ def _describe(report: SelftestReport, out: Path) -> str:
 def _describe_row(row: SelftestRow) -> tuple[object, ...]:
     name = f"{row.benchmark} (quick)" if row.quick else row.benchmark
     if measurement := row.outcome.measurement:
-        throughput = f"{format_rate(measurement.samples_per_s)} {measurement.unit}"
+        throughput = f"{format_throughput(measurement.samples_per_s)} {measurement.unit}"
         remark = describe_kernels(measurement.kernels)
     else:
         throughput = row.outcome.status

@@ -5,7 +5,7 @@ import math
 from trainmark.cli.command import table
 from trainmark.measure.sweep import Sweep, SweepRow
 from trainmark.records.measurement import FailedMeasurement, Measurement
-from trainmark.wording import describe_kernels, describe_share, describe_tokens, format_rate
+from trainmark.wording import describe_kernels, describe_mfu, describe_tokens, format_throughput
 
 _SWEEP_COLUMNS = (
     "devices",
@@ -29,8 +29,8 @@ def describe_sweep(sweep: Sweep) -> str:
 
 
 def _details(measured: Measurement) -> dict[str, str]:
-    total = format_rate(measured.samples_per_s)
-    per_device = format_rate(measured.samples_per_s_per_device)
+    total = format_throughput(measured.samples_per_s)
+    per_device = format_throughput(measured.samples_per_s_per_device)
     batch = _batch_per_device(measured)
     lines = {
         "measured": (
@@ -51,11 +51,11 @@ def _details(measured: Measurement) -> dict[str, str]:
     lines["throttled by"] = ", ".join(measured.throttled_by)
     lines["arithmetic"] = f"{measured.flops_per_s / 1e12:.3g} TFLOP/s total"
     if measured.share_of_peak:
-        lines["MFU"] = describe_share(measured.share_of_peak, measured.precision)
+        lines["MFU"] = describe_mfu(measured.share_of_peak, measured.precision)
     lines["kernels"] = describe_kernels(measured.kernels)
     lines["peak memory"] = f"{measured.peak_memory_gb:.1f} GiB per device"
     if measured.samples_per_joule:
-        per_joule = format_rate(measured.samples_per_joule)
+        per_joule = format_throughput(measured.samples_per_joule)
         lines["energy"] = f"{per_joule} {measured.sample_unit} per joule"
     if measured.world_size > 1:
         lines["slowest rank"] = f"{measured.slowest_rank} on {measured.slowest_host}"
@@ -69,8 +69,8 @@ def _sweep_line(row: SweepRow) -> list[object]:
         return [*size, measured.status, "", "", "", measured.message]
     return [
         *size,
-        format_rate(measured.samples_per_s),
-        format_rate(measured.samples_per_s_per_device),
+        format_throughput(measured.samples_per_s),
+        format_throughput(measured.samples_per_s_per_device),
         f"{row.speed_up:.2f}x",
         f"{row.scaling_efficiency:.0%}",
         "; ".join(_published(row)),

@@ -11,11 +11,11 @@ from trainmark.cli.plan_text import alerts, describe_plan
 from trainmark.records.result import Result
 from trainmark.wording import (
     describe_kernels,
-    describe_share,
+    describe_mfu,
     describe_tokens,
     format_duration,
     format_metrics,
-    format_rate,
+    format_throughput,
 )
 
 _RUN_OPTIONS = [name for name in OPTIONS if name != "predictions"]
@@ -66,13 +66,13 @@ def describe_result(result: Result) -> str:
         ("quality", format_metrics(result.metrics, result.targets) or "not evaluated"),
         (
             "throughput",
-            f"{format_rate(result.samples_per_s)} {result.sample_unit}/s total, "
-            f"{format_rate(result.samples_per_s_per_device)} per device",
+            f"{format_throughput(result.samples_per_s)} {result.sample_unit}/s total, "
+            f"{format_throughput(result.samples_per_s_per_device)} per device",
         ),
         ("in tokens", describe_tokens(result.tokens_per_s, result.tokens_per_s_per_device)),
         (
             "MFU",
-            result.share_of_peak and describe_share(result.share_of_peak, result.precision),
+            result.share_of_peak and describe_mfu(result.share_of_peak, result.precision),
         ),
         ("kernels", describe_kernels(result.kernels)),
         ("network", result.transport),
@@ -87,7 +87,10 @@ def describe_result(result: Result) -> str:
 def _describe_energy(result: Result) -> str:
     if not result.energy_j:
         return ""
-    kilowatt_hours, per_joule = result.energy_j / 3.6e6, format_rate(result.samples_per_joule or 0)
+    kilowatt_hours, per_joule = (
+        result.energy_j / 3.6e6,
+        format_throughput(result.samples_per_joule or 0),
+    )
     return f"{kilowatt_hours:.4g} kWh by the GPUs, {per_joule} {result.sample_unit} per joule"
 
 

@@ -32,7 +32,7 @@ from trainmark.train.observers.telemetry import GpuTelemetry
 from trainmark.train.out_of_memory import explain_out_of_memory, is_out_of_memory
 from trainmark.train.state import RunState
 from trainmark.train.summary import describe_rank, summarise
-from trainmark.wording import format_rate
+from trainmark.wording import format_throughput
 
 #: A repeat's line on the terminal mentions a slowdown of more than this fraction.
 _NOTABLE_SLOWDOWN = 0.05
@@ -149,7 +149,9 @@ class _Timing:
     def _show_last_repeat(self) -> None:
         throughput = self._throughputs[-1]
         unit = self._plan.benchmark.manifest.sample_unit
-        line = f"after {self._clock.elapsed_s:,.0f} s: {format_rate(throughput)} {unit}/s total"
+        line = (
+            f"after {self._clock.elapsed_s:,.0f} s: {format_throughput(throughput)} {unit}/s total"
+        )
         shortfall = 1 - throughput / statistics.median(self._throughputs[:SLOWDOWN_WINDOW])
         if shortfall > _NOTABLE_SLOWDOWN:
             line += f", {shortfall:.0%} slower than at first"

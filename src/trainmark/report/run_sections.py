@@ -32,7 +32,7 @@ from trainmark.wording import (
     format_durations,
     format_metrics,
     format_moment,
-    format_rate,
+    format_throughput,
     format_value,
 )
 
@@ -205,8 +205,8 @@ def _describe_throughput(run_set: _RunSet) -> list[str]:
         return []
     first = run_set.results[0]
     sentences = [
-        f"{format_rate(total)} {run_set.unit} in total, "
-        f"{format_rate(total / first.device_count)} per device, evaluation included."
+        f"{format_throughput(total)} {run_set.unit} in total, "
+        f"{format_throughput(total / first.device_count)} per device, evaluation included."
     ]
     if first.tokens_per_s:
         tokens = total * first.tokens_per_s / first.samples_per_s
@@ -260,7 +260,7 @@ def _runs_table(sets: Sequence[_RunSet]) -> Table:
                     f"{status}, dropped" if run in run_set.score.dropped else status,
                     times[run.minutes],
                     format_metrics(result.metrics, {}) if result else "",
-                    f"{format_rate(result.samples_per_s)} {run_set.unit}" if result else "",
+                    f"{format_throughput(result.samples_per_s)} {run_set.unit}" if result else "",
                     format_value(run.log.value("seed")),
                 )
             )
@@ -285,7 +285,9 @@ def _comparison_table(sets: Sequence[_RunSet]) -> Table:
             (
                 run_set.label,
                 times[run_set.score.minutes],
-                f"{format_rate(run_set.throughput)} {run_set.unit}" if run_set.throughput else "",
+                f"{format_throughput(run_set.throughput)} {run_set.unit}"
+                if run_set.throughput
+                else "",
                 f"{speed_up:.2f}x" if speed_up else "",
                 basis,
                 f"{efficiency:.0%}" if efficiency else "",

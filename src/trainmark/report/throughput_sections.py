@@ -9,7 +9,7 @@ from trainmark.records.measurement import Measurement, size_of
 from trainmark.report import charts
 from trainmark.report.charts import Chart, Line
 from trainmark.report.formats import Card, Section, Table, filled
-from trainmark.wording import describe_tokens, format_moment, format_rate
+from trainmark.wording import describe_tokens, format_moment, format_throughput
 
 #: Scaling efficiency is calculated only between measurements that agree in these, and in the work.
 _SAME_FOR_SCALING = ("device_name", "batch_size", "accumulation", "precision", "loader", "settings")
@@ -56,7 +56,7 @@ def _card(fastest: Measurement, count: int) -> Card:
     if fastest.started_ms:
         hosts = fastest.traits.system[HOSTS]
         sentences.append(f"It began at {format_moment(fastest.started_ms)} on {hosts}.")
-    headline = f"{format_rate(fastest.samples_per_s)} {fastest.unit} in total"
+    headline = f"{format_throughput(fastest.samples_per_s)} {fastest.unit} in total"
     return Card(f"{fastest.device_count} x {fastest.device_name}", headline, sentences, True)
 
 
@@ -92,8 +92,8 @@ def _throughput_table(labelled: dict[str, Measurement], unit: str) -> Table:
         (
             label,
             size_of(measured),
-            format_rate(measured.samples_per_s),
-            format_rate(measured.samples_per_s / measured.device_count),
+            format_throughput(measured.samples_per_s),
+            format_throughput(measured.samples_per_s / measured.device_count),
             percent(measured.spread),
             percent(measured.slowdown),
             percent(measured.share_of_peak),

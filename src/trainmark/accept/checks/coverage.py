@@ -6,7 +6,7 @@ from trainmark.accept.checks.promises import check_baseline, check_promises
 from trainmark.accept.checks.stragglers import check_stragglers
 from trainmark.accept.evidence import OTHER_MODEL, ClusterEvidence, Judgement, name_of_work
 from trainmark.records.acceptance import CheckResult
-from trainmark.wording import counted, format_rate
+from trainmark.wording import counted, format_throughput
 
 REAL_MODELS = "real models"
 #: The checks that hold a throughput against something.
@@ -55,5 +55,7 @@ def check_sweep_ran(evidence: ClusterEvidence) -> Iterator[CheckResult]:
             if last.failure:
                 yield Judgement("failed", last.failure).as_result(name)
             else:
-                ran = Judgement("passed", f"it ran, at {format_rate(last.throughput)} {last.unit}")
+                ran = Judgement(
+                    "passed", f"it ran, at {format_throughput(last.throughput)} {last.unit}"
+                )
                 yield ran.as_result(name, value=last.throughput, unit=last.unit)

@@ -27,7 +27,7 @@ from trainmark.records.statistics import (
     relative_error,
     unmatched,
 )
-from trainmark.wording import format_rate
+from trainmark.wording import format_throughput
 
 #: How the names of the two checks' results begin.
 PROMISE, BASELINE = "promise", "baseline"
@@ -112,7 +112,7 @@ def _check_promise(evidence: ClusterEvidence, work: str, key: str, promised: flo
         missing = Judgement("inconclusive", f"{promised:g} was promised, but not measured")
         return missing.as_result(name)
     figure = sizes[-1]
-    detail = f"promised {promised:g}, measured {format_rate(measured)} on {figure.size}"
+    detail = f"promised {promised:g}, measured {format_throughput(measured)} on {figure.size}"
     if model := figure.settings.get("model"):
         detail += f", with {model}"
     if reasons := _reasons_not_to_judge(evidence, figure, nodes):
@@ -164,7 +164,8 @@ def check_baseline(evidence: ClusterEvidence) -> Iterator[CheckResult]:
         unfit = Judgement("inconclusive", f"it failed itself, at {abridge(failed)}")
         yield unfit.as_result(BASELINE)
     for change in changes:
-        detail = f"earlier {format_rate(change.old)}, now {format_rate(change.new)} {change.unit}"
+        old, new = format_throughput(change.old), format_throughput(change.new)
+        detail = f"earlier {old}, now {new} {change.unit}"
         if change.changed:
             detail += f"; changed: {'; '.join(change.changed)}"
         judgement = Judgement(_STATUS_OF_CHANGE.get(change.verdict, "passed"), detail)

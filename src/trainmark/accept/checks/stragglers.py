@@ -26,7 +26,7 @@ from trainmark.accept.evidence import (
 from trainmark.records.acceptance import Cause, CheckResult, Level
 from trainmark.records.measurement import GpuReadings
 from trainmark.records.statistics import is_straggler
-from trainmark.wording import counted, format_rate
+from trainmark.wording import counted, format_throughput
 
 MOST_ATTEMPTS = 5
 #: A group of devices is given up once it has failed this often.
@@ -167,7 +167,7 @@ class PeerComparison:
         failures = self._failures(group)
         if group in self.broken or not timed:
             return Judgement("failed", failures[-1], "link" if self._level == "pair" else "host")
-        detail = f"{format_rate(_median_throughput(timed))} {timed[0].unit}"
+        detail = f"{format_throughput(_median_throughput(timed))} {timed[0].unit}"
         standing = self._standings.get(group)
         if standing is None:
             return Judgement("not checked", f"{detail}, with no peer to compare")

@@ -19,7 +19,7 @@ from trainmark.files import make_folder
 from trainmark.masking import masked, masked_values
 from trainmark.records.run_folder import RunFolder
 from trainmark.records.statistics import throughput_after_warmup
-from trainmark.wording import format_rate
+from trainmark.wording import format_throughput
 
 
 def _perform(arguments: argparse.Namespace) -> Output:
@@ -84,7 +84,7 @@ def _steps(output: Output) -> list[dict[str, Any]]:
 
 def _describe_mean(throughput: float | None, unit: str) -> str:
     if throughput:
-        return f"Mean after warm-up: {format_rate(throughput)} {unit}/s total"
+        return f"Mean after warm-up: {format_throughput(throughput)} {unit}/s total"
     return "No mean: no epoch is longer than --warm_up_steps."
 
 

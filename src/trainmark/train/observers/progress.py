@@ -15,7 +15,7 @@ from trainmark.wording import (
     counted,
     format_duration,
     format_metrics,
-    format_rate,
+    format_throughput,
 )
 
 _WINDOW_S = 30.0
@@ -95,11 +95,11 @@ class Progress(Observer):
         at, unit = step.at, self._plan.benchmark.manifest.sample_unit
         rate = at.samples / at.elapsed_s
         tokens = self._plan.recipe.count_sample_tokens()
-        in_tokens = f" ({format_rate(rate * tokens)} tokens/s)" if tokens else ""
+        in_tokens = f" ({format_throughput(rate * tokens)} tokens/s)" if tokens else ""
         return (
             f"step {at.step:,}/{self._max_steps:,}  loss {step.loss:.4g}  "
-            f"{format_rate(rate)} {unit}/s{in_tokens} total, "
-            f"{format_rate(rate / self._plan.device_count)} per device  {self._forecast(at)}"
+            f"{format_throughput(rate)} {unit}/s{in_tokens} total, "
+            f"{format_throughput(rate / self._plan.device_count)} per device  {self._forecast(at)}"
         )
 
     def _last_step(self, at: Moment) -> int:
