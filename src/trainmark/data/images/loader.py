@@ -7,21 +7,39 @@ import itertools
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from trainmark.data.consumer import Consumer
 from trainmark.data.dali import run_graph
 from trainmark.data.images import dali
 from trainmark.data.images.sets import ImageSet
 from trainmark.data.images.transform import DEVIATION, DRAWS_PER_IMAGE, MEAN, Transform
 from trainmark.data.prefetch import prefetch, to_device
-from trainmark.data.sampling import Indices, evaluation_batches
+from trainmark.data.sampling import Indices, SampleOrder, evaluation_batches
 from trainmark.plan.plan import Plan
+
+
+class Seat(Protocol):
+    rank: int
+    world_size: int
+    cores: int
+
+
+class Consumer(Protocol):
+    plan: Plan
+    device: torch.device
+
+    @property
+    def ranks(self) -> Seat: ...
+
+    def loader_workers(self, on_gpu: int) -> int: ...
+
+    def sample_order(self, train_samples: int) -> SampleOrder: ...
+
 
 #: The most loader processes beside a GPU: those that read files for DALI, and those that decode.
 _READERS, _DECODERS = 6, 16
