@@ -231,7 +231,7 @@ def rehearsal_reasons(
     return tuple(reasons)
 
 
-def subjects_of(figures: Sequence[Figure], nodes: dict[str, Node]) -> list[PooledThroughput]:
+def pooled_throughputs(figures: Sequence[Figure], nodes: dict[str, Node]) -> list[PooledThroughput]:
     """Return the figures in the form in which they are compared with another acceptance's."""
     values: dict[str, set[str]] = defaultdict(set)
     for node in nodes.values():
@@ -239,10 +239,10 @@ def subjects_of(figures: Sequence[Figure], nodes: dict[str, Node]) -> list[Poole
             values[name].add(value)
     system = {name: distinct(found) for name, found in values.items()}
     system[HOSTS] = compress_hosts(nodes)
-    return [_subject(figure, system) for figure in figures]
+    return [_pooled(figure, system) for figure in figures]
 
 
-def _subject(figure: Figure, system: Mapping[str, str | None]) -> PooledThroughput:
+def _pooled(figure: Figure, system: Mapping[str, str | None]) -> PooledThroughput:
     asked = dict(figure.settings)
     ways_of_running = {key: asked.pop(key, None) for key in _WAYS_OF_RUNNING}
     traits = measurement_traits(figure.benchmark, asked, ways_of_running, system)

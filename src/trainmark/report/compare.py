@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainmark.errors import InputError, abridge
-from trainmark.records.acceptance import Acceptance, is_acceptance, subjects_of
+from trainmark.records.acceptance import Acceptance, is_acceptance, pooled_throughputs
 from trainmark.records.likeness import differences, group_alike
 from trainmark.records.measurement import Measurement, size_of
 from trainmark.records.reader import read_acceptance, read_measurements
@@ -63,7 +63,7 @@ def _read_side(path: Path, side: Side) -> _Contents:
         raise InputError(f"{path} does not exist. Name runs, throughput results or an acceptance.")
     if is_acceptance(path):
         acceptance = read_acceptance(path)
-        throughputs = subjects_of(acceptance.figures, acceptance.nodes)
+        throughputs = pooled_throughputs(acceptance.figures, acceptance.nodes)
         return _Contents("an acceptance", throughputs, _failed_checks(acceptance, side))
     timed, not_timed = read_measurements(path)
     if timed or not_timed:

@@ -20,7 +20,7 @@ from trainmark.accept.evidence import (
 from trainmark.errors import InputError, abridge, suggest
 from trainmark.files import read_toml
 from trainmark.plan.frozen import Record
-from trainmark.records.acceptance import CheckResult, Figure, Status, subjects_of
+from trainmark.records.acceptance import CheckResult, Figure, Status, pooled_throughputs
 from trainmark.records.statistics import (
     ComparisonProblem,
     compare_throughputs,
@@ -152,8 +152,8 @@ def check_baseline(evidence: ClusterEvidence) -> Iterator[CheckResult]:
     earlier = evidence.terms.baseline
     if earlier is None:
         return
-    old = subjects_of(earlier.figures, earlier.nodes)
-    new = subjects_of(evidence.figures, evidence.nodes)
+    old = pooled_throughputs(earlier.figures, earlier.nodes)
+    new = pooled_throughputs(evidence.figures, evidence.nodes)
     changes = compare_throughputs(old, new, evidence.tolerance)
     if not changes:
         nothing = Judgement("inconclusive", "it has no work in common at the same size")
