@@ -10,6 +10,7 @@ from trainmark.cli.emit import Launcher, launch_commands
 from trainmark.cli.plan_text import alerts, describe_plan
 from trainmark.records.result import Result
 from trainmark.wording import (
+    counted,
     describe_kernels,
     describe_mfu,
     describe_tokens,
@@ -62,7 +63,7 @@ def describe_result(result: Result) -> str:
     reasons = "; ".join(result.not_submittable_because)
     rows = [
         ("status", result.status),
-        (timed, f"{format_duration(result.wall_s)}, {result.steps:,} steps"),
+        (timed, f"{format_duration(result.wall_s)}, {counted(result.steps, 'step')}"),
         ("quality", format_metrics(result.metrics, result.targets) or "not evaluated"),
         (
             "throughput",

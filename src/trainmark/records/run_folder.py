@@ -11,7 +11,7 @@ from typing import Self
 
 from trainmark.files import make_folder, replacing
 
-_NAME = re.compile(r"step_([0-9]{9,})\.pt")
+_CHECKPOINT_NAME = re.compile(r"step_([0-9]{9,})\.pt")
 SHARDS_SUFFIX = ".shards"
 #: The file in a folder of shards that lists the chunks of each tensor.
 CHUNK_INDEX = "chunks.json"
@@ -27,13 +27,13 @@ def shards_folder(checkpoint: Path) -> Path:
 
 
 def step_of(checkpoint: Path) -> int | None:
-    """None for any other name, such as `epoch_3.pt` or a user's `step_best.pt`."""
-    match = _NAME.fullmatch(checkpoint.name)
+    """Return the step in a checkpoint's name, or None for a name such as `epoch_3.pt`."""
+    match = _CHECKPOINT_NAME.fullmatch(checkpoint.name)
     return int(match[1]) if match else None
 
 
 def saved_checkpoints(folder: Path) -> list[Path]:
-    """From the oldest to the newest."""
+    """Return the checkpoints that `--resume` can use, from the oldest to the newest."""
     steps = {path: step for path in folder.glob("*") if (step := step_of(path)) is not None}
     return sorted(steps, key=steps.__getitem__)
 
