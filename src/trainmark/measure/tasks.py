@@ -33,11 +33,7 @@ def run_sweep(jobs: Sequence[list[Variant]], pace: Pace, command: list[str]) -> 
 def run_diagnosis(plan: Plan, seconds: float, walltime_minutes: float | None) -> Diagnosis:
     """Time each stage of the plan's steps for about `seconds`, and name the bottleneck."""
     # A real step can be long, so gradient accumulation is added by calculation.
-    micro_batch = plan.batch_size * plan.layout.data_parallel_size
-    timed_plan = plan.replace(
-        accumulation=1, recipe=plan.recipe.replace(global_batch_size=micro_batch)
-    )
-    times = execute(_TimeStages(seconds), timed_plan)
+    times = execute(_TimeStages(seconds), plan.without_accumulation())
     if walltime_minutes:
         return diagnose(plan, times, 60 * walltime_minutes)
     return diagnose(plan, times, trial_limit_s(plan.benchmark.manifest.runs))

@@ -57,7 +57,7 @@ def time_variants(
             if finds_batch:
                 # A batch that fits in eager code still fits if a fused kernel is turned down.
                 eager = plan.replace(options=plan.options.replace(kernels="plain"))
-                plan = _with_batch(plan, largest_batch(Meter(eager, ranks, stop)))
+                plan = plan.with_batch_size(largest_batch(Meter(eager, ranks, stop)))
             gc.collect()
             torch.cuda.empty_cache()
             meter = Meter(plan, ranks, stop)
@@ -227,14 +227,6 @@ def _out_of_memory(plan: Plan) -> FailedMeasurement:
         device_count=plan.device_count,
         precision=plan.precision,
         batch_size=plan.batch_size,
-    )
-
-
-def _with_batch(plan: Plan, size: int) -> Plan:
-    return plan.replace(
-        batch_size=size,
-        accumulation=1,
-        recipe=plan.recipe.rescaled(size * plan.layout.data_parallel_size),
     )
 
 
