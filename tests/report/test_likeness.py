@@ -181,11 +181,14 @@ def test_a_log_says_what_its_result_says(cli, tmp_path):
     assert logged == result["not_submittable_because"][:-1]
     (codes,) = (event["value"] for event in log_events(second, "trainmark_departure_codes"))
     assert result["not_submittable_codes"] == [*codes, "unsuccessful"]
-    sentences = dict(zip(codes, logged, strict=True))
-    assert "targets is" in sentences["changed_recipe"]
-    assert "--max-steps" in sentences["max_steps"]
-    assert "trained weights" in sentences["trained_weights"]
-    assert "resumed" in sentences["resumed"]
+    for code, words in [
+        ("changed_recipe", "targets is"),
+        ("max_steps", "--max-steps"),
+        ("trained_weights", "trained weights"),
+        ("resumed", "resumed"),
+    ]:
+        (index,) = (index for index, sentence in enumerate(logged) if words in sentence)
+        assert codes[index] == code
     assert log_events(second, "submission_org")[0]["value"] == "x :::MLLOG y global_batch_size"
     assert (tmp_path / second / "mllog.txt").read_text().count("global_batch_size") == 1
     assert checker_objections(second, tmp_path) == []
