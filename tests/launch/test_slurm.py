@@ -40,8 +40,10 @@ def checkout_with_toy(tmp_path_factory):
     for folder in ("src", *BUNDLED):
         shutil.copytree(ROOT / folder, copy / folder, symlinks=True)
     toy = shutil.copytree(TOY, copy / "benchmarks/toy")
-    script = (ROOT / "benchmarks/bert/run_and_time.sh").read_text()
-    (toy / "run_and_time.sh").write_text(script.replace("run_and_time bert", "run_and_time toy"))
+    for name in ("run_and_time.sh", "config_CPU.sh"):
+        (toy / name).write_text(
+            (ROOT / "benchmarks/bert" / name).read_text().replace("bert", "toy")
+        )
     return copy
 
 
