@@ -166,8 +166,10 @@ def _scaling_chart(acceptance: Acceptance) -> list[Chart]:
             by_model[f"{figure.benchmark}: {figure.settings.get('model')}"].append(figure)
     lines = []
     for label, sizes in by_model.items():
-        points = [(size.device_count, 100 * efficiency_of(size, sizes[0])) for size in sizes]
-        lines.append(Line(label, points))
+        line = Line(
+            label, [(size.device_count, 100 * efficiency_of(size, sizes[0])) for size in sizes]
+        )
+        lines.append(line)
     unit = "efficiency against the smallest size, %"
     return size_chart("Scaling", "devices", unit, lines, "{:,.0f}".format)
 

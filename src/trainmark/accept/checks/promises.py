@@ -164,8 +164,8 @@ def check_baseline(evidence: ClusterEvidence) -> Iterator[CheckResult]:
         unfit = Judgement("inconclusive", f"it failed itself, at {abridge(failed)}")
         yield unfit.as_result(BASELINE)
     for change in changes:
-        old, new = format_throughput(change.old), format_throughput(change.new)
-        detail = f"earlier {old}, now {new} {change.unit}"
+        before, now = format_throughput(change.old), format_throughput(change.new)
+        detail = f"earlier {before}, now {now} {change.unit}"
         if change.changed:
             detail += f"; changed: {'; '.join(change.changed)}"
         judgement = Judgement(_STATUS_OF_CHANGE.get(change.verdict, "passed"), detail)
