@@ -2,12 +2,13 @@
 
 import json
 import re
+import shutil
 
 import pytest
 
 import trainmark
-from support import ROOT
-from trainmark.plan.departures import DepartureCode, as_departure
+from support import ROOT, TOY
+from trainmark.plan.departures import DepartureCode
 from trainmark.records.reader import read_config, read_system
 from trainmark.records.upgrades import upgrade_departures
 
@@ -78,8 +79,14 @@ def test_a_sentence_of_release_0_1_gets_its_code(sentence, code):
     assert upgrade_departures(None, [sentence]) == ((code, sentence),)
 
 
-def test_a_benchmarks_plain_sentence_has_the_code_other():
-    assert as_departure("it uses our tokenizer") == ("other", "it uses our tokenizer")
+def test_a_benchmarks_plain_sentence_is_stored_with_the_code_other(cli, tmp_path):
+    ours = shutil.copytree(TOY, tmp_path / "ours")
+    start = "    def build_model(self):\n"
+    departure = '        self.departures.append("it uses our tokenizer")\n'
+    (ours / "train.py").write_text((TOY / "train.py").read_text().replace(start, start + departure))
+    result = trainmark.read_result(cli("run", ours, "--json").json["run_folder"])
+    assert ("other", "it uses our tokenizer") in result.departures
+    assert "it uses our tokenizer" in cli("score", "results").out
 
 
 def test_the_manual_lists_every_code():
