@@ -77,11 +77,11 @@ def test_a_run_reports_its_energy_and_shows_its_gpu(toy, nvml, monkeypatch, tmp_
 
 def test_a_measurement_holds_each_gpus_typical_readings(cli, nvml, monkeypatch):
     monkeypatch.setattr(telemetry, "node_sensors", lambda plan, ranks: [nvml_sensor("b")])
-    measured = cli("throughput", TOY, "--steps=2", "--json").json
+    measured = cli("throughput", TOY, "--platform=CPU", "--steps=2", "--json").json
     assert measured["typical_readings"] == [
         {"clock_mhz": 1410, "power_w": 250, "temperature_c": 71, "throttled_by": ["power cap"]}
     ]
-    assert "throttled by  power cap" in cli("throughput", TOY, "--steps=2").out
+    assert "throttled by  power cap" in cli("throughput", TOY, "--platform=CPU", "--steps=2").out
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a driver")

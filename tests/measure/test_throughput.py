@@ -203,7 +203,7 @@ def test_each_row_of_a_compiled_sweep_gets_code_for_its_own_shape(cli, monkeypat
         return graph
 
     monkeypatch.setattr(
-        torch.nn.Module, "compile", lambda module, mode: compile(module, backend=note_sizes)
+        torch.nn.Module, "compile", lambda module: compile(module, backend=note_sizes)
     )
     ran = cli("throughput", TOY, "--compile", "--batch-size=4,8", "--steps=1", "--warmup-steps=1")
     assert ran.code == 0
