@@ -27,7 +27,7 @@ from trainmark.records.result import Status
 from trainmark.records.statistics import SLOWDOWN_WINDOW, ratios_to_peers, slowdown, spread
 from trainmark.train.clock import Clock
 from trainmark.train.loop import Ending, Loop
-from trainmark.train.observers.optional import optional_observers
+from trainmark.train.observers.metrics import optional_observers
 from trainmark.train.observers.telemetry import GpuTelemetry
 from trainmark.train.out_of_memory import explain_out_of_memory, is_out_of_memory
 from trainmark.train.state import RunState

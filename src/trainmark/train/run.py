@@ -32,9 +32,8 @@ from trainmark.train.clock import Clock
 from trainmark.train.data_verification import data_faults
 from trainmark.train.loop import Ending, Loop
 from trainmark.train.observers.events import RunStart
-from trainmark.train.observers.metrics import MetricsLog
+from trainmark.train.observers.metrics import MetricsLog, optional_observers
 from trainmark.train.observers.mllog import MLLog
-from trainmark.train.observers.optional import optional_observers
 from trainmark.train.observers.progress import Progress, StarvationWatch
 from trainmark.train.observers.telemetry import GpuTelemetry
 from trainmark.train.run_guard import RunGuard
