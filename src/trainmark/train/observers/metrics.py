@@ -1,4 +1,4 @@
-"""Writes `metrics.jsonl`."""
+"""Records each step: in `metrics.jsonl`, and if asked for in TensorBoard or a profiler's trace."""
 
 import sys
 from functools import partial
@@ -11,10 +11,13 @@ from trainmark.files import to_json
 from trainmark.plan.plan import Plan
 from trainmark.train.observers.events import Evaluated, Moment, Observer, RunStart, Stepped
 
+FORMAT_VERSION = 1
 _TRACED_STEPS = 3
 
 
 class TensorBoard(Observer):
+    """Writes the scalars that `--tensorboard` asks for."""
+
     def __init__(self, folder: Path) -> None:
         # Imported here, since it takes seconds that the clock must not count.
         from torch.utils.tensorboard.writer import SummaryWriter
@@ -26,11 +29,11 @@ class TensorBoard(Observer):
         self._writer = self._open()
 
     def stepped(self, step: Stepped) -> None:
-        rate = step.at.samples / step.at.elapsed_s
+        throughput = step.at.samples / step.at.elapsed_s
         values = {
             "loss": step.loss,
             "learning_rate": step.learning_rate,
-            "total_samples_per_s": rate,
+            "total_samples_per_s": throughput,
         }
         self._write("train", values, step.at.step)
 
@@ -48,6 +51,8 @@ class TensorBoard(Observer):
 
 
 class Profiler(Observer):
+    """Traces a few steps for `--profile`."""
+
     def __init__(self, folder: Path) -> None:
         from torch import profiler
 
@@ -60,7 +65,7 @@ class Profiler(Observer):
         )
 
     def _write(self, profile: Any) -> None:
-        """As `trace.json`, or if that exists as the first free one of `trace_1.json` and so on."""
+        """Write the trace under the first free name of `trace.json`, `trace_1.json` and so on."""
         names = chain(["trace.json"], (f"trace_{number}.json" for number in count(1)))
         path = next(self._folder / name for name in names if not lexists(self._folder / name))
         profile.export_chrome_trace(str(path))
@@ -80,14 +85,18 @@ class Profiler(Observer):
 
 
 def optional_observers(plan: Plan, folder: Path) -> list[Observer]:
-    observers: list[Observer] = [TensorBoard(folder)] if plan.options.tensorboard else []
-    return [*observers, Profiler(folder)] if plan.options.profile else observers
-
-
-FORMAT_VERSION = 1
+    """Return the observers that `--tensorboard` and `--profile` add."""
+    observers: list[Observer] = []
+    if plan.options.tensorboard:
+        observers.append(TensorBoard(folder))
+    if plan.options.profile:
+        observers.append(Profiler(folder))
+    return observers
 
 
 class MetricsLog(Observer):
+    """Writes a line of `metrics.jsonl` for each step and each evaluation."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._file: TextIO | None = None

@@ -11,18 +11,17 @@ from rich.text import Text
 
 from trainmark.plan.plan import Plan
 from trainmark.train.observers.events import Evaluated, Moment, Observer, RunStart, Stepped
-from trainmark.wording import (
-    counted,
-    format_duration,
-    format_metrics,
-    format_throughput,
-)
+from trainmark.wording import counted, format_duration, format_metrics, format_throughput
 
-_WINDOW_S = 30.0
-_STARVED_SHARE = 0.2
+_LINE_EVERY_S, _BAR_EVERY_S = 10, 0.25
+_YEAR_S = 365 * 86400
+# A run is starved if it waits for data for this share of a window of this length.
+_STARVED_SHARE, _WINDOW_S = 0.2, 30.0
 
 
 class StarvationWatch(Observer):
+    """Warns, once and early, when a run is waiting for its data."""
+
     def __init__(self, note: Callable[[str], None]) -> None:
         self._note = note
         self._since: Stepped | None = None
@@ -35,20 +34,18 @@ class StarvationWatch(Observer):
         if seconds < _WINDOW_S or self._has_said:
             return
         share = (step.data_wait_s - self._since.data_wait_s) / seconds
-        self._since, self._has_said = step, share > _STARVED_SHARE
-        if self._has_said:
+        self._since = step
+        if share > _STARVED_SHARE:
+            self._has_said = True
             self._note(
                 f"Warning: the run is starved of data: it waited for {share:.0%} of the last "
                 f"{seconds:.0f} s. `trainmark diagnose` with the same options says why."
             )
 
 
-_LINE_EVERY_S = 10
-_BAR_EVERY_S = 0.25
-_YEAR_S = 365 * 86400
-
-
 class Progress(Observer):
+    """Shows the loss, the throughput and a forecast: a bar on a terminal, lines elsewhere."""
+
     def __init__(self, plan: Plan, gpu_view: Callable[[], str] = lambda: "") -> None:
         self._plan, self._gpu_view = plan, gpu_view
         self._live: Live | None = None
@@ -59,9 +56,10 @@ class Progress(Observer):
         plan, self._max_steps = self._plan, start.schedule.max_steps
         self._target_step = _target_step(start)
         resumed = f", resumed after step {start.at.step:,}" if start.at.step else ""
-        split = plan.layout.context_parallel_size
-        holders = counted(plan.layout.data_parallel_size, "group" if split > 1 else "device")
-        holders += f" of {split} devices" * (split > 1)
+        groups, group_size = plan.layout.data_parallel_size, plan.layout.context_parallel_size
+        holders = counted(groups, "device")
+        if group_size > 1:
+            holders = f"{counted(groups, 'group')} of {group_size} devices"
         self.noted(
             f"{plan.benchmark.manifest.title} on {plan.platform.name}: global batch "
             f"{plan.recipe.global_batch_size} = {holders} x "
@@ -93,13 +91,14 @@ class Progress(Observer):
 
     def _describe(self, step: Stepped) -> str:
         at, unit = step.at, self._plan.benchmark.manifest.sample_unit
-        rate = at.samples / at.elapsed_s
+        throughput = at.samples / at.elapsed_s
+        per_device = throughput / self._plan.device_count
         tokens = self._plan.recipe.count_sample_tokens()
-        in_tokens = f" ({format_throughput(rate * tokens)} tokens/s)" if tokens else ""
+        in_tokens = f" ({format_throughput(throughput * tokens)} tokens/s)" if tokens else ""
         return (
             f"step {at.step:,}/{self._max_steps:,}  loss {step.loss:.4g}  "
-            f"{format_throughput(rate)} {unit}/s{in_tokens} total, "
-            f"{format_throughput(rate / self._plan.device_count)} per device  {self._forecast(at)}"
+            f"{format_throughput(throughput)} {unit}/s{in_tokens} total, "
+            f"{format_throughput(per_device)} per device  {self._forecast(at)}"
         )
 
     def _last_step(self, at: Moment) -> int:
@@ -130,7 +129,7 @@ class Progress(Observer):
 
 
 def _target_step(start: RunStart) -> int:
-    """A run stops only at an evaluation. 0 where nothing is known but the schedule's end."""
+    """Return the evaluation step at which the target is expected, or 0 if that is unknown."""
     expected = start.expected_steps
     if expected is None or expected == start.schedule.max_steps:
         return 0
