@@ -326,8 +326,8 @@ def test_the_rank_that_is_stuck_is_the_one_named(start, quick_watchdog, rank, nu
         job.send_signal(number)
     code, message = job.ending(seconds=limit_s + 23)
     assert code == 1
-    assert message.startswith(f"Rank {rank} has been silent for {limit_s} s")
-    assert f"Rank {rank} has been silent" in result()["message"]
+    assert message.startswith(f"Rank {rank} has been silent")
+    assert f"Rank {rank} has been silent for {limit_s} s" in result()["message"]
 
 
 @pytest.mark.system
