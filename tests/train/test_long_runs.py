@@ -168,7 +168,7 @@ def test_pruning_leaves_the_users_files(toy):
 
 
 def test_a_refused_run_leaves_a_file_that_was_put_into_its_folder(toy, monkeypatch):
-    def refuse(*arguments):
+    def refuse(*arguments, **keywords):
         (FOLDER / "notes.txt").write_text("mine")
         raise InputError("No.")
 

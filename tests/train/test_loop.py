@@ -66,7 +66,12 @@ def test_runs_get_distinct_seeds_and_never_overwrite(toy):
 
 
 @pytest.mark.parametrize(
-    "split", [["--batch-size", 3], ["--devices", 2], ["--devices", 3, "--batch-size", 2]]
+    "split",
+    [
+        ["--batch-size", 3],
+        ["--devices", 2],
+        pytest.param(["--devices", 3, "--batch-size", 2], marks=pytest.mark.system),
+    ],
 )
 def test_ranks_and_gradient_accumulation_give_the_gradients_of_one_large_batch(toy, split):
     whole, parts = (toy("--seed", 5, *extra).json for extra in ([], split))

@@ -56,6 +56,7 @@ def test_a_set_up_beyond_the_rules_30_minutes_is_not_submittable(
     assert reasons == ([] if division == "closed" else [too_slow])
 
 
+@pytest.mark.system
 def test_mask_rcnn_can_train_on_from_its_last_step(cli):
     ended = cli("run", *SMALL_MASKRCNN, "--set=training_steps=5").json
     advice = ended["message"].partition("Continue it with ")[2].split()

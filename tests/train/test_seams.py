@@ -45,7 +45,7 @@ def test_a_manifest_that_names_what_does_not_exist_is_refused(cli, tmp_path, lin
 def test_synthetic_data_trains_the_benchmarks_model_and_leaves_its_data_alone(toy):
     # The toy's data would fail from its first batch on.
     synthetic = {"engine.synthetic_samples": 24, "targets": {}, "fault": "input", "fault_batch": 0}
-    result = toy(*settings(**synthetic)).json
+    result = toy("--seed=1", *settings(**synthetic)).json
     steps = metric_lines(result["run_folder"])
     assert result["status"] == "success"
     assert result["epochs"] == 10
