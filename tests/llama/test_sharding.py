@@ -159,6 +159,7 @@ def test_a_checkpoint_of_one_rank_resumes_on_two(alone, alone_for_longer, cli, t
         ("--precision=bf16", "precision was fp32, now bf16"),
         ("--set=learning_rate=1", "learning_rate was"),
         ("--set=context_parallelism=2", "must divide the devices"),
+        ("--devices=3", "global batch of 16, which 3 ranks cannot share"),
     ],
 )
 def test_other_ranks_do_not_free_the_recipe(stopped, cli, option, words):

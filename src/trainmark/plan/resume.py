@@ -137,6 +137,8 @@ def _in_another_layout(
     stored_ranks = Placement(world_size=stored.world_size, local_size=stored.devices)
     continued = _in_stored_layout(name, stored, other_options, stored_ranks)
 
+    world_size = placement.world_size if placement else given["nodes"] * given["devices"]
+    _check_can_share_batch(stored, world_size)
     options = continued.options
     if _has_other_ranks(stored, given, placement):
         # What was chosen for the earlier ranks need not suit these.
@@ -160,6 +162,18 @@ def _in_another_layout(
         notes=(change,),
         **{key: getattr(fresh, key) for key in _LAYOUT_FIELDS},
     )
+
+
+def _check_can_share_batch(stored: Plan, world_size: int) -> None:
+    """Refuse these ranks here, since a new run would be told to change its global batch."""
+    spec, batch = stored.recipe.describe_sharding(), stored.recipe.global_batch_size
+    assert spec is not None
+    splits = [size for size in spec.context_parallel_sizes if world_size % size == 0]
+    if not any(batch % (world_size // split) == 0 for split in splits):
+        raise InputError(
+            f"The run keeps its global batch of {batch}, which {world_size} ranks cannot share. "
+            f"Resume it on a number of ranks that divides {batch}."
+        )
 
 
 def _with_addresses_restored(stored: Plan, options: Options) -> Plan:
