@@ -1,13 +1,15 @@
 """A pass means that all was measured, on the real model and this hardware, and held."""
 
+import importlib
 import json
+import pkgutil
 from contextlib import suppress
 
 import pytest
 
 from simulated_cluster import PORT, THROUGHPUT, SimulatedCluster
 from support import TOY
-from trainmark.accept import tables
+from trainmark.accept import checks, tables
 from trainmark.accept.coordinator import Coordinator
 from trainmark.accept.evidence import OTHER_MODEL, Expectations
 from trainmark.accept.report import acceptance_page
@@ -94,6 +96,14 @@ def test_a_slow_link_in_every_pair_is_no_pass(nodes, slow):
     acceptance = cluster.accept()
     assert acceptance.verdict == "inconclusive"
     assert "a slow node" in banner(acceptance)
+
+
+def test_no_check_is_written_but_left_out_of_the_list():
+    written = set()
+    for family in pkgutil.iter_modules(checks.__path__):
+        module = importlib.import_module(f"{checks.__name__}.{family.name}")
+        written |= {value for name, value in vars(module).items() if name.startswith("check_")}
+    assert written == set(checks.CHECKS)
 
 
 def test_no_platform_of_ours_makes_a_rehearsal():
