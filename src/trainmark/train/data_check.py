@@ -30,7 +30,10 @@ def complete_check(plan: Plan, report: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_published(plan: Plan, looks_official: bool) -> dict[str, Any]:
-    """Another size is no fault, since people give their own subsets the official names."""
+    """Compare the files that have official names with their published checksums.
+
+    Another size is no fault, since people give their own subsets the official names.
+    """
     namesakes = downloads_in_data(plan)
     claimed = [*of_published_size(plan, namesakes), *published_files(plan, looks_official)]
     files = {file.path: file for file in claimed}
