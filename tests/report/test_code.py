@@ -150,6 +150,11 @@ def test_code_that_would_not_run_is_refused(package, checkout, tmp_path, name, s
     assert not (tmp_path / "out").exists()
 
 
+def test_an_edited_catalogue_is_not_left_out_since_runs_on_a_gpu_read_it(package, checkout):
+    append(checkout / "platforms/gpus/catalogue.toml", '[[gpus]]\nnames = ["X1"]\nsource = "us"\n')
+    package().refused("catalogue.toml, which has been changed")
+
+
 def test_the_digest_covers_an_unlisted_module_that_is_imported(package, checkout):
     import_a_stray(checkout / "benchmarks/resnet50/train.py")
     before = source.source_digest.__wrapped__()

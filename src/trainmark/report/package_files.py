@@ -72,7 +72,8 @@ def choose_code(locators: Collection[str]) -> Code:
     """Choose the listed files, and refuse if these benchmarks would not run on them alone."""
     listed = shipped_files()
     _check_is_complete(locators, listed)
-    needed = ["data/"]
+    # Every run on a GPU reads the catalogue, for its MFU.
+    needed = ["data/", "platforms/gpus/catalogue.toml"]
     for name in locators:
         needed += [f"benchmarks/{name}/benchmark.toml", f"benchmarks/{name}/quick/"]
     names, left_out = [], {path_of(name): _UNLISTED for name in unlisted_entries()}
