@@ -55,6 +55,12 @@ def test_a_run_that_succeeds_removes_the_checkpoints_that_nobody_asked_for(toy, 
     assert (CHECKPOINTS / "model.safetensors").exists()
 
 
+def test_a_run_on_synthetic_data_leaves_neither_checkpoints_nor_weights(toy, slow_steps):
+    assert toy("--set=targets={}", "--set=engine.synthetic_samples=100").json["status"] == "success"
+    assert len(slow_steps) == 2
+    assert list(CHECKPOINTS.iterdir()) == []
+
+
 def test_saving_by_the_clock_can_be_switched_off(toy, slow_steps):
     toy("--set=targets={}", "--set=engine.checkpoint_minutes=0")
     assert slow_steps == []

@@ -356,16 +356,17 @@ def _verify_data(trial: Trial) -> None:
 
 def _save_weights(trial: Trial, trainer: Trainer, storage: _Storage, status: Status) -> None:
     plan, is_main, retention = trial.plan, trial.ranks.is_main, storage.checkpoints.retention
-    are_worthless = status == "diverged" or plan.recipe.engine.synthetic_samples
-    if are_worthless or not (is_main or plan.layout.is_sharded):
+    if status == "diverged" or not (is_main or plan.layout.is_sharded):
         return
-    if is_main:
-        retention.make_room(storage.weights_bytes)
-    try:
-        trainer.workload.save_weights(trainer.model, trial.guard.folder.checkpoints)
-    except OSError as error:
-        trial.note(f"The result stands, but the weights could not be saved: {error}")
-        return
+    # Weights that were trained on synthetic data are not worth keeping.
+    if not plan.recipe.engine.synthetic_samples:
+        if is_main:
+            retention.make_room(storage.weights_bytes)
+        try:
+            trainer.workload.save_weights(trainer.model, trial.guard.folder.checkpoints)
+        except OSError as error:
+            trial.note(f"The result stands, but the weights could not be saved: {error}")
+            return
     # Nobody asked for the hourly checkpoints, and a finished run cannot be resumed.
     if is_main and status == "success" and not plan.options.checkpoint_every:
         retention.remove_written()
