@@ -58,6 +58,24 @@ def test_the_sharded_example_trains_on_two_ranks_as_on_one(cli, tmp_path):
     torch.testing.assert_close(final_weights(sharded["run_folder"]), expected, rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.system
+def test_the_flops_of_a_sample_are_the_same_when_two_ranks_split_it(cli, tmp_path):
+    write_example("wave", tmp_path)
+    recipe, train = tmp_path / "wave/recipe.py", tmp_path / "wave/train.py"
+    offer = "context_parallel_sizes=(1, 2)"
+    recipe.write_text(recipe.read_text().replace("saturating_batch=1024", offer))
+    loss = "    def loss(self, model, batch):\n"
+    half = "        batch = batch[self.ranks.rank :: self.plan.layout.context_parallel_size]\n"
+    train.write_text(train.read_text().replace(loss, loss + half))
+
+    def flops_per_sample(*options):
+        measured = cli("throughput", "./wave", "--batch-size=8", "--steps=1", "--json", *options)
+        return measured.json["flops_per_s"] / measured.json["samples_per_s"]
+
+    split = flops_per_sample("--devices=2", "--set=context_parallelism=2")
+    assert split == pytest.approx(flops_per_sample("--devices=1"))
+
+
 @pytest.mark.parametrize("name", ["write_aime_page.py", "write_key_reference.py"])
 def test_a_generated_page_has_not_drifted(name):
     script = runpy.run_path(ROOT / "scripts" / name)

@@ -163,7 +163,9 @@ class Trainer:
         for buffer, before in zip(self.model.buffers(), buffers, strict=True):
             buffer.copy_(before)
         total = self._ranks.sum([counter.get_total_flops()])[0]
-        return total / (len(counted_batches) * batch_size * self._ranks.world_size)
+        # Ranks that split a sample between them have counted only a part of it each.
+        data_ranks = self._ranks.world_size // self._plan.layout.context_parallel_size
+        return total / (len(counted_batches) * batch_size * data_ranks)
 
     def _tune(self, tuning: TuningOptions) -> nn.Module:
         """Return the module to train through, which shares its weights with the model."""
