@@ -55,6 +55,16 @@ def test_the_throughput_per_device_counts_the_devices_that_one_rank_drives(cli, 
     assert re.search(r"400\S* images/s in total, 100\S* per", (tmp_path / "report.md").read_text())
 
 
+def test_the_throughput_per_device_counts_the_ranks_before_a_resume(cli, runs, tmp_path):
+    file = runs / "run_0/result.json"
+    # Eight devices did most of the work, and one finished it.
+    changes = {"resumed": True, "device_count": 1, "samples_trained": 800, "wall_s": 2}
+    changes |= {"samples_per_s": 400, "samples_per_s_per_device": 80}
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    cli("report", file.parent)
+    assert re.search(r"400\S* images/s in total, 80\S* per", (tmp_path / "report.md").read_text())
+
+
 def test_the_verdict_gives_each_reason_once(cli, toy, tmp_path):
     toy()
     cli("report", "results")

@@ -204,13 +204,17 @@ def _describe_throughput(run_set: _RunSet) -> list[str]:
     if not total:
         return []
     first = run_set.results[0]
+    devices: float = first.device_count
+    if first.resumed and first.samples_per_s_per_device:
+        # It may have begun on another number of ranks, which its own figure allows for.
+        devices = first.samples_per_s / first.samples_per_s_per_device
     sentences = [
         f"{format_throughput(total)} {run_set.unit} in total, "
-        f"{format_throughput(total / first.device_count)} per device, evaluation included."
+        f"{format_throughput(total / devices)} per device, evaluation included."
     ]
     if first.tokens_per_s:
         tokens = total * first.tokens_per_s / first.samples_per_s
-        sentences.append(f"That is {describe_tokens(tokens, tokens / first.device_count)}.")
+        sentences.append(f"That is {describe_tokens(tokens, tokens / devices)}.")
     waiting = sum(result.phases_s["data_wait"] for result in run_set.results) / run_set.wall_s
     if waiting > _STARVED_SHARE:
         sentences.append(
