@@ -12,8 +12,17 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 USUALLY_LACKING = [
-    *("filelock", "hotcoco", "junitparser", "mlperf-logging", "msgspec", "webencodings"),
-    *("pydantic", "pydantic_core", "annotated-types", "typing-inspection", "typing_extensions"),
+    "filelock",
+    "hotcoco",
+    "junitparser",
+    "mlperf-logging",
+    "msgspec",
+    "webencodings",
+    "pydantic",
+    "pydantic_core",
+    "annotated-types",
+    "typing-inspection",
+    "typing_extensions",
 ]
 # pip matches these tags exactly, so each that a package may carry is named.
 LINUX_TAGS = ["manylinux_2_28", "manylinux_2_27", "manylinux_2_17", "manylinux2014"]

@@ -2,9 +2,11 @@
 
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from simulated_cluster import SimulatedCluster
+from trainmark.accept.checks.stragglers import MOST_ATTEMPTS, standings
 
 STRAGGLER = ("node001", 3)
 
@@ -51,3 +53,23 @@ def test_the_bar_for_naming_a_gpu_rises_with_their_number():
     # `make perf` has a hundred trials of each.
     assert outcomes(range(2), 512) == {"pass": 2}
     assert outcomes(range(2, 4), 512, speed=0.92) == {"found": 2}
+
+
+def gpus_not_cleared(speeds, seed):
+    """Ask the statistic alone, since 200 whole acceptances of this size take many minutes."""
+    random, attempts = np.random.default_rng(seed), []
+    while len(attempts) < MOST_ATTEMPTS:
+        throughputs = speeds * (1 + 0.02 * random.normal(size=len(speeds)))
+        attempts.append(dict(enumerate(throughputs[:, None].tolist())))
+        verdicts = {gpu: standing.verdict for gpu, standing in standings(attempts, 0.05).items()}
+        if "unsure" not in verdicts.values():
+            break
+    return {gpu: verdict for gpu, verdict in verdicts.items() if verdict != "fine"}
+
+
+@pytest.mark.system
+def test_among_4096_gpus_the_statistic_finds_one_that_is_8_percent_slow_and_no_other():
+    healthy, faulty = np.ones(4096), np.ones(4096)
+    faulty[619] = 0.92
+    assert sum(gpus_not_cleared(faulty, seed) == {619: "slow"} for seed in range(100)) >= 99
+    assert sum(bool(gpus_not_cleared(healthy, seed)) for seed in range(100, 200)) <= 1

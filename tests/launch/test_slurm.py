@@ -168,8 +168,8 @@ def test_the_walk_through_leads_from_no_data_to_a_package(slurm, tmp_path):
     page = (ROOT / "docs/walk-through.md").read_text()
     script = "".join(re.findall(r"```sh\n(.*?)```", page, re.S))
     for real, here in {
-        "/shared": tmp_path / "shared",
-        "/scratch": scratch,
+        " /shared": f" {tmp_path / 'shared'}",
+        " /scratch": f" {scratch}",
         "fetch llama31_8b": f"fetch {stand_in} --mirror $mirror",
         "check llama31_8b": "check llama31_8b --quick",
         "--platform DGXH100": "--platform CPU --quick",

@@ -13,13 +13,24 @@ from trainmark.progress_bar import ShowProgress
 LARGE_BYTES = 1 << 30
 #: Nodes that were installed from one image can have the same inodes and times on these.
 _LOCAL_FILE_SYSTEMS = (
-    *("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs"),
-    *("tmpfs", "ramfs", "overlay", "squashfs", "erofs", ""),
+    "ext2",
+    "ext3",
+    "ext4",
+    "xfs",
+    "btrfs",
+    "zfs",
+    "f2fs",
+    "tmpfs",
+    "ramfs",
+    "overlay",
+    "squashfs",
+    "erofs",
+    "",
 )
 
 
 def copy_identity(path: Path) -> str:
-    """A text that changes with any write, and is the same on all nodes that share this copy."""
+    """Return a text that changes with any write, and is the same on all nodes that share a copy."""
     status = path.stat()
     host = socket.gethostname() if file_system_of(path) in _LOCAL_FILE_SYSTEMS else "shared"
     # Unlike the time of modification, the time of change cannot be set back.
