@@ -2,6 +2,7 @@ import json
 import math
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 from scipy import stats
@@ -98,6 +99,18 @@ def test_diverged_and_unfinished_runs_are_listed_and_fail(cli, runs, tmp_path, b
     files[0].unlink()
     (files[0].parent / "mllog.txt").write_text("")
     assert "unfinished" in cli("compare", runs, "new").out
+
+
+@pytest.mark.parametrize(("mean_devices", "statuses"), [(1, []), (5, ["resized", "missing"])])
+def test_a_run_that_began_on_more_ranks_is_not_called_faster(cli, runs, mean_devices, statuses):
+    file = shutil.copytree(runs / "run_0", Path("new")) / "result.json"
+    result = json.loads(file.read_text())
+    total = result["samples_per_s"] * mean_devices
+    changes = {"resumed": True, "samples_per_s": total, "wall_s": result["wall_s"] / mean_devices}
+    file.write_text(json.dumps(result | changes))
+    ran = cli("compare", runs / "run_0", "new", "--json")
+    assert [status for _, _, status in problems(ran)] == statuses
+    assert "faster" not in [row["verdict"] for row in ran.json["rows"]]
 
 
 def test_runs_that_max_steps_cut_short_are_compared(cli, toy):

@@ -1,5 +1,6 @@
 """The contents of `result.json`."""
 
+import math
 from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
@@ -72,6 +73,18 @@ class Result(Record):
     def departures(self) -> tuple[Departure, ...]:
         """The reasons against submitting the run, each with its code."""
         return paired_departures(self.not_submittable_codes, self.not_submittable_because)
+
+    @property
+    def mean_device_count(self) -> float:
+        """The devices that took part, averaged over the time of all attempts."""
+        if self.resumed and self.samples_per_s_per_device:
+            return self.samples_per_s / self.samples_per_s_per_device
+        return self.device_count
+
+    @property
+    def was_resized(self) -> bool:
+        """Whether it was resumed on another number of ranks, so that it has no one size."""
+        return not math.isclose(self.mean_device_count, self.device_count, rel_tol=1e-6)
 
     @property
     def exit_code(self) -> int:

@@ -23,6 +23,7 @@ from trainmark.report.runs import Run, find_runs, group_runs
 
 #: In standard deviations: a normal distribution's 90th percentile, and its median deviation.
 _P90, _MAD = 1.2816, 0.6745
+_RESIZED = "it was resumed on another number of ranks, so its throughput is that of neither"
 
 
 class _Contents(NamedTuple):
@@ -105,11 +106,16 @@ def _side_of_runs(runs: list[Run], side: Side) -> _Contents:
     throughputs = [
         _pool_runs(sound)
         for group in group_runs(runs, pool=True)
-        if (sound := [run for run in group if not _has_failed(run)])
+        if (sound := [run for run in group if not _has_failed(run) and not run.was_resized])
     ]
     failures = [
         ComparisonProblem(side, _name(run), _size(run), run.flaw.replace("_", " "), _ending(run))
         for run in filter(_has_failed, runs)
+    ]
+    failures += [
+        ComparisonProblem(side, _name(run), _size(run), "resized", f"{run.path.name}: {_RESIZED}")
+        for run in runs
+        if run.was_resized and not _has_failed(run)
     ]
     return _Contents("runs", throughputs, failures)
 

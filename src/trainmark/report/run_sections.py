@@ -204,10 +204,7 @@ def _describe_throughput(run_set: _RunSet) -> list[str]:
     if not total:
         return []
     first = run_set.results[0]
-    devices: float = first.device_count
-    if first.resumed and first.samples_per_s_per_device:
-        # It may have begun on another number of ranks, which its own figure allows for.
-        devices = first.samples_per_s / first.samples_per_s_per_device
+    devices = first.mean_device_count
     sentences = [
         f"{format_throughput(total)} {run_set.unit} in total, "
         f"{format_throughput(total / devices)} per device, evaluation included."
@@ -327,6 +324,8 @@ def _is_same_work(one: Run, other: Run) -> bool:
 
 def _efficiency(base: Run, other: Run, speed_up: float) -> float | None:
     """Return the scaling efficiency, if the same work ran on more or fewer of the same parts."""
+    if base.was_resized or other.was_resized:
+        return None
     base_kind, base_count = _parts(base)
     kind, count = _parts(other)
     if kind and kind == base_kind and count != base_count and _is_same_work(base, other):

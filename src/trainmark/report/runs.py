@@ -147,6 +147,10 @@ class Run:
         return "" if stops[-1].time_ms > starts[0].time_ms else "stops before it starts"
 
     @property
+    def was_resized(self) -> bool:
+        return self.result is not None and self.result.was_resized
+
+    @property
     def minutes(self) -> float | None:
         """The time to train, or `None` if the run has a flaw."""
         if self.flaw:

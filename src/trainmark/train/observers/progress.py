@@ -51,10 +51,14 @@ class Progress(Observer):
         self._live: Live | None = None
         self._max_steps = self._target_step = 0
         self._shown_s = -float("inf")
+        #: Where this attempt began. Earlier ones may have had another number of ranks.
+        self._first_step, self._first_s = 0, 0.0
 
     def run_started(self, start: RunStart) -> None:
         plan, self._max_steps = self._plan, start.schedule.max_steps
         self._target_step = _target_step(start)
+        if start.at.step:
+            self._first_step, self._first_s = start.at.step, start.at.elapsed_s
         resumed = f", resumed after step {start.at.step:,}" if start.at.step else ""
         groups, group_size = plan.layout.data_parallel_size, plan.layout.context_parallel_size
         holders = counted(groups, "device")
@@ -91,7 +95,7 @@ class Progress(Observer):
 
     def _describe(self, step: Stepped) -> str:
         at, unit = step.at, self._plan.benchmark.manifest.sample_unit
-        throughput = at.samples / at.elapsed_s
+        throughput = self._plan.recipe.global_batch_size / self._step_s(at)
         per_device = throughput / self._plan.device_count
         tokens = self._plan.recipe.count_sample_tokens()
         in_tokens = f" ({format_throughput(throughput * tokens)} tokens/s)" if tokens else ""
@@ -101,12 +105,16 @@ class Progress(Observer):
             f"{format_throughput(per_device)} per device  {self._forecast(at)}"
         )
 
+    def _step_s(self, at: Moment) -> float:
+        """Return the mean time of a step in this attempt."""
+        return (at.elapsed_s - self._first_s) / (at.step - self._first_step)
+
     def _last_step(self, at: Moment) -> int:
         return self._target_step if at.step <= self._target_step else self._max_steps
 
     def _forecast(self, at: Moment) -> str:
         last_step = self._last_step(at)
-        when = _describe_future(at.elapsed_s / at.step * (last_step - at.step))
+        when = _describe_future(self._step_s(at) * (last_step - at.step))
         if last_step == self._target_step:
             return f"target expected {when}"
         return f"ends {when}"
