@@ -7,6 +7,7 @@ import os
 import pickle
 import shutil
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -204,6 +205,7 @@ def test_each_rank_saves_its_half_in_a_format_that_torch_reads(sharded, tmp_path
 @pytest.mark.system
 def test_a_large_shard_is_split_into_files(alone, cli, monkeypatch):
     monkeypatch.setattr("trainmark.train.checkpoints.sharded._FILE_BYTES", 1 << 20)
+    monkeypatch.setattr("trainmark.train.checkpoints.sharded._HASHED_BYTES", 100_000)
     options = [*OPTIONS, "--set=engine.always_distribute=true", "--checkpoint-every=1"]
     folder = cli("run", "llama31_8b", *options, "--max-steps=2").json["run_folder"]
     sizes = [file.stat().st_size for file in shards_of(folder, 2).glob("*.distcp")]
@@ -212,6 +214,40 @@ def test_a_large_shard_is_split_into_files(alone, cli, monkeypatch):
         cli("run", "llama31_8b", "--resume", folder, "--max-steps=4", "--json").json, alone
     )
     assert not shards_of(folder, 2).exists()
+
+
+ONE_SAVE = [*OPTIONS, "--set=engine.always_distribute=true", "--max-steps=1"]
+
+
+@pytest.mark.system
+def test_files_are_written_while_earlier_ones_are_hashed(cli, monkeypatch):
+    third_is_begun, waits = threading.Event(), []
+
+    def open_file(path, mode="r", *rest, real=Path.open, **options):
+        if path.name == "__0_2_0.distcp" and mode == "wb":
+            third_is_begun.set()
+        if path.name == "__0_0_0.distcp" and mode == "rb" and all(waits):
+            waits.append(third_is_begun.wait(10))
+        return real(path, mode, *rest, **options)
+
+    monkeypatch.setattr("trainmark.train.checkpoints.sharded._FILE_BYTES", 1 << 20)
+    monkeypatch.setattr(Path, "open", open_file)
+    cli("run", "llama31_8b", *ONE_SAVE)
+    assert set(waits) == {True}
+
+
+@pytest.mark.system
+def test_a_save_leaves_nccl_room_for_its_first_gather(cli, monkeypatch):
+    events = []
+
+    def gather_object(*arguments, real=torch.distributed.gather_object, **options):
+        events.append("gather")
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("free"))
+    monkeypatch.setattr(torch.distributed, "gather_object", gather_object)
+    cli("run", "llama31_8b", *ONE_SAVE, "--kernels=plain")
+    assert events[:2] == ["free", "gather"]
 
 
 def flip_a_bit(path):

@@ -5,6 +5,7 @@ Importing DCP takes a second, so import this module only where it is needed.
 
 import hashlib
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -39,6 +40,9 @@ from trainmark.train.tensor_shards import shard_group
 
 #: DCP keeps a file's tensors in host memory until the file is written, so files are kept small.
 _FILE_BYTES = 1 << 30
+#: A save is on the clock, and a core hashes only about 1 GB/s. So these hash while DCP writes.
+_HASHING_THREADS = 4
+_HASHED_BYTES = 4 << 20
 
 
 def save_shards(
@@ -149,14 +153,17 @@ class _Writer(dcp.FileSystemWriter):
 
     def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
         results: list[WriteResult] = []
-        with self._keeping_failure():
+        hashing = []
+        with self._keeping_failure(), ThreadPoolExecutor(_HASHING_THREADS) as threads:
             for number, items in enumerate(_split_into_files(plan.items)):
                 naming = replace(plan.storage_data, prefix=f"{plan.storage_data.prefix}{number}_")
                 file_plan = replace(plan, items=items, storage_data=naming)
                 written = super().write_data(file_plan, planner).wait()
                 by_index = {item.index: item for item in items}
-                self.entries += [self._entry(by_index[result.index], result) for result in written]
+                for result in written:
+                    hashing.append(threads.submit(self._entry, by_index[result.index], result))
                 results += written
+            self.entries += [entry.result() for entry in hashing]
         done: Future[list[WriteResult]] = Future()
         done.set_result(results)
         return done
@@ -168,9 +175,6 @@ class _Writer(dcp.FileSystemWriter):
     def _entry(self, item: dcp.WriteItem, result: WriteResult) -> IndexEntry:
         tensor, place = item.tensor_data, result.storage_data
         assert tensor is not None
-        with (self._folder / place.relative_path).open("rb") as file:
-            file.seek(place.offset)
-            sha256 = hashlib.sha256(file.read(place.length)).hexdigest()
         return IndexEntry(
             tensor=item.index.fqn,
             dtype=str(tensor.properties.dtype),
@@ -180,7 +184,7 @@ class _Writer(dcp.FileSystemWriter):
             file=place.relative_path,
             start=place.offset,
             length=place.length,
-            sha256=sha256,
+            sha256=_sha256_of(self._folder / place.relative_path, place.offset, place.length),
         )
 
     @contextmanager
@@ -189,6 +193,15 @@ class _Writer(dcp.FileSystemWriter):
             yield
         except (OSError, RuntimeError) as error:
             self.failure = self.failure or write_failure(self._folder, error)
+
+
+def _sha256_of(path: Path, start: int, length: int) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        file.seek(start)
+        for done in range(0, length, _HASHED_BYTES):
+            digest.update(file.read(min(_HASHED_BYTES, length - done)))
+    return digest.hexdigest()
 
 
 def _split_into_files(items: list[dcp.WriteItem]) -> Iterator[list[dcp.WriteItem]]:
