@@ -16,6 +16,8 @@ import torch
 import trainmark
 from support import TRAINMARK, execute, losses, metric_lines, settings
 from trainmark.data.weights.reading import locate_weights, read_weights
+from trainmark.launch.ranks import Ranks
+from trainmark.plan.launcher import Placement
 
 # 7 samples leave a rank without any, and 257 tokens give shards of different sizes.
 SMALL = {"max_length": 32, "eval_samples": 7, "vocab_size": 257, "warmup_samples": 0}
@@ -248,6 +250,14 @@ def test_a_save_leaves_nccl_room_for_its_first_gather(cli, monkeypatch):
     monkeypatch.setattr(torch.distributed, "gather_object", gather_object)
     cli("run", "llama31_8b", *ONE_SAVE, "--kernels=plain")
     assert events[:2] == ["free", "gather"]
+
+
+def test_a_gather_on_rank_0_leaves_nccl_room_too(monkeypatch):
+    events = []
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: events.append("free"))
+    monkeypatch.setattr(torch.distributed, "gather_object", lambda *_: events.append("gather"))
+    Ranks(Placement(world_size=2), torch.device("cpu")).gather_on_main(None)
+    assert events == ["free", "gather"]
 
 
 def flip_a_bit(path):

@@ -117,6 +117,8 @@ class Ranks:
         """Return every rank's value on rank 0, and an empty list elsewhere."""
         values = [value] * self.world_size if self.is_main else []
         if self.world_size > 1:
+            # NCCL allocates GPU memory for a first gather, and cannot take it from torch's cache.
+            torch.cuda.empty_cache()
             dist.gather_object(value, values or None)
         return values
 

@@ -60,6 +60,8 @@ def save_shards(
             tensors |= with_prefix(f"{OPTIMIZER}{name}.", optimizer.state.get(weight, {}))
         detached = {name: tensor.detach() for name, tensor in tensors.items()}
         group = shard_group(next(model.parameters()))
+        # DCP gathers its plans, for which NCCL needs room, as in `gather_on_main`.
+        torch.cuda.empty_cache()
         dcp.save(detached, storage_writer=writer, process_group=group)
     written = ranks.gather_on_main((writer.entries, writer.failure))
     return ranks.from_main(lambda: _write_index(shards_folder(checkpoint) / CHUNK_INDEX, written))
