@@ -54,11 +54,14 @@ def closed_run(cli, tmp_path, monkeypatch):
 @pytest.fixture
 def reads(monkeypatch):
     """The files that are read for their checksums. All count as large."""
-    paths, checksum_of = [], checksums.checksum_of
+    paths, is_intact = [], PublishedFile.is_intact
+
+    def recording(file, report):
+        paths.append(file.path)
+        return is_intact(file, report)
+
     monkeypatch.setattr(checksum_cache, "LARGE_BYTES", 1)
-    monkeypatch.setattr(
-        checksums, "checksum_of", lambda path, *rest: paths.append(path) or checksum_of(path, *rest)
-    )
+    monkeypatch.setattr(PublishedFile, "is_intact", recording)
     return paths
 
 
@@ -103,7 +106,7 @@ def test_a_signal_while_verifying_keeps_the_time_but_gives_no_pass(closed_run, m
         os.kill(os.getpid(), signal.SIGTERM)
         released.wait(30)
 
-    monkeypatch.setattr(checksums, "checksum_of", hang)
+    monkeypatch.setattr(PublishedFile, "is_intact", hang)
     monkeypatch.setattr(data_verification, "_POLL_S", 0.01)
     result = closed_run()
     released.set()
