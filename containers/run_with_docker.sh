@@ -49,12 +49,12 @@ options+=(--env "DATADIR=${DATADIR:+/data}" --env "LOGDIR=/results/$job")
 # One container for each trial, since only the host can drop the caches between them.
 status=0
 for ((trial = 0; trial < NEXP; trial++)); do
-    own=(--env NEXP=1) trial_status=0
-    [[ -z ${SEED:-} ]] || own+=(--env "SEED=$((10#$SEED + trial))")
+    of_trial=(--env NEXP=1) trial_status=0
+    [[ -z ${SEED:-} ]] || of_trial+=(--env "SEED=$((10#$SEED + trial))")
     if [[ ${CLEAR_CACHES:-1} == 1 ]] && bash "$TRAINMARK_ROOT/slurm/node.sh" drop-caches; then
-        own+=(--env _TRAINMARK_CACHES_DROPPED=1)
+        of_trial+=(--env _TRAINMARK_CACHES_DROPPED=1)
     fi
-    docker run "${options[@]}" "${own[@]}" "$CONT" \
+    docker run "${options[@]}" "${of_trial[@]}" "$CONT" \
         "/opt/trainmark/benchmarks/$BENCHMARK/run_and_time.sh" "$@" || trial_status=$?
     # Anything but success, not_converged or diverged would spoil the other trials too.
     [[ $trial_status == [034] ]] || exit "$trial_status"

@@ -40,7 +40,7 @@ def closed_run(cli, tmp_path, monkeypatch):
     download += f'checksum = "md5:{hashlib.md5(CONTENTS).hexdigest()}"'
     text = manifest.read_text().replace("2.0", "0.01")
     manifest.write_text(f'mlperf_name = "resnet"\n{text}\n[[downloads]]\n{download}\n')
-    code.write_text(code.read_text().replace("self.plan.data.read_text()", '"set"'))
+    code.write_text(code.read_text().replace("data.read_text()", '"set"'))
     (tmp_path / "set").mkdir()
     (tmp_path / "set/set.bin").write_bytes(CONTENTS)
 
