@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 import signal
@@ -28,6 +29,26 @@ def pytest_collection_modifyitems(items):
         return marker.args[0] if marker else 0
 
     items.sort(key=minutes, reverse=True)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_text_data_made_once():
+    """Making it takes seconds in each run. Runs in processes of their own still make it anew."""
+    from trainmark.benchmarks.bert import train as bert
+    from trainmark.benchmarks.squad import data as squad
+
+    make_corpus, corpora = bert.packaged_corpus, {}
+
+    def packaged_corpus(recipe, vocabulary, with_train):
+        key = recipe.max_length, recipe.max_predictions, recipe.duplicates, vocabulary, with_train
+        if key not in corpora:
+            corpora[key] = make_corpus(recipe, vocabulary, with_train)
+        return corpora[key]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(bert, "packaged_corpus", packaged_corpus)
+        patch.setattr(squad, "generated_questions", functools.cache(squad.generated_questions))
+        yield
 
 
 @pytest.fixture

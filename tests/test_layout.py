@@ -13,7 +13,7 @@ from support import ROOT, execute
         ("plan/plan.py", "from trainmark.train import loop"),
         ("train/loop.py", "from trainmark.benchmarks.bert import recipe"),
         ("benchmarks/llama31_8b/train.py", "from trainmark.train.sharding import Sharding"),
-        ("report/scores.py", "import torch"),
+        ("report/score.py", "import torch"),
         ("cli/aime/command.py", "from trainmark.cli import main"),
         ("benchmarks/spark/train.py", "from trainmark.benchmarks.resnet50 import train"),
     ],
@@ -21,6 +21,7 @@ from support import ROOT, execute
 def test_an_import_that_points_the_wrong_way_fails_the_lint(tmp_path, module, line):
     data = shutil.ignore_patterns("__pycache__", "quick")
     shutil.copytree(ROOT / "src/trainmark", tmp_path / "trainmark", ignore=data)
+    assert (tmp_path / "trainmark" / module).exists()
     with (tmp_path / "trainmark" / module).open("a") as file:
         print(line, file=file)
     linter = Path(sys.executable).with_name("lint-imports")

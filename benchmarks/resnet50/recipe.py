@@ -115,7 +115,11 @@ class ResNetRecipe(ImageRecipe):
         return Schedule(train_samples, warmup, decay, evaluations[-1], evaluations)
 
     def learning_rate_at(self, step: int, schedule: Schedule) -> float:
-        """Return the learning rate of a step: a linear warm-up, then a polynomial decay."""
+        """Return the learning rate of a step: a linear warm-up, then a polynomial decay.
+
+        The closed division prescribes this shape. If you change it, say so in `rule_violations` and
+        `log_values`, or the run's log will claim a schedule that it did not follow.
+        """
         assert isinstance(schedule.decay_steps, int)
         update = step + 1
         if update <= schedule.warmup_steps:
