@@ -35,9 +35,12 @@ def _read_points(ruleset: str, mlperf_name: str | None) -> dict[int, float]:
     listing = rules / f"rcps_{mlperf_name}.json"
     points = json.loads(listing.read_bytes()).values() if listing.is_file() else ()
     # The rules leave out the fastest and the slowest reference run.
-    return {
-        point["BS"]: statistics.fmean(sorted(point["Epochs to converge"])[1:-1]) for point in points
-    }
+    return {point["BS"]: statistics.fmean(sorted(_run_lengths(point))[1:-1]) for point in points}
+
+
+def _run_lengths(point: Mapping[str, list[float]]) -> list[float]:
+    """Return how long each reference run took. Llama 2 70B LoRA's file has a key of its own."""
+    return point.get("samples to converge") or point["Epochs to converge"]
 
 
 def nearest_batch(points: dict[int, float], global_batch_size: int) -> int:
