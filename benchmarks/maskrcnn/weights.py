@@ -1,15 +1,14 @@
 """Reads a backbone (the reference's pickle, torchvision's, timm's) or a whole trained model."""
 
 import json
-import pickle
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
+from trainmark.data.array_pickles import unpickle_arrays
 from trainmark.data.weights.reading import Tensors, locate_weights, read_weights
 from trainmark.errors import InputError
 
@@ -58,9 +57,11 @@ def read_caffe_backbone(path: Path) -> Tensors:
     """Read Detectron's pickle without executing code, and give it torchvision's names."""
     try:
         with path.open("rb") as file:
-            blobs = _ArraysOnly(file, encoding="latin1").load()
+            blobs = unpickle_arrays(file, fix="use the reference's R-50.pkl")
         blobs = blobs.get("blobs", blobs)
         arrays = {name: blobs[name].array for name in blobs if not _UNUSED_BLOBS.search(name)}
+        if any(array.dtype.kind != "f" for array in arrays.values()):
+            raise TypeError("an array is not of floats")
     except InputError:
         raise
     except Exception as error:
@@ -71,51 +72,9 @@ def read_caffe_backbone(path: Path) -> Tensors:
     for name, array in arrays.items():
         for pattern, replacement in _CAFFE_NAMES:
             name = re.sub(pattern, replacement, name)
-        tensors[name] = torch.tensor(array, dtype=torch.float32)
+        tensors[name] = torch.from_numpy(array.astype(np.float32))
         # The statistics are already folded into each scale and shift.
         if name.endswith(".bias"):
             tensors[name.replace("bias", "running_mean")] = torch.zeros(array.shape)
             tensors[name.replace("bias", "running_var")] = torch.ones(array.shape)
     return tensors
-
-
-class _FloatType:
-    def __init__(self, code: str, *flags: Any) -> None:
-        if code not in ("f2", "f4", "f8"):
-            raise pickle.UnpicklingError(f"an array of type {code}")
-        self.dtype = np.dtype(code)
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.dtype = self.dtype.newbyteorder(state[1])
-
-
-class _FloatArray:
-    """Stands in for NumPy's own unpickling, which also builds arrays of arbitrary objects."""
-
-    def __init__(self, *ignored: Any) -> None:
-        pass
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        shape, kind, is_fortran, data = state[-4:]
-        raw = data.encode("latin1") if isinstance(data, str) else data
-        values = np.frombuffer(raw, kind.dtype).reshape(shape, order="F" if is_fortran else "C")
-        self.array = values.astype(np.float32)
-
-
-class _ArraysOnly(pickle.Unpickler):
-    """Unpickles arrays of floats, and refuses every other class."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        admitted = {
-            ("numpy", "_reconstruct"): _FloatArray,
-            ("numpy", "ndarray"): _FloatArray,
-            ("numpy", "dtype"): _FloatType,
-            # How Python 3 writes bytes in the old protocols.
-            ("_codecs", "encode"): lambda text, encoding: text.encode("latin1"),
-        }
-        if found := admitted.get((module.partition(".")[0], name)):
-            return found
-        raise InputError(
-            f"The pickle asks for {module}.{name}, which could execute code. "
-            "Only arrays are admitted: use the reference's R-50.pkl."
-        )

@@ -39,6 +39,8 @@ class Download(Record):
     url: Annotated[str, Field(pattern=r"^https?://[^/]+/(.*/)?\w[\w.-]*$")]
     #: The file's size, where that is published.
     bytes: PositiveInt | None = None
+    #: An estimate of a size that is not published. It serves only to check the room.
+    estimated_gb: NonNegativeFloat = 0
     #: `md5:` or `sha256:` and then the digest, where one is published.
     checksum: Annotated[str, Field(pattern="^(md5:[0-9a-f]{32}|sha256:[0-9a-f]{64})$")] | None = (
         None
