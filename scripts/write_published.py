@@ -26,13 +26,14 @@ def main(paths: Sequence[str]) -> None:
         for clone in clones:
             print(f"Round {clone.round}, at commit {clone.commit}", flush=True)
             for submission in submissions(clone, Path(work_folder)):
-                runs += read_runs(submission)
                 try:
                     if earlier := sets.get(identity(submission)):
                         raise InputError(f"It has the runs of {earlier.source}.")
                     sets[identity(submission)] = published_set(submission, clone)
                 except InputError as reason:
                     print(f"  Left out {submission.name}: {reason}", flush=True)
+                found = sets.get(identity(submission))
+                runs += read_runs(submission, found.precision if found else "")
     write_sets([*FIRST_ROUND, *sets.values()])
     runs = distinct(runs)
     write_curves(runs)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from published.submissions import Submission
+from published.submissions import LORA, Submission
 from trainmark.errors import InputError
 from trainmark.plan.recipe import Recipe
 from trainmark.plan.yardsticks.curves import (
@@ -126,11 +126,22 @@ def _llama(log: Log, official: Recipe, framework: str) -> Reading:
     return recipe, _positions(log, "eval_start", "samples_count")
 
 
+def _lora(log: Log, official: Recipe, framework: str) -> Reading:
+    recipe = _numbers(
+        log,
+        learning_rate="opt_base_learning_rate",
+        training_steps="opt_learning_rate_training_steps",
+        warmup_share="opt_learning_rate_warmup_factor",
+    )
+    return recipe, _positions(log, key="samples_count")
+
+
 _READERS: dict[str, Callable[[Log, Recipe, str], Reading]] = {
     "resnet": _resnet,
     "bert": _bert,
     "maskrcnn": _maskrcnn,
     "llama31_8b": _llama,
+    LORA: _lora,
 }
 
 
@@ -171,9 +182,13 @@ def _is_near_targets(scores: dict[str, float], official: Recipe) -> bool:
     return all(abs(scores[metric] / target - 1) <= _NEAR_MISS for metric, target in targets)
 
 
-def read_runs(submission: Submission) -> list[PublishedRun]:
-    """Return the runs of a submission, and print why any is left out."""
+def read_runs(submission: Submission, precision: str) -> list[PublishedRun]:
+    """Return the runs of a submission in this precision, and print why any is left out."""
     if submission.benchmark not in _READERS:
+        return []
+    if submission.benchmark == LORA and "fp4" in precision:
+        # Their loss lies about 0.015 higher until they switch to fp8, just before the target.
+        print(f"  No curve from {submission.name}: its frozen weights are in fp4.")
         return []
     runs, reasons = [], Counter[str]()
     for run in submission.runs:

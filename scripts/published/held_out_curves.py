@@ -15,6 +15,7 @@ Fault = Callable[[list[float], bool], list[float]]
 FAULTS: dict[str, Fault] = {
     "halved": lambda scores, more: [score / 2 if more else score * 2 for score in scores],
     "a tenth worse": lambda scores, more: [score * (0.9 if more else 1.1) for score in scores],
+    "3% worse": lambda scores, more: [score * (0.97 if more else 1.03) for score in scores],
     "stuck at the first score": lambda scores, more: scores[:1] * len(scores),
 }
 

@@ -16,6 +16,7 @@ from trainmark.records.reader import read_log
 from trainmark.report.runs import Run
 from trainmark.report.score import SCALING_FILE, mlperf_benchmarks
 
+LORA = "llama2_70b_lora"
 _ROUND = re.compile(r"training_results_v(\d+\.\d+)")
 _SET_FILE = re.compile(
     rf"([^/]+)/results/([^/]+)/([^/]+)/(result_[^/]*\.txt|{re.escape(SCALING_FILE)})"

@@ -21,6 +21,9 @@ LOGS = {
     "maskrcnn": (f"{NVIDIA}04_pytorch/maskrcnn", {}),
     "llama31_8b": ("llama-logs/AMD/results/*/llama31_8b", {"global_batch_size": 32}),
 }
+LORA = "llama2_70b_lora"
+#: The median loss of AMD's ten LoRA runs on the MI300X in round 5.1, derived independently.
+AMD_LORA = {1536: 0.9402, 1920: 0.9338, 2304: 0.9297, 2688: 0.9285, 3072: 0.9240}
 EPOCH_SAMPLES = {"resnet50": 1_281_167, "maskrcnn": 117_266}
 
 
@@ -113,6 +116,38 @@ def test_curves_agree_with_those_derived_independently():
             assert ours == pytest.approx(median, abs=0.002 + (greatest - least) / 4)
 
 
+def test_the_curve_of_the_lora_reference_agrees_with_amds_medians():
+    recipe = {"global_batch_size": 8, "learning_rate": 4e-4, "training_steps": 1024}
+    (curve,) = (each for each in published_curves() if each.recipe == recipe | {"warmup_share": 0})
+    assert curve.samples[:5] == list(AMD_LORA)
+    assert curve.scores["loss"].median[:5] == pytest.approx(list(AMD_LORA.values()), abs=0.0015)
+
+
+def test_the_flat_curves_of_lora_have_limits_that_a_published_spike_does_not_widen():
+    course = watch_of(LORA).course
+    assert course.band("loss", 2688).greatest > 1.1
+    run = [(samples, {"loss": loss}) for samples, loss in AMD_LORA.items()]
+    assert verdicts(course, run) == [{"on_course"}] * 5
+    assert verdicts(course, run, lambda loss: loss + 0.01) == [{"on_course"}] * 5
+    assert verdicts(course, run, lambda loss: loss + 0.03) == [{"worse"}] * 5
+    assert verdicts(course, run, lambda loss: loss - 0.02) == [{"better"}] * 5
+
+
+def test_a_lora_run_may_neither_meet_its_target_at_once_nor_stay_short_of_it():
+    course = watch_of(LORA).course
+    assert verdicts(course, [(1536, {"loss": 0.925})]) == [{"better"}]
+    assert verdicts(course, [(4224, {"loss": AMD_LORA[1536]})]) == [{"worse"}]
+
+
+@pytest.mark.parametrize("batch", [8, 9, 16, 18, 32, 64, 72])
+def test_lora_is_watched_from_its_first_evaluation_at_each_published_batch(batch):
+    plan = plan_of(LORA, nodes=batch)
+    assert plan.recipe.global_batch_size == batch
+    first = plan.schedule(plan.recipe.train_samples).evaluation_steps[0] * batch
+    run = [(first, {"loss": loss}) for loss in (0.915, 0.945, 1.0)]
+    assert verdicts(watch(plan).course, run) == [{"better"}, {"on_course"}, {"worse"}]
+
+
 @pytest.mark.parametrize("name", LOGS)
 def test_the_default_recipe_of_each_named_system_is_watched_from_its_first_evaluation(name):
     platforms = [path.stem for path in (ROOT / "benchmarks" / name / "configs").glob("*.toml")]
@@ -149,6 +184,8 @@ def test_the_default_recipe_of_each_named_system_is_watched_from_its_first_evalu
         ("bert", {"settings": {"pretrained": False}}, "pretrained is false"),
         ("maskrcnn", {"settings": {"min_size": 600}}, "min_size is 600"),
         ("llama31_8b", {"model": "llama-1b"}, "model is llama-1b"),
+        (LORA, {"settings": {"lora_alpha": 16}}, "lora_alpha is 16"),
+        (LORA, {"global_batch_size": 128}, "too few"),
     ],
 )
 def test_other_work_gets_no_verdict(name, options, reason):

@@ -1,4 +1,6 @@
 import csv
+import json
+import re
 import runpy
 import shutil
 import subprocess
@@ -11,26 +13,36 @@ from trainmark.plan.catalogue import gpu_kinds
 from trainmark.plan.yardsticks.published import published_ranges, published_sets
 from trainmark.report.submitted_gpus import submitted_gpus
 
+LORA = "llama2_70b_lora"
 #: The kinds that each short name of the independent table stands for.
 KINDS = {
     "A100": {"A100-PCIe-80GB", "A100-SXM-80GB", "A100-SXM-40GB"},
     "H100": {"H100-SXM"},
     "H100 PCIe": {"H100-PCIe"},
     "H200": {"H200-SXM"},
+    "H200 NVL": {"H200-NVL"},
     "RTX A5000": {"RTX-A5000"},
     "RTX 4090": {"RTX4090"},
 }
 NOT_IN_THE_CATALOGUE = ("Gaudi", "AMD Radeon RX 7900 XTX", "A10G", "H100_SXM5_96GB", "TPU")
+#: Oracle's LoRA sets of 5.0 on Blackwell GPUs give them the H200's memory.
+CONTRADICT_THEIR_MEMORY = re.compile(r"5\.0 Oracle \d+xBM\.GPU\.G?B200\.\d llama2_70b_lora")
 
 
-def test_the_sets_agree_with_a_table_that_was_derived_independently():
-    ours = {(s.round, s.submitter, s.system, s.benchmark): s for s in published_sets()}
+@pytest.mark.parametrize(("is_lora", "least", "lacking"), [(False, 191, 6), (True, 154, 7)])
+def test_the_sets_agree_with_a_table_that_was_derived_independently(is_lora, least, lacking):
+    sets = [each for each in published_sets() if (each.benchmark == LORA) == is_lora]
+    ours = {(s.round, s.submitter, s.system, s.benchmark): s for s in sets}
     with shared_data("published/sets.csv").open() as file:
-        rows = [row for row in csv.DictReader(file) if row["benchmark"] != "llama2_70b_lora"]
+        rows = [row for row in csv.DictReader(file) if (row["benchmark"] == LORA) == is_lora]
     matched = 0
     for row in rows:
         if any(name in f"{row['gpu']} {row['system']}" for name in NOT_IN_THE_CATALOGUE):
             assert all(each.system != row["system"] for each in ours.values())
+            continue
+        key = row["round"], row["submitter"], row["system"], row["benchmark"]
+        if CONTRADICT_THEIR_MEMORY.fullmatch(" ".join(key)):
+            assert key not in ours
             continue
         alike = [
             each
@@ -39,7 +51,7 @@ def test_the_sets_agree_with_a_table_that_was_derived_independently():
             and each.gpu in KINDS.get(row["gpu"], {row["gpu"]})
             and each.global_batch == int(row["global_batch"])
         ]
-        found = ours.get((row["round"], row["submitter"], row["system"], row["benchmark"]))
+        found = ours.get(key)
         minutes = pytest.approx(float(row["minutes"]), abs=0.0051)
         if found:
             assert found in alike, row
@@ -50,10 +62,10 @@ def test_the_sets_agree_with_a_table_that_was_derived_independently():
             assert any(each.round <= row["round"] and each.minutes == minutes for each in alike), (
                 row
             )
-    # It lacks the six sets whose logs have a job's name where others have a plain number.
-    recent = [each for each in published_sets() if each.round >= "3.1"]
-    assert len(recent) - matched == 6
-    assert matched > 190
+    # It lacks the sets whose logs have a job's name where others have a plain number.
+    recent = [each for each in sets if each.round >= "3.1"]
+    assert len(recent) - matched == lacking
+    assert matched >= least
 
 
 def test_each_set_is_of_a_kind_in_the_catalogue_and_its_parts_give_its_time():
@@ -62,7 +74,9 @@ def test_each_set_is_of_a_kind_in_the_catalogue_and_its_parts_give_its_time():
         assert each.gpu in kinds
         assert each.gpus % each.nodes == 0
         if each.round != "0.5":
-            unscaled = each.samples / each.samples_per_s / 60 + (each.evaluation_minutes or 0)
+            # The mean of the samples is rounded, which shows in LoRA's few thousand.
+            training = (each.samples - 0.5) / each.samples_per_s / 60
+            unscaled = training + (each.evaluation_minutes or 0)
             assert 0.9999 < each.minutes / unscaled < 1.2, each
 
 
@@ -119,12 +133,16 @@ def test_a_namesake_or_a_doubtful_name_gives_no_kind(description, system, driver
         submitted_gpus(description, system, driver)
 
 
+def commit(clone):
+    for command in ("init -q", "add .", "-c user.name=a -c user.email=a@b.c commit -qm logs"):
+        subprocess.run(["git", *command.split()], cwd=clone, check=True)
+
+
 def test_the_script_makes_the_shipped_rows_from_real_logs(tmp_path, monkeypatch):
     clone = tmp_path / "training_results_v5.1"
     shutil.copytree(shared_data("llama-logs/AMD"), clone / "AMD")
     shutil.copytree(clone / "AMD", clone / "Again")
-    for command in ("init -q", "add .", "-c user.name=a -c user.email=a@b.c commit -qm logs"):
-        subprocess.run(["git", *command.split()], cwd=clone, check=True)
+    commit(clone)
     monkeypatch.syspath_prepend(ROOT / "scripts")
     script = runpy.run_path(ROOT / "scripts/published/sets.py")
     walker = runpy.run_path(ROOT / "scripts/published/submissions.py")
@@ -136,6 +154,76 @@ def test_the_script_makes_the_shipped_rows_from_real_logs(tmp_path, monkeypatch)
     # The official summarizer's score, and the mean of the logs' counts without the two extremes.
     assert row.minutes == pytest.approx(99.7085435, rel=1e-6)
     assert (row.gpu, row.precision, row.samples) == ("MI355X", "fp8", (172_000 + 184_288) / 2)
+
+
+def write_lora_submission(folder, learning_rate):
+    """Write a set of 8 x B200, with a config for fp8 under the usual name and one for fp4."""
+    events = [
+        ("global_batch_size", 8, {}),
+        ("opt_base_learning_rate", learning_rate, {}),
+        ("opt_learning_rate_training_steps", 800, {}),
+        ("opt_learning_rate_warmup_factor", 0.0, {}),
+        ("run_start", None, {}),
+        ("eval_accuracy", 0.94, {"samples_count": 1536}),
+        ("eval_accuracy", 0.92, {"samples_count": 1920}),
+        ("run_stop", None, {"status": "success"}),
+    ]
+    lines = (
+        {"time_ms": 60_000 * minute, "key": key, "value": value, "metadata": metadata}
+        for minute, (key, value, metadata) in enumerate(events)
+    )
+    system = described("NVIDIA B200", number_of_nodes=1, accelerators_per_node=8, division="closed")
+    configs = f"benchmarks/{LORA}/config"
+    files = {
+        "systems/box.json": json.dumps(system),
+        f"results/box/{LORA}/result_0.txt": "".join(f":::MLLOG {json.dumps(x)}\n" for x in lines),
+        f"{configs}_DGXB200_1x8x1.sh": "export FP8=True\nexport LR=0.0005\nexport MAX_STEPS=800",
+        f"{configs}_box.sh": "source ./config_low.sh\nexport LR=6e-4\nexport MAX_STEPS=800",
+        f"{configs}_low.sh": "export FP4=True",
+    }
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+@pytest.mark.parametrize(("rate", "precision"), [(5e-4, "fp8"), (6e-4, "fp4"), (7e-4, "")])
+def test_a_lora_set_has_the_precision_of_the_config_with_its_schedule(
+    tmp_path, monkeypatch, rate, precision
+):
+    clone = tmp_path / "training_results_v5.1"
+    write_lora_submission(clone / "Acme", rate)
+    commit(clone)
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    sets, curves, walker = (
+        runpy.run_path(ROOT / f"scripts/published/{name}.py")
+        for name in ("sets", "curves", "submissions")
+    )
+    opened = walker["Clone"](clone)
+    (submission,) = walker["submissions"](opened, tmp_path / "work")
+    row = sets["published_set"](submission, opened)
+    assert (row.precision, row.minutes, row.samples) == (precision, 3, 1920)
+    runs = curves["read_runs"](submission, row.precision)
+    assert [run.samples for run in runs] == ([] if precision == "fp4" else [[1536, 1920]])
+
+
+@pytest.mark.parametrize(
+    ("gpu", "round_", "tokens_per_s"),
+    [("H100-SXM", "4.1", 2200), ("H200-SXM", "4.1", 2700), ("B200", "5.0", 5400)],
+)
+def test_lora_throughputs_agree_with_those_derived_independently(gpu, round_, tokens_per_s):
+    (eight,) = (each for each in published_ranges(LORA, gpu) if each.gpus == 8)
+    fastest = next(each for each in eight.sets if each.round == round_)
+    assert fastest.samples_per_s * 8192 / 8 == pytest.approx(tokens_per_s, rel=0.03)
+    assert fastest.evaluation_minutes / fastest.minutes == pytest.approx(0.1, abs=0.015)
+    assert fastest.precision == "fp8"
+
+
+def test_plan_shows_lora_both_tuned_and_portable_code(cli):
+    words = ("plan", LORA, "--platform=DGXH100")
+    text = " ".join(cli(*words).out.split())
+    assert "27.5 to 116 min: 18 sets of rounds 4.0 to 4.1, in bf16 and fp8 where stated" in text
+    assert cli(*words, "--json").json["published"][0]["gpus"] == 8
+    assert cli(*words, "--set=lora_rank=8", "--json").json["published"] == []
 
 
 def test_plan_shows_a_pcie_card_its_own_times_and_its_own_size_first(cli):

@@ -13,8 +13,8 @@ from trainmark.plan.catalogue import GpuKind, folded, gpu_kinds, identify
 _FORM = re.compile(r"(sxm|pcie|nvl(?!ink|72))\d?", re.IGNORECASE)
 _MEMORY = re.compile(r"(?<![\d.])(\d+(?:\.\d+)?) ?(MiB|GiB|GB|G)(?![a-wyz\d])", re.IGNORECASE)
 _POWER = re.compile(r"\b(\d+) ?W\b")
-#: CTS is the A100 with a server maker's own cooler.
-_SAYS_NOTHING = re.compile(r"\b(blackwell|ultra|gpu|hbm\de?|cts)\b|[()]", re.IGNORECASE)
+#: CTS is the A100 with a server maker's own cooler, and DLC is direct liquid cooling.
+_SAYS_NOTHING = re.compile(r"\b(blackwell|ultra|gpu|hbm\de?|cts|dlc)\b|[()]", re.IGNORECASE)
 #: Cooling allows an A100 a quarter more power. The V100 of a DGX-2H, at half more, is another part.
 _MOST_POWER_SHARE = 1.25
 

@@ -16,6 +16,7 @@ from trainmark.plan.yardsticks.curves import (
     PublishedCurve,
     count_runs,
     distance,
+    median_over_runs,
     nearest,
     published_curves,
     widest,
@@ -33,6 +34,10 @@ _MOST_SHARE_OF_SCORE = 0.35
 _LEAST_SHARE_OF_TARGET = 0.005
 #: A score that is too good comes from a leak, whose effect is large.
 _SHARE_OF_WAY_IF_BETTER = 0.3
+#: Curves are flat if they begin within this share of the target, as those of fine-tuning do.
+_FLAT = 0.15
+#: On flat curves, a healthy score lies within these shares of the target from the median.
+_FLAT_SHARE_IF_WORSE, _FLAT_SHARE_IF_BETTER = 0.025, 0.006
 #: These make a run learn something else than the published runs did.
 _OTHER_WORK = {
     DepartureCode.QUICK_RECIPE,
@@ -122,8 +127,24 @@ class Course:
         )
         target, runs = self.targets[metric], count_runs(curves)
         if self.better.get(metric) == "less":
-            return least - _if_better(least, target), greatest + _if_worse(greatest, target, runs)
-        return least - _if_worse(least, target, runs), greatest + _if_better(greatest, target)
+            limits = least - _if_better(least, target), greatest + _if_worse(greatest, target, runs)
+        else:
+            limits = least - _if_worse(least, target, runs), greatest + _if_better(greatest, target)
+        if any(abs(curve.scores[metric].median[0] / target - 1) > _FLAT for curve in curves):
+            return limits
+        # One spike among hundreds of runs is many times the whole way, and would excuse any score.
+        lower, upper = self._limits_around_median(curves, metric, samples, lag)
+        return max(limits[0], lower), min(limits[1], upper)
+
+    def _limits_around_median(
+        self, curves: Sequence[PublishedCurve], metric: str, samples: int, lag: float
+    ) -> tuple[float, float]:
+        behind = [curve.median_at(metric, samples / lag) for curve in curves]
+        ahead = [curve.median_at(metric, curve.next_evaluation(samples * lag)) for curve in curves]
+        step_if_worse = self.targets[metric] * (1 if self.better.get(metric) == "less" else -1)
+        worst = median_over_runs(curves, behind) + _FLAT_SHARE_IF_WORSE * step_if_worse
+        best = median_over_runs(curves, ahead) - _FLAT_SHARE_IF_BETTER * step_if_worse
+        return min(worst, best), max(worst, best)
 
     def judge(self, samples: int, elapsed_s: float, scores: Mapping[str, float]) -> list[Standing]:
         """Return the standing of each score that has a target, after this many samples."""

@@ -68,6 +68,10 @@ class PublishedCurve(NamedTuple):
             float(np.interp(samples, self.samples, greatest)),
         )
 
+    def median_at(self, metric: str, samples: float) -> float:
+        """Return the median score, interpolated. Past either end, it is held."""
+        return float(np.interp(samples, self.samples, self.scores[metric].median))
+
     def range_between(self, metric: str, first: float, last: float) -> tuple[float, float]:
         """Return the least and the greatest score from `first` to `last` samples."""
         positions = [first, last, *(each for each in self.samples if first < each < last)]
@@ -124,6 +128,11 @@ def nearest(curves: Iterable[tuple[float, PublishedCurve]]) -> Match | None:
 
 def count_runs(curves: Iterable[PublishedCurve]) -> int:
     return sum(curve.runs[0] for curve in curves)
+
+
+def median_over_runs(curves: Sequence[PublishedCurve], scores: Sequence[float]) -> float:
+    """Return the median of one score for each curve, which counts once for each of its runs."""
+    return float(np.median(np.repeat(scores, [curve.runs[0] for curve in curves])))
 
 
 def widest(ranges: Iterable[tuple[float, float]]) -> tuple[float, float]:

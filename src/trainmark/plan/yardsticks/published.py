@@ -17,7 +17,7 @@ from trainmark.wording import counted, format_value
 SETS_FILE = "gpus/sets.csv"
 CITATION = (
     "These are MLPerf® Training results of the closed division, each of the version named. They "
-    "were recomputed from the submitters' logs at github.com/mlcommons, retrieved on 2026-12-29, "
+    "were recomputed from the submitters' logs at github.com/mlcommons, retrieved on 2026-12-31, "
     "which carry no result IDs. Your own result is not verified by MLCommons Association. The "
     "MLPerf name and logo are trademarks of MLCommons Association."
 )
