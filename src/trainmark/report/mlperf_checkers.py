@@ -14,6 +14,7 @@ from mlperf_logging.benchmark_meta import get_result_file_counts
 from mlperf_logging.compliance_checker import mlp_compliance
 from mlperf_logging.compliance_checker.mlp_parser.ruleset_310 import string_to_logline
 
+from trainmark.plan.departures import DepartureCode
 from trainmark.plan.rulesets import benchmarks_of, round_of, usage_and_version
 from trainmark.records.mllog import Log
 
@@ -62,10 +63,17 @@ def compliance_objections(log: Log) -> list[str]:
 def is_unmeetable(objection: str, log: Log) -> bool:
     """Return whether no honest run could avoid this objection.
 
-    The open division's rules for Llama 3.1 8B hold a placeholder: they want a loss below 1.0.
+    The open division's rules for both Llamas want a loss below 1.0. That is beyond Llama 3.1 8B,
+    and beyond a quick recipe of Llama 2 70B LoRA that stops at a higher target.
     """
-    named = log.value("submission_benchmark"), log.value("submission_division")
-    return named == ("llama31_8b", "open") and "v['value'] < 1.0" in objection
+    if log.value("submission_division") != "open" or "v['value'] < 1.0" not in objection:
+        return False
+    benchmark = log.value("submission_benchmark")
+    is_quick = any(departure.code == DepartureCode.QUICK_RECIPE for departure in log.departures)
+    met_target = any(stop.metadata.get("status") == "success" for stop in log.all("run_stop"))
+    return bool(
+        benchmark == "llama31_8b" or (benchmark == "llama2_70b_lora" and is_quick and met_target)
+    )
 
 
 def has_convergence_points(ruleset: str) -> bool:

@@ -75,7 +75,8 @@ def choose_code(locators: Collection[str]) -> Code:
     # Every run on a GPU reads the catalogue, for its MFU.
     needed = ["data/", "platforms/gpus/catalogue.toml"]
     for name in locators:
-        needed += [f"benchmarks/{name}/benchmark.toml", f"benchmarks/{name}/quick/"]
+        parts = ("benchmark.toml", "quick/", "quick_base/")
+        needed += [f"benchmarks/{name}/{part}" for part in parts]
     names, left_out = [], {path_of(name): _UNLISTED for name in unlisted_entries()}
     for name, checksum in listed.items():
         if not os.path.lexists(path_of(name)):

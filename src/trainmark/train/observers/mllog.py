@@ -96,12 +96,10 @@ class MLLog(Observer):
     def _disclosures(self) -> dict[str, Any]:
         plan = self._plan
         base = _PRECISION_NAMES.get(plan.base_precision, plan.base_precision)
-        # FSDP's all-gathers and context parallelism's all-to-alls are in 16 bits.
-        is_narrow = plan.layout.is_sharded and base in ("bfloat16", "fp16")
         return {
             "lowest_numerical_precision_in_linear": "fp8" if plan.precision == "fp8" else base,
             "lowest_numerical_precision_in_attn": base,
-            "lowest_numerical_precision_in_comm": base if is_narrow else "fp32",
+            "lowest_numerical_precision_in_comm": self._lowest_precision_sent(base),
             "tensor_parallelism": 1,
             "pipeline_parallelism": 1,
             "context_parallelism": plan.layout.context_parallel_size,
@@ -109,6 +107,15 @@ class MLLog(Observer):
             "micro_batch_size": plan.batch_size,
             "config_filename": "config.json",
         }
+
+    def _lowest_precision_sent(self, base: str) -> str:
+        plan, spec = self._plan, self._plan.recipe.describe_sharding()
+        # Frozen weights are held in fp8, and so are gathered in it.
+        gathers_frozen = spec and spec.frozen_parameters and plan.layout.shard_size > 1
+        if plan.precision == "fp8" and gathers_frozen:
+            return "fp8"
+        # FSDP's other all-gathers and context parallelism's all-to-alls are in 16 bits.
+        return base if plan.layout.is_sharded and base in ("bfloat16", "fp16") else "fp32"
 
     def _samples(self, at: Moment) -> dict[str, int]:
         return {"samples_count": at.samples} if round_of(self._ruleset) >= (4, 0) else {}
