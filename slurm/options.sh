@@ -26,7 +26,7 @@ read_options() {
     local storage=""
     options=() devices=${DGXNGPU:-}
     while (($#)); do
-        if [[ $1 =~ ^--(out|platform|devices|data|weights|benchmarks|expect|baseline|storage|write-expect)= ]]; then
+        if [[ $1 =~ ^--(out|platform|devices|data|weights|model|benchmarks|expect|baseline|storage|write-expect|set)= ]]; then
             set -- "${1%%=*}" "${1#*=}" "${@:2}"
         fi
         case $1 in
@@ -37,9 +37,20 @@ read_options() {
                 [[ -e ${2:-} ]] || fail "$1 ${2:-} does not exist. Check the path."
                 options+=("$1" "$(realpath -- "$2")")
                 mount_in_place "$1" "${options[-1]}" :ro
-                [[ $1 != --expect ]] || storage=${storage:-$(storage_in "${options[-1]}")}
+                if [[ $1 == --expect ]]; then
+                    storage=${storage:-$(path_in "${options[-1]}" path)}
+                    mount_model "$(path_in "${options[-1]}" model)"
+                fi
                 ;;
             --data | --weights) add_input "$1" "${2:-}" ;;
+            --model)
+                options+=("$1")
+                add_model "" "${2:-}"
+                ;;
+            --set)
+                options+=("$1")
+                if [[ ${2:-} == model=* ]]; then add_model model= "${2#*=}"; else options+=("${2:-}"); fi
+                ;;
             --benchmarks)
                 options+=("$1")
                 add_benchmarks "${2:-}"
@@ -78,6 +89,21 @@ add_input() {
     mount_in_place "$1" "$folder" :ro
 }
 
+# Usage: add_model PREFIX NAME. A name that is no path stays as it is.
+add_model() {
+    local model=$2
+    [[ ! -e $model ]] || model=$(realpath -ms -- "$model")
+    options+=("$1$model")
+    mount_model "$model"
+}
+
+# Mounts the config alone. That also serves for one in the hub's cache, which links elsewhere.
+mount_model() {
+    local config=$1
+    [[ ! -d $config ]] || config=$config/config.json
+    [[ ! -f $config ]] || mount_in_place --model "$config" :ro
+}
+
 # Adds a word. For a container, it gives the full path of each benchmark's folder that it lists.
 add_benchmarks() {
     local name names listed=""
@@ -96,7 +122,7 @@ add_benchmarks() {
     options+=("${listed%,}")
 }
 
-# Prints the path of [storage], the only key of that name, if it is a plain and absolute one.
-storage_in() {
-    sed -nE "s|^\s*path\s*=\s*[\"'](/[^\"'\\]*)[\"'].*|\1|p" "$1" 2>/dev/null | head -n 1
+# Usage: path_in FILE KEY. Prints the key's first value in a TOML file that is a plain, absolute path.
+path_in() {
+    sed -nE "s|^\s*$2\s*=\s*[\"'](/[^\"'\\]*)[\"'].*|\1|p" "$1" 2>/dev/null | head -n 1
 }

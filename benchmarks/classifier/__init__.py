@@ -1,1 +1,1 @@
-"""Any torchvision classifier, trained by epochs. It has no MLPerf entry."""
+"""Any classifier of torchvision or timm, trained by epochs. It has no MLPerf entry."""

@@ -9,6 +9,7 @@ from functools import cached_property
 from torch import nn
 from torch.optim import Optimizer
 
+from trainmark import Schedule
 from trainmark.benchmarks.classifier.data import count_outputs, open_images
 from trainmark.benchmarks.classifier.recipe import ClassifierRecipe
 from trainmark.benchmarks.resnet50.train import ResNet
@@ -16,12 +17,29 @@ from trainmark.data.images.dataset import Dataset
 from trainmark.data.images.loader import Batches
 from trainmark.train.optimizers import Lamb, Sgd, split_by_decay
 
+_MEASURING_LEARNING_RATE = 1e-5
+
 
 class Classifier(ResNet):
-    """Any torchvision classifier, trained with SGD or LAMB on folders of the user's choice."""
+    """Any classifier of torchvision or timm, trained with SGD or LAMB on the user's folders."""
 
     # Outside `build_optimizer`, ResNet reads only the keys of `ImageRecipe`, which both share.
     recipe: ClassifierRecipe  # type: ignore[assignment]
+
+    def build_network(self) -> nn.Module:
+        if not self.recipe.is_timm:
+            return super().build_network()
+        from trainmark.benchmarks.classifier.timm_models import build_timm
+
+        return build_timm(self.recipe.model, self.outputs, self.recipe.image_size)
+
+    def adjust_optimizer(self, optimizer: Optimizer, step: int, schedule: Schedule) -> float:
+        learning_rate = super().adjust_optimizer(optimizer, step, schedule)
+        if self.purpose == "measure" and self.recipe.is_timm:
+            # ResNet's learning rate makes many others diverge, and a step costs the same at any.
+            for group in optimizer.param_groups:
+                group["lr"] = learning_rate = _MEASURING_LEARNING_RATE
+        return learning_rate
 
     def build_optimizer(self, model: nn.Module) -> Optimizer:
         recipe = self.recipe

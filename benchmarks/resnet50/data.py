@@ -87,6 +87,10 @@ class LabelledImageWorkload(Workload[ResNetRecipe, Batch]):
             return images
         return functional.pad(images, (0, 0, 0, 0, 0, 0, 0, missing))
 
+    def build_network(self) -> nn.Module:
+        """Build the recipe's network with its library's initial weights."""
+        return build_classifier(self.recipe.model, self.outputs)
+
     def load_trained_model(self, source: str | Path) -> nn.Module:
         """Build the model from `--weights`, and take its outputs and classes from them."""
         self.departures.append(TRAINED_WEIGHTS)
@@ -99,7 +103,7 @@ class LabelledImageWorkload(Workload[ResNetRecipe, Batch]):
             self.outputs = int(metadata["outputs"])
         elif self.purpose == "evaluate" and "fc.weight" in tensors:
             self.outputs = len(tensors["fc.weight"])
-        model = build_classifier(self.recipe.model, self.outputs)
+        model = self.build_network()
         load_exactly(model, tensors, source)
         return model
 

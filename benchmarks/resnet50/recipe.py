@@ -27,7 +27,7 @@ from trainmark.plan.recipe import (
 )
 
 _DECAY_POWER = 2
-_VALIDATION_IMAGES = 50_000
+VALIDATION_IMAGES = 50_000
 #: The rules let the momentum differ from 0.9 from this global batch on.
 _MOMENTUM_TUNABLE_FROM = 32768
 
@@ -80,7 +80,7 @@ class ImageRecipe(Recipe):
             memory_bytes=counted.megabytes * 1e6 * area,
             launches=counted.launches,
             parameters=counted.parameters,
-            eval_samples=_VALIDATION_IMAGES,
+            eval_samples=VALIDATION_IMAGES,
         )
 
 

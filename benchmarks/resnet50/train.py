@@ -17,11 +17,7 @@ from trainmark import Evaluation, Tunable
 from trainmark.benchmarks.resnet50 import dali
 from trainmark.benchmarks.resnet50.data import LabelledImageWorkload
 from trainmark.benchmarks.resnet50.lars import Lars, split_for_l2_penalty
-from trainmark.benchmarks.resnet50.model import (
-    COMPILABLE_PARTS,
-    BottleneckNetwork,
-    build_classifier,
-)
+from trainmark.benchmarks.resnet50.model import COMPILABLE_PARTS, BottleneckNetwork
 from trainmark.data.images.loader import Batch, Batches, ImageLoader
 from trainmark.data.images.sets import ImageSet
 from trainmark.data.images.transform import Transform
@@ -37,7 +33,7 @@ class ResNet(LabelledImageWorkload):
         if self.plan.options.weights:
             model = self.load_trained_model(self.plan.options.weights)
         else:
-            model = build_classifier(self.recipe.model, self.outputs)
+            model = self.build_network()
             self.initialise(model)
         return model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload,no-any-return]
 

@@ -14,6 +14,7 @@ from trainmark.data.weights.hub import is_hub_name
 from trainmark.errors import InputError
 from trainmark.files import make_folder, with_home
 from trainmark.launch.job import execute, meet, placement_for
+from trainmark.launch.model_lookup import looked_up_by_first
 from trainmark.plan.benchmarks import find_benchmark
 from trainmark.plan.departures import Departure, DepartureCode, describe_departures
 from trainmark.plan.estimates import disk_gb
@@ -55,6 +56,8 @@ def plan_at(placement: Placement | None, benchmark: str | Path, options: Options
         folder, runs = run_to_resume(options.resume, options)
         stored = read_plan(folder)
         return resolve_resumed(benchmark, options, stored, folder, runs, placement)
+    if placement:
+        options = looked_up_by_first(find_benchmark(benchmark), options)
     return resolve(benchmark, options, placement)
 
 

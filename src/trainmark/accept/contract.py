@@ -22,6 +22,8 @@ from trainmark.records.inventory import Node
 HARDWARE = "hardware"
 #: The keys that go onto the page to sign.
 NAMES = ("cluster", "customer", "supplier", "contract")
+#: The keys of a benchmark's table that name the user's own model. They are its recipe's.
+WORK_KEYS = ("model", "architecture", "layers", "max_length", "image_size", "num_classes")
 _Positive = Annotated[float, Field(gt=0, strict=True)]
 _Count = Annotated[int, Field(gt=0, le=2**20, strict=True)]
 _Name = Annotated[str, Field(max_length=200, strict=True)]
@@ -86,10 +88,21 @@ class Speeds(Table):
 
     @property
     def promises(self) -> dict[str, Any]:
-        return self.model_dump(exclude_none=True, exclude=set(Speeds.model_fields))
+        return self.model_dump(exclude_none=True, exclude={*Speeds.model_fields, *WORK_KEYS})
+
+    @property
+    def work(self) -> dict[str, Any]:
+        """The keys that say which model of the user's the speeds are promised for."""
+        return self.model_dump(exclude_none=True, include=set(WORK_KEYS))
 
 
 class BenchmarkSpeeds(Speeds):
+    model: Annotated[str, Field(min_length=1, strict=True)] | None = None
+    architecture: _Name | None = None
+    layers: _Count | None = None
+    max_length: _Count | None = None
+    image_size: _Count | None = None
+    num_classes: _Count | None = None
     precision: Precision | None = None
     samples_per_s_per_device: _Positive | None = None
     tokens_per_s_per_device: _Positive | None = None
@@ -200,7 +213,7 @@ def _parse_tables(
 ) -> tuple[_Promising, ...]:
     tables = tuple(schema.parse(entry, where) for entry in entries)
     if not all(table.promises for table in tables):
-        keys = [key for key in schema.model_fields if key not in Speeds.model_fields]
+        keys = [key for key in schema.model_fields if key not in (*Speeds.model_fields, *WORK_KEYS)]
         raise InputError(f"{where} promises nothing. Add {' or '.join(keys)}.")
     return tables
 

@@ -4,7 +4,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from trainmark.accept.jobs import PEER_LEVELS, JobResult
+from trainmark.accept.jobs import OWN_MODEL, PEER_LEVELS, JobResult
 from trainmark.accept.works import ALL_REDUCE, COMPONENT_NAMED
 from trainmark.records.acceptance import Figure
 from trainmark.records.statistics import scaling_efficiency
@@ -29,6 +29,15 @@ def figures_of(results: Iterable[JobResult], kind: str) -> list[Figure]:
 def is_component(figure: Figure) -> bool:
     """Say whether a figure is stored under `components`. The all-reduce is with the benchmarks."""
     return figure.benchmark in COMPONENT_NAMED and figure.benchmark != ALL_REDUCE
+
+
+def model_of(figure: Figure) -> str:
+    """Name a figure's model, with the size of its input if the user chose that."""
+    settings, model = figure.settings, figure.settings.get("model", "")
+    for key, unit in (("max_length", "tokens"), ("image_size", "pixels")):
+        if OWN_MODEL in settings and key in settings:
+            return f"{model} at {settings[key]} {unit}"
+    return model
 
 
 def _median_figure(name: str, results: Sequence[JobResult], kind: str) -> Figure:

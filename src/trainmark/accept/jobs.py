@@ -15,6 +15,8 @@ from trainmark.records.measurement import GpuReadings, Measurement
 PEER_LEVELS: tuple[Level, ...] = ("gpu", "node", "pair")
 #: A job's settings have this key if a smaller model stood in for the benchmark's.
 OTHER_MODEL = "other model"
+#: They have this one if the model is the user's own.
+OWN_MODEL = "own model"
 
 
 class DeviceGroup(NamedTuple):

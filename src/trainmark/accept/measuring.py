@@ -22,6 +22,7 @@ from trainmark.accept.jobs import (
     NewError,
     Yardsticks,
 )
+from trainmark.accept.own_models import own_settings
 from trainmark.accept.request import Request
 from trainmark.accept.survey import survey, time_components
 from trainmark.errors import InputError, RunError
@@ -46,7 +47,6 @@ from trainmark.plan.options import Options
 from trainmark.plan.plan import Plan
 from trainmark.plan.platforms import Platform
 from trainmark.plan.resolve import resolve
-from trainmark.plan.weak_scaling import plan_for
 from trainmark.plan.yardsticks.expected import expect_on
 from trainmark.records.measurement import Measurement
 from trainmark.train.tuning.tuner import TuningOptions
@@ -76,9 +76,9 @@ def do_job(request: Request, job: Job, scratch: Path, placement: Placement) -> J
     """
     if job.work == works.STORAGE:
         return _time_storage(request, job, placement)
-    locator = request.benchmarks.get(job.work) or request.benchmarks[request.heaviest]
+    name = job.work if job.work in request.benchmarks else request.heaviest
     options = request.options.replace(precision=job.precision or request.options.precision)
-    plan = plan_for(locator, options, placement.nodes, placement.local_size)
+    plan = request.plan_of(name, job.precision, placement.nodes, placement.local_size)
     if job.work == works.SURVEY:
         node = survey(plan, options.devices)
         uuids = [] if node.is_cpu else [uuid_of(gpu.index) for gpu in node.devices]
@@ -93,7 +93,7 @@ def do_job(request: Request, job: Job, scratch: Path, placement: Placement) -> J
         if job.work in (works.ALL_REDUCE, works.NETWORK_ALL_REDUCE):
             result = _time_collectives(job, ranks)
         else:
-            result = _time_training(job, plan, ranks, options)
+            result = _time_training(job, plan, ranks, options, request.own_options.get(name))
         findings = {
             check.status: f"{check.detail}. {check.fix}" for check in check_fabric(plan, ranks)
         }
@@ -145,7 +145,10 @@ def _time_storage(request: Request, job: Job, placement: Placement) -> JobResult
     )
 
 
-def _time_training(job: Job, plan: Plan, ranks: JoinedRanks, options: Options) -> JobResult:
+def _time_training(
+    job: Job, plan: Plan, ranks: JoinedRanks, options: Options, own: Options | None
+) -> JobResult:
+    """Time a benchmark. `own` are its options if it trains the user's own model."""
     errors: dict[_ErrorCounter, NewError] = {}
     model, pace = plan.recipe.model, _pace(job, plan, ranks.device, options.quick)
     earlier = job.kernels.selection if job.kernels and job.kernels.model == model else None
@@ -161,11 +164,19 @@ def _time_training(job: Job, plan: Plan, ranks: JoinedRanks, options: Options) -
         return job.result()
     # No check reads the rows of the ranks, and thousands of them would swell the message.
     kept = masked_values(measurement.model_dump(mode="json", exclude={"ranks"}))
+    if own:
+        # The expected ranges were fitted to other models, and must not fail a machine on this one.
+        work = plan.recipe.describe_work()
+        yardsticks = Yardsticks(parameters=work.parameters if work else None)
+        settings = own_settings(plan, own)
+    else:
+        yardsticks = _yardsticks(plan, measurement, options, ranks.device)
+        settings = _settings(plan, kept["model"])
     return job.result(
         measurement=Measurement.model_validate(kept),
-        yardsticks=_yardsticks(plan, measurement, options, ranks.device),
+        yardsticks=yardsticks,
         kernels=Kernels(model=model, selection=dict(stored_selection(measurement.kernels))),
-        settings=_settings(plan, kept["model"]),
+        settings=settings,
         new_errors=tuple(errors.values()),
     )
 

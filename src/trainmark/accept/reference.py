@@ -11,12 +11,20 @@ from trainmark.accept.checks.promises import (
     STORAGE_KEYS,
     figure_for,
     is_in_ram,
+    nodes_for,
     reasons_not_to_judge,
 )
-from trainmark.accept.contract import HARDWARE, AllReduceSpeeds, BenchmarkSpeeds, Hardware
+from trainmark.accept.contract import (
+    HARDWARE,
+    WORK_KEYS,
+    AllReduceSpeeds,
+    BenchmarkSpeeds,
+    Hardware,
+)
 from trainmark.accept.evidence import ClusterEvidence
+from trainmark.accept.jobs import OWN_MODEL
 from trainmark.accept.works import ALL_REDUCE, STORAGE
-from trainmark.records.acceptance import Acceptance
+from trainmark.records.acceptance import Acceptance, Figure
 from trainmark.records.inventory import Node
 from trainmark.report.formats import write_text
 from trainmark.wording import format_moment
@@ -85,7 +93,7 @@ def _speeds(evidence: ClusterEvidence) -> Iterator[tuple[str, _Table]]:
         speeds = {}
         for key in filter(SPEED_KEYS.__contains__, schema.model_fields):
             kind = SPEED_KEYS[key]
-            nodes = 1 if kind.is_for_one_node else largest.nodes
+            nodes = nodes_for(evidence, work, kind, largest.nodes)
             figure = figure_for(evidence, work, nodes)
             if not figure or reasons_not_to_judge(evidence, figure, nodes):
                 continue
@@ -94,7 +102,16 @@ def _speeds(evidence: ClusterEvidence) -> Iterator[tuple[str, _Table]]:
                 speeds[key] = _rounded(value, upwards=kind.is_forecast)
         if speeds:
             precision = {key: text for key, text in largest.settings.items() if key == "precision"}
-            yield work, {"nodes": largest.nodes, **precision, **speeds}
+            yield work, {"nodes": largest.nodes, **_own_model(largest), **precision, **speeds}
+
+
+def _own_model(figure: Figure) -> _Table:
+    """Name the model of the user's that a figure is of, if any."""
+    keys = [key for key in WORK_KEYS if key in figure.settings and OWN_MODEL in figure.settings]
+    texts = {key: figure.settings[key] for key in keys}
+    return {
+        key: text if key in ("model", "architecture") else int(text) for key, text in texts.items()
+    }
 
 
 def _storage(evidence: ClusterEvidence) -> _Table:

@@ -5,18 +5,22 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from pydantic import Field
+
 from trainmark.accept.contract import HARDWARE, NAMES, Contract, precisions_in, read_contract
 from trainmark.accept.evidence import Terms
 from trainmark.accept.jobs import PEER_LEVELS, Job
+from trainmark.accept.own_models import SplitOptions, plan_own_model, split_options
 from trainmark.accept.works import COMPONENT_NAMED, OTHER_WORKS
 from trainmark.errors import InputError
 from trainmark.files import encodable, make_folder
 from trainmark.masking import masked
 from trainmark.plan.benchmarks import Benchmark, builtin_folders, find_benchmark
 from trainmark.plan.detection import usable_cores
-from trainmark.plan.frozen import Record
+from trainmark.plan.frozen import Precision, Record
 from trainmark.plan.launcher import JOB_VARIABLES
 from trainmark.plan.options import Options
+from trainmark.plan.plan import Plan
 from trainmark.plan.platforms import find_platform
 from trainmark.plan.weak_scaling import is_cpu, plan_for
 from trainmark.records.acceptance import (
@@ -29,6 +33,9 @@ from trainmark.records.acceptance import (
 )
 from trainmark.records.likeness import work_among
 from trainmark.records.reader import read_acceptance
+
+#: The benchmarks that fit the time planned for an acceptance.
+_USUAL_BENCHMARKS = ("bert", "llama31_8b", "maskrcnn", "resnet50")
 
 
 class Request(Record):
@@ -47,6 +54,15 @@ class Request(Record):
     tuned_for_each_size: tuple[str, ...] = ()
     #: The shared folder to time.
     storage: Path | None = None
+    #: The options of each benchmark that trains the user's own model, with what was found of it.
+    own_options: dict[str, Options] = Field(default_factory=dict)
+
+    def plan_of(self, name: str, precision: Precision | None, nodes: int, devices: int) -> Plan:
+        """Plan a benchmark at one size, and in a precision if one was promised."""
+        options = self.own_options.get(name, self.options)
+        options = options.replace(precision=precision or options.precision)
+        planner = plan_own_model if name in self.own_options else plan_for
+        return planner(self.benchmarks[name], options, nodes, devices)
 
     def storage_stem(self, job: Job) -> Path:
         """Return how the folders of a test of the storage begin. A requeue finds them again."""
@@ -84,7 +100,7 @@ def read_request(
     folder = _storage_folder(storage, contract, expect)
     if write_expect:
         make_room_for_promises(write_expect, options.out)
-    check_options(options, list(locators.values()))
+    options, own_options = _checked_options(options, benchmarks, contract, expect)
 
     heaviest = max(benchmarks, key=lambda benchmark: benchmark.manifest.memory.fixed_gb)
     if is_one_node and not options.devices and is_cpu(heaviest.locator, options):
@@ -102,9 +118,10 @@ def read_request(
             if named
             or write_expect
             or benchmark.name in contract.speeds
-            or not benchmark.manifest.mlperf_name
+            or benchmark.name not in _USUAL_BENCHMARKS
         ),
         storage=folder,
+        own_options=own_options,
     )
     terms = Terms(
         contract=contract,
@@ -120,12 +137,32 @@ def read_request(
     return request, terms
 
 
-def check_options(options: Options, names: Sequence[str] | None) -> None:
-    """Refuse options with which one of these benchmarks, or of the usual ones, has no plan."""
-    # What this node's hardware lacks is a finding about it, and no reason to refuse.
-    on_any_hardware = options.replace(platform=options.platform or "CPU", precision=None)
-    for name in names or [benchmark.locator for benchmark in _default_benchmarks(Contract(), None)]:
-        plan_for(name, on_any_hardware)
+def check_options(options: Options, names: Sequence[str] | None, expect: Path | None) -> list[str]:
+    """Refuse options that these benchmarks, or the usual ones, have no plan for.
+
+    Return the models of the user's that they would train.
+    """
+    named = [find_benchmark(name) for name in names or ()]
+    known = {*builtin_folders(), *(benchmark.name for benchmark in named)}
+    contract = read_contract(expect, known) if expect else Contract()
+    benchmarks = named or _default_benchmarks(contract, None)
+    own_options = _checked_options(options, benchmarks, contract, expect).own
+    return [str(own.model) for own in own_options.values()]
+
+
+def _checked_options(
+    options: Options, benchmarks: Sequence[Benchmark], contract: Contract, expect: Path | None
+) -> SplitOptions:
+    split = split_options(options, benchmarks, contract, expect)
+    for benchmark in benchmarks:
+        own = split.own.get(benchmark.name)
+        # What this node's hardware lacks is a finding about it, and no reason to refuse.
+        anywhere = (own or split.shared).replace(platform=options.platform or "CPU", precision=None)
+        if own:
+            plan_own_model(benchmark.locator, anywhere).recipe.refuse_unknown_model()
+        else:
+            plan_for(benchmark.locator, anywhere)
+    return split
 
 
 def _refuse_what_cannot_be_judged(
@@ -190,12 +227,11 @@ def _subject(given: Mapping[str, str | None], contract: Contract) -> Subject:
 
 
 def _default_benchmarks(contract: Contract, baseline: Acceptance | None) -> list[Benchmark]:
-    """List the benchmarks of MLPerf, and any other that a promise or the baseline has."""
-    wanted = set(contract.speeds)
+    """List the usual benchmarks, and any other that a promise or the baseline has."""
+    wanted = {*_USUAL_BENCHMARKS, *contract.speeds}
     if baseline:
         wanted.update(figure.benchmark for figure in baseline.figures)
-    builtin = map(find_benchmark, builtin_folders())
-    return [found for found in builtin if found.manifest.mlperf_name or found.name in wanted]
+    return [find_benchmark(name) for name in builtin_folders() if name in wanted]
 
 
 def _changed_keys(options: Options, benchmarks: Iterable[Benchmark]) -> tuple[str, ...]:

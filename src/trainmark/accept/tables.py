@@ -3,8 +3,9 @@
 import shlex
 from collections import Counter, defaultdict
 
+from trainmark.accept.figures import model_of
 from trainmark.accept.findings import STATUSES, percent
-from trainmark.accept.jobs import OTHER_MODEL
+from trainmark.accept.jobs import OTHER_MODEL, OWN_MODEL
 from trainmark.accept.titles import FLOOR, title_of
 from trainmark.accept.works import ALL_REDUCE, COMPONENT_NAMED, name_of_work
 from trainmark.plan.host_lists import compress_hosts
@@ -21,6 +22,8 @@ from trainmark.wording import (
 def work_of(figure: Figure) -> str:
     if OTHER_MODEL in figure.settings:
         return f"{figure.benchmark} as {figure.settings['model']}"
+    if OWN_MODEL in figure.settings:
+        return f"{figure.benchmark} with {model_of(figure)}"
     return name_of_work(figure.benchmark)
 
 

@@ -31,7 +31,13 @@ def _levels(text: str) -> list[str]:
 def _configure(parser: Parser) -> None:
     add = parser.add_argument
     add("--out", required=True, metavar="DIR", help="where to write, or to go on")
-    add("--benchmarks", type=names, metavar="BENCH,...", help="default: those of MLPerf")
+    add(
+        "--benchmarks",
+        type=names,
+        metavar="BENCH,...",
+        help="default: bert, llama31_8b, maskrcnn, resnet50",
+    )
+    add("--model", metavar="NAME", help="your own model, for causal_lm or classifier")
     add(
         "--each",
         type=_levels,
@@ -76,8 +82,9 @@ def _accept(arguments: argparse.Namespace) -> Output:
     if wants_emit(arguments):
         from trainmark.accept.request import check_options
 
-        check_options(options_of(arguments, nodes=None), arguments.benchmarks)
-        return emit_measuring(arguments, _JOB_MINUTES + arguments.soak / 60)
+        options = options_of(arguments, nodes=None)
+        models = check_options(options, arguments.benchmarks, arguments.expect)
+        return emit_measuring(arguments, _JOB_MINUTES + arguments.soak / 60, models)
     placement = _place_among_nodes()
     if arguments.nodes not in (None, placement.nodes):
         raise InputError(

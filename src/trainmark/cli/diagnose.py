@@ -36,8 +36,8 @@ def _configure(parser: Parser) -> None:
 
 def _diagnose(arguments: argparse.Namespace) -> Output:
     if wants_emit(arguments):
-        api.plan_at(None, arguments.benchmark, options_of(arguments))  # to refuse bad options now
-        return emit_measuring(arguments, _JOB_MINUTES)
+        plan = api.plan_at(None, arguments.benchmark, options_of(arguments))
+        return emit_measuring(arguments, _JOB_MINUTES, [plan.recipe.model])
     plan = api.make_plan(arguments.benchmark, options_of(arguments))
     if plan.data:
         api.require_data(plan)

@@ -22,6 +22,7 @@ _NOT_SETTINGS = (
     "learning_rate",
     "reference_points",
     "default_f1",
+    "facts",
     "engine",
 )
 

@@ -129,8 +129,8 @@ def _throughput(arguments: argparse.Namespace) -> Output:
     if len(benchmarks) > 1:
         _refuse_options_for_one(arguments)
     if wants_emit(arguments):
-        check_rows(benchmarks, _combinations(arguments))
-        return emit_measuring(arguments, _job_minutes(arguments, len(benchmarks)))
+        model = check_rows(benchmarks, _combinations(arguments)).recipe.model
+        return emit_measuring(arguments, _job_minutes(arguments, len(benchmarks)), [model])
     planned = plan_rows(benchmarks, _combinations(arguments))
     if arguments.timeout and sum(map(len, planned)) == 1:
         raise InputError(

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from trainmark.errors import InputError, MissingPackageError
 from trainmark.launch.job import placement_for, refuse_unstartable
+from trainmark.launch.model_lookup import looked_up_by_first
 from trainmark.plan.benchmarks import Benchmark, builtin_folders, find_benchmark, is_benchmark
 from trainmark.plan.estimates import memory_warnings
 from trainmark.plan.launcher import host_name
@@ -94,21 +95,20 @@ def plan_rows(
     ]
 
 
-def check_rows(benchmarks: Sequence[Benchmark], combinations: Sequence[Combination]) -> None:
-    """Refuse, for a job that is to run elsewhere, a table of which no row could be planned."""
+def check_rows(benchmarks: Sequence[Benchmark], combinations: Sequence[Combination]) -> Plan:
+    """Return the first row's plan for a job that is to run elsewhere, or refuse if none has one."""
     refusals = []
     for benchmark, combination in itertools.product(benchmarks, combinations):
         try:
-            resolve(benchmark.locator, combination.options)
+            return resolve(benchmark.locator, combination.options)
         except InputError as error:
             refusals.append(error)
-        else:
-            return
     raise refusals[0]
 
 
 def _resolve(benchmark: Benchmark, options: Options) -> Plan:
-    return resolve(benchmark.locator, options, placement_for(options.devices))
+    placement = placement_for(options.devices)
+    return resolve(benchmark.locator, looked_up_by_first(benchmark, options), placement)
 
 
 def _variant(benchmark: Benchmark, combination: Combination) -> Variant:

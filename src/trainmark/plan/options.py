@@ -50,6 +50,8 @@ class Options(Record):
     org: Annotated[str, Field(min_length=1)] = "unnamed"
     settings: dict[str, Any] = Field(default_factory=dict)
     ruleset: str | None = None
+    #: What was found out about the user's own model. It is no flag: `own_model.py` fills it in.
+    model_facts: dict[str, Any] | None = None
 
     @property
     def leaves_batch_free(self) -> bool:

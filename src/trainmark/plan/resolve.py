@@ -6,6 +6,7 @@ This is where each option is decided, once: `--devices` in `nodes_and_devices`, 
 
 import importlib.util
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from trainmark.plan.frozen import Loader
 from trainmark.plan.launcher import Placement
 from trainmark.plan.layout import Site, choose_sharded_batching, laid_out
 from trainmark.plan.options import Options
+from trainmark.plan.own_model import OwnModelRecipe, found_facts, with_model_looked_up
 from trainmark.plan.plan import Plan
 from trainmark.plan.platform_names import counted_gpus
 from trainmark.plan.platforms import Platform, PlatformConfig, find_platform, system_with_config
@@ -29,6 +31,8 @@ from trainmark.wording import counted
 
 _MEMORY_HEADROOM = 0.85
 _CPU_MEMORY_GB = 8
+# A small model of the user's could fit many more, but would get no faster.
+_LARGEST_OWN_BATCH = 512
 # On larger GPUs, the least batch would only shrink the micro-batch.
 _SMALL_GPU_GB = 24
 
@@ -48,7 +52,7 @@ def resolve_without_warnings(
 ) -> Plan:
     """Make all the choices of a plan. `resume.py` then puts a stored run's in their place."""
     benchmark = find_benchmark(name).under(options.ruleset)
-    options = _normalised(options, benchmark)
+    options = with_model_looked_up(benchmark, _normalised(options, benchmark))
     site, config, is_configured_size = _choose_site(benchmark, options, placement)
     compile = config.compile if options.compile is None else options.compile
     _check_site(benchmark, site, compile)
@@ -232,6 +236,11 @@ def _batch_that_fits(
 ) -> int:
     """Return the largest micro-batch of an unsharded model: the config's, or else an estimate."""
     platform, memory = site.platform, benchmark.manifest.memory
+    most = sys.maxsize
+    if found_facts(options):
+        asked = _final_recipe(benchmark, recipe, recipe.global_batch_size, options)
+        assert isinstance(asked, OwnModelRecipe)
+        memory, most = asked.get_memory() or memory, _LARGEST_OWN_BATCH
     if config.batch_size:
         wide = ("fp32", "tf32")
         configured_precision = config.precision or platform.fastest_precision
@@ -240,7 +249,7 @@ def _batch_that_fits(
     if options.quick or not memory.per_sample_gb:
         return recipe.global_batch_size
     free_gb = (platform.memory_gb or _CPU_MEMORY_GB) * _MEMORY_HEADROOM - memory.fixed_gb
-    count = int(free_gb / memory.gb_per_sample(site.precision))
+    count = min(most, int(free_gb / memory.gb_per_sample(site.precision)))
     return count - count % 8 if count >= 16 else max(1, count)
 
 
@@ -269,7 +278,7 @@ def _final_recipe(
         recipe = recipe.replace("--model", model=options.model)
     elif options.weights:
         recipe = recipe.for_weights(str(options.weights))
-    recipe = recipe.with_settings(options.settings, "--set")
+    recipe = recipe.with_settings(options.settings | found_facts(options), "--set")
     for metric in recipe.targets:
         if metric not in benchmark.manifest.metrics:
             raise InputError(

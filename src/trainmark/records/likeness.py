@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from trainmark.plan.benchmarks import builtin_folders, find_benchmark
 from trainmark.plan.departures import ALWAYS_TUNABLE, ENGINE_TUNABLE
+from trainmark.plan.own_model import ARCHITECTURE, FACTS
 from trainmark.records.mllog import Log
 from trainmark.records.run_config import RunConfig
 from trainmark.records.system import System
@@ -48,6 +49,7 @@ def run_traits(
     options = config.options
     recipe = _with_engine_spelled_out(config.recipe)
     recipe.pop("reference_points", None)
+    recipe.pop(FACTS, None)
     has_target = bool(recipe.get("targets"))
     # Without a target, the length of the schedule is the work.
     free = _free_keys(config.benchmark) if has_target else _ALWAYS_FREE
@@ -56,6 +58,7 @@ def run_traits(
 
     work = {key: value for key, value in recipe.items() if key not in free}
     work |= {"model": model or recipe.get("model"), "data": fingerprint, "weights": options.weights}
+    work = _by_architecture(work)
     settings = {key: value for key, value in recipe.items() if key in free}
     settings |= {key: getattr(config, key) for key in _PLAN_KEYS}
     settings |= {key: getattr(options, key) for key in _OPTION_KEYS}
@@ -77,6 +80,7 @@ def measurement_traits(
     `asked` has the model, the data and the changed recipe keys, of which the tunable ones count
     as settings. `ways_of_running` has the other settings, such as batch size and precision.
     """
+    asked = _by_architecture(asked)
     work = work_among(benchmark, asked)
     tunable = {
         key: value for key, value in _with_engine_spelled_out(asked).items() if key not in work
@@ -118,7 +122,7 @@ def changed_work(benchmark: str, is_quick: bool, asked: Mapping[str, Any]) -> di
     usual = _as_text(_with_engine_spelled_out(recipe.model_dump(mode="json")))
     # Without a target, the length of the schedule is the work.
     free = (_free_keys(benchmark) if recipe.targets else _ALWAYS_FREE) | _path_keys(benchmark)
-    texts = _as_text(_with_engine_spelled_out(asked))
+    texts = _as_text(_with_engine_spelled_out(_by_architecture(asked)))
     return {key: text for key, text in texts.items() if key not in free and text != usual.get(key)}
 
 
@@ -163,6 +167,12 @@ def _path_keys(benchmark: str) -> frozenset[str]:
     if benchmark not in builtin_folders():
         return frozenset()
     return frozenset(find_benchmark(benchmark).recipe_class.keys_naming_files)
+
+
+def _by_architecture(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Name a model by its architecture if it has one, since a path says nothing of its config."""
+    others = {key: value for key, value in values.items() if key != ARCHITECTURE}
+    return others | {"model": values[ARCHITECTURE]} if values.get(ARCHITECTURE) else others
 
 
 def _with_engine_spelled_out(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from trainmark.accept.contract import Speeds
 from trainmark.accept.evidence import ClusterEvidence, Judgement
-from trainmark.accept.jobs import OTHER_MODEL
+from trainmark.accept.figures import model_of
+from trainmark.accept.jobs import OTHER_MODEL, OWN_MODEL
 from trainmark.accept.titles import promise_name
 from trainmark.accept.works import STORAGE, STORAGE_READ, STORAGE_WRITE
 from trainmark.files import FILE_SYSTEMS_IN_RAM
@@ -77,11 +78,18 @@ def figure_for(evidence: ClusterEvidence, work: str, nodes: int) -> Figure | Non
     return sizes[-1] if sizes else None
 
 
+def nodes_for(evidence: ClusterEvidence, work: str, kind: SpeedKey, promised_nodes: int) -> int:
+    """Return the nodes on which a speed is judged. A model of the user's may need more than one."""
+    one_node = figure_for(evidence, work, 1)
+    needs_more = one_node is not None and {OWN_MODEL, OTHER_MODEL} <= one_node.settings.keys()
+    return 1 if kind.is_for_one_node and not needs_more else promised_nodes
+
+
 def _check_speed(
     evidence: ClusterEvidence, work: str, table: Speeds, key: str, promised: float
 ) -> CheckResult:
     name, kind = promise_name(work, key), SPEED_KEYS[key]
-    nodes = 1 if kind.is_for_one_node else table.nodes or len(evidence.hosts)
+    nodes = nodes_for(evidence, work, kind, table.nodes or len(evidence.hosts))
     figure = figure_for(evidence, work, nodes)
     measured = kind.read(figure) if figure else None
     verb = "forecast" if kind.is_forecast else "measured"
@@ -89,7 +97,7 @@ def _check_speed(
         missing = Judgement("inconclusive", f"{promised:,g} was promised, but not {verb}")
         return missing.as_result(name)
     detail = f"promised {promised:,g}, {verb} {format_throughput(measured)} on {figure.size}"
-    if model := figure.settings.get("model"):
+    if model := model_of(figure):
         precision = figure.settings.get("precision")
         detail += f", with {model} in {precision}" if precision else f", with {model}"
     reasons = reasons_not_to_judge(evidence, figure, nodes)

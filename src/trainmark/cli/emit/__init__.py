@@ -8,6 +8,7 @@ kubernetes  writes a manifest
 
 import argparse
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from trainmark.api import Preview
@@ -17,8 +18,13 @@ from trainmark.cli.emit import kubernetes, pbs, scripts
 from trainmark.cli.emit.job import ClusterJob, measuring_job, training_job
 from trainmark.errors import InputError
 from trainmark.masking import MASK, is_masked, masked
+from trainmark.plan.own_model import model_path
 
 _SCHEDULERS = ("sbatch", "pbs", "kubernetes")
+_HUB_NOTE = (
+    "The job's first node must get the config of {} from the Hugging Face hub or its cache. If it "
+    "has neither, download config.json here, and name that file in its place."
+)
 
 
 class Emitted(NamedTuple):
@@ -71,10 +77,20 @@ def emit_training(preview: Preview, arguments: argparse.Namespace) -> Emitted:
     return _noting_masks(emitted)
 
 
-def emit_measuring(arguments: argparse.Namespace, minutes: float) -> Output:
-    """Return what runs the parsed command on a cluster, within a time limit of `minutes`."""
-    text, notes = _noting_masks(_emit(measuring_job(arguments, minutes), arguments))
+def emit_measuring(
+    arguments: argparse.Namespace, minutes: float, models: Sequence[str] = ()
+) -> Output:
+    """Return what runs the parsed command on a cluster, within a time limit of `minutes`.
+
+    `models` are those that it trains, as their lookup has named them.
+    """
+    text, notes = _noting_masks(_emit(measuring_job(arguments, minutes, models), arguments))
+    notes += tuple(_HUB_NOTE.format(model) for model in models if _needs_the_hub(model))
     return Output({"format_version": 1, "commands": text}, text, complaint=" ".join(notes))
+
+
+def _needs_the_hub(model: str) -> bool:
+    return "/" in model and not (model_path(model) or model.startswith("timm/"))
 
 
 def _noting_masks(emitted: Emitted) -> Emitted:

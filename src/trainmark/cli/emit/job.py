@@ -6,7 +6,7 @@ import math
 import os
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,12 +15,14 @@ from trainmark.errors import InputError
 from trainmark.files import with_home
 from trainmark.plan.benchmarks import Benchmark, builtin_folders, find_benchmark
 from trainmark.plan.options import Options
+from trainmark.plan.own_model import model_path
 from trainmark.plan.plan import Plan
 from trainmark.plan.platforms import Platform, find_platform
 from trainmark.plan.resolve import nodes_and_devices
 
 #: A job gives these itself, and clears the caches as the rules ask.
 _JOB_OPTIONS = ("platform", "nodes", "devices", "data", "out", "seed", "runs", "clear_caches")
+_NO_FLAGS = ("settings", "model_facts")
 #: The options that a measuring command's words are stripped of, to be given again in full.
 _REWRITTEN = (
     *("emit", "image", "volume", "platform", "nodes", "devices", "out", "data", "weights"),
@@ -136,7 +138,7 @@ def other_options(options: Options) -> list[str]:
     words = []
     for key, value in options:
         flag = key.replace("_", "-")
-        if key in (*_JOB_OPTIONS, "settings") or value == Options.model_fields[key].default:
+        if key in (*_JOB_OPTIONS, *_NO_FLAGS) or value == Options.model_fields[key].default:
             continue
         if isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
@@ -147,15 +149,19 @@ def other_options(options: Options) -> list[str]:
 
 
 def input_folders(plan: Plan) -> dict[str, Path]:
-    """Return the folders of the weights and of the files that `--set` names, by their options."""
+    """Return the folders of the model, the weights and the files of `--set`, by their options."""
     named = {"--weights": plan.options.weights}
+    if path := model_path(plan.options.model):
+        named |= zip(("--model", "The link in --model"), model_folders(path), strict=False)
     for key in sorted(plan.options.settings.keys() & plan.recipe.keys_naming_files):
         named[f"--set {key}"] = plan.options.settings[key]
     paths = {option: Path(str(value or "")) for option, value in named.items()}
     return {option: folder_of(_full(path)) for option, path in paths.items() if path.is_absolute()}
 
 
-def measuring_job(arguments: argparse.Namespace, minutes: float) -> ClusterJob:
+def measuring_job(
+    arguments: argparse.Namespace, minutes: float, models: Sequence[str] = ()
+) -> ClusterJob:
     """Return the job that runs a parsed `accept`, `throughput`, `diagnose` or `doctor`."""
     command, *words = _without_rewritten(arguments.words)
     given = {name: getattr(arguments, name.replace("-", "_"), None) for name in _REWRITTEN}
@@ -174,6 +180,9 @@ def measuring_job(arguments: argparse.Namespace, minutes: float) -> ClusterJob:
     if command in ("throughput", "diagnose") and "--bind-cores" not in words:
         words.append("--bind-cores")
     read = [folder_of(full[name]) for name in ("weights", "baseline") if name in full]
+    for path in filter(None, map(model_path, models)):
+        read += model_folders(path)
+        words = _with_full_model(words, path)
     written = [full.get("storage"), full["write-expect"].parent if "write-expect" in full else None]
     promises = (("expect", _full(given["expect"])),) if given["expect"] else ()
     return ClusterJob(
@@ -191,6 +200,25 @@ def measuring_job(arguments: argparse.Namespace, minutes: float) -> ClusterJob:
         inputs=(*_own_folders(benchmarks), *read),
         outputs=tuple(filter(None, written)),
     )
+
+
+def model_folders(path: Path) -> list[Path]:
+    """Return the folders to mount for a config. In the hub's cache it links to another folder."""
+    file = path / "config.json" if path.is_dir() else path
+    return [file.parent, file.resolve().parent] if file.is_symlink() else [file.parent]
+
+
+def _with_full_model(words: list[str], path: Path) -> list[str]:
+    """Put a model's full path in the place of any other way in which the words name it."""
+
+    def rewritten(before: str, word: str) -> str:
+        prefixes = {"--model": [""], "--set": ["model="]}.get(before, ["--model=", "--set=model="])
+        for prefix in prefixes:
+            if word.startswith(prefix) and _full(word.removeprefix(prefix).strip("\"'")) == path:
+                return f"{prefix}{path}"
+        return word
+
+    return list(map(rewritten, ["", *words], words))
 
 
 def _without_rewritten(words: list[str]) -> list[str]:

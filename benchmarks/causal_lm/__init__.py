@@ -1,0 +1,1 @@
+"""Any causal language model of transformers, with random weights. It has no MLPerf entry."""
