@@ -23,11 +23,14 @@ IMPOSTORS = {
     "denial without length": (b"Access denied", False),
     "flood": (bytes(3_000_000), False),
 }
+#: The tokens of an account that may read the hub's gated model, and of one that may not yet.
+GRANTED_TOKEN, WAITING_TOKEN = "hf_granted", "hf_waiting"
 
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server, address = self.server, urlsplit(self.path)
+        server.logins.append(self.headers.get("Authorization"))
         path, server.query = server.folder / address.path.rpartition("/")[2], address.query
         fault = server.faults.pop(0) if server.faults else ""
         wanted = re.fullmatch(r"bytes=(\d+)-", self.headers.get("Range", ""))
@@ -64,11 +67,31 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
+class HubHandler(Handler):
+    """Answers as the hub does for a gated model and a public data set.
+
+    Large files lie on a second server, whose address is `server.storage`.
+    """
+
+    def do_GET(self):
+        server, login = self.server, self.headers.get("Authorization")
+        server.paths.append(self.path)
+        if not self.path.startswith("/datasets/") and login != f"Bearer {GRANTED_TOKEN}":
+            return self.send_error(403 if login == f"Bearer {WAITING_TOKEN}" else 401)
+        if self.path.endswith(".json"):
+            return super().do_GET()
+        self.send_response(302)
+        self.send_header("Location", f"{server.storage}/{Path(self.path).name}?Signature=s1gned")
+        self.end_headers()
+        return None
+
+
 @contextmanager
-def serving(folder):
+def serving(folder, handler=Handler):
     """Each request takes the next of `server.faults`."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.folder, server.faults, server.requests = Path(folder), [], []
+        server.logins, server.paths = [], []
         server.url = f"http://127.0.0.1:{server.server_port}/files"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -82,6 +105,7 @@ def stand_in_for(benchmark, files, target):
     for number, text in enumerate(downloads):
         contents = (files / re.search(r'url = ".*/(.*)"', text)[1]).read_bytes()
         text = re.sub(r"bytes = .*", f"bytes = {len(contents)}", text)
+        text = re.sub(r"estimated_gb = .*", f"estimated_gb = {len(contents) / 1e9:.9f}", text)
         checksum = json.dumps(f"md5:{hashlib.md5(contents).hexdigest()}")
         downloads[number] = re.sub(r"checksum = .*", f"checksum = {checksum}", text)
     head = re.sub(r"fetched_gb = .*", "fetched_gb = 0.01", head)
@@ -121,6 +145,53 @@ def write_c4_files(folder):
                 writer.add(list(range(8)) * 20)
     for name in ("LICENSE.txt", "NOTICE.txt"):
         (folder / name).write_text("A stand-in.")
+
+
+def write_lora_weights(folder, seed=0):
+    """Write the quick model in as many parts as MLPerf's. Any seed gives the same index."""
+    from safetensors.numpy import save_file
+
+    from trainmark.benchmarks.llama2_70b_lora.recipe import QUICK_MODEL, SIZES
+
+    size, random = SIZES[QUICK_MODEL], np.random.default_rng(seed)
+    width, inner = size.width, size.inner_width
+    layer = {f"self_attn.{name}_proj": (width, width) for name in "qo"}
+    layer |= {f"self_attn.{name}_proj": (size.key_width, width) for name in "kv"}
+    layer |= {"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width)}
+    layer |= {"mlp.down_proj": (width, inner)}
+    layer |= {"input_layernorm": width, "post_attention_layernorm": width}
+    shapes = {"model.embed_tokens": (256, width), "model.norm": width, "lm_head": (256, width)}
+    for number in range(size.layers):
+        shapes |= {f"model.layers.{number}.{name}": shape for name, shape in layer.items()}
+    folder.mkdir(parents=True, exist_ok=True)
+    parts, weight_map = {}, {}
+    for number, (name, shape) in enumerate(shapes.items()):
+        part = weight_map[f"{name}.weight"] = f"model-{number % 29 + 1:05}-of-00029.safetensors"
+        values = random.normal(0, 0.02, shape).astype(np.float16)
+        parts.setdefault(part, {})[f"{name}.weight"] = values
+    for part, tensors in parts.items():
+        save_file(tensors, folder / part)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    (folder / "config.json").write_text("{}")
+
+
+def lora_stand_in(target):
+    """Write small files of MLPerf's names, and return a benchmark that takes them for official."""
+    import pyarrow.parquet
+
+    files, random = target / "files", np.random.default_rng(0)
+    write_lora_weights(files)
+    for split, count in (("train", 24), ("validation", 5)):
+        ids = random.integers(256, size=(count, 16)).tolist()
+        table = pyarrow.table({"input_ids": ids, "labels": ids})
+        pyarrow.parquet.write_table(table, files / f"{split}-00000-of-00001.parquet")
+    folder = stand_in_for("llama2_70b_lora", files, target)
+    text = (folder / "benchmark.toml").read_text().replace('"llama2-70b"', '"llama2-quick"')
+    sizes = {"train_samples": 24, "eval_samples": 5, "vocab_size": 256, "max_length": 16}
+    for key, value in sizes.items():
+        text = re.sub(rf"\n{key} = .*", f"\n{key} = {value}", text, count=1)
+    (folder / "benchmark.toml").write_text(text)
+    return folder
 
 
 if __name__ == "__main__":

@@ -86,7 +86,8 @@ def _look_shifted(rows: Rows) -> bool:
 
 def check_data(plan: Plan) -> dict[str, Any]:
     """Read every row, and return counts and what is odd. Rows that cannot be used raise."""
-    corpus, counts, warnings = open_corpus(plan), {}, []
+    corpus, warnings = open_corpus(plan), []
+    counts: dict[str, int] = {}
     for key, name, rows in (
         ("train", "training", corpus.train),
         ("eval", "validation", corpus.validation),

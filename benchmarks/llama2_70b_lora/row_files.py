@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow
+import pyarrow.compute
 import pyarrow.parquet
 from numpy.typing import NDArray
 
@@ -113,7 +114,10 @@ def _group_sizes(path: Path) -> list[int]:
                 raise InputError(
                     f"The column {name} of {path} holds {kind}. Save it as lists of integers."
                 )
-        return [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+        sizes = [metadata.row_group(group).num_rows for group in range(metadata.num_row_groups)]
+        if min(sizes, default=0) < 0 or sum(sizes) != metadata.num_rows:
+            raise InputError(f"The counts of rows in {path} disagree. {_COPY_AGAIN}")
+        return sizes
 
 
 def _is_list(kind: Any) -> bool:
@@ -135,8 +139,10 @@ def _fill(place: NDArray[np.int32], path: Path, group: int, name: str, recipe: L
                     f"{path}, row {first + done + row + 1:,}, has a null in its {name}. Remove "
                     "that row, or fill it."
                 )
-            _check_lengths(lists.value_lengths().to_numpy(), name, path, first + done, length)
-            tokens = values.to_numpy().reshape(-1, length)
+            # Not to_numpy, which would import pandas on the clock.
+            lengths = np.from_dlpack(pyarrow.compute.list_value_length(lists))
+            _check_lengths(lengths, name, path, first + done, length)
+            tokens = np.from_dlpack(values).reshape(-1, length)
             _check_tokens(tokens, name, path, first + done, recipe.vocab_size)
             place[done : done + len(tokens)] = tokens
             done += len(tokens)

@@ -232,7 +232,11 @@ def test_a_file_that_the_user_brings_is_verified_and_left_alone(fetch, server, t
     assert (tmp_path / "files/set.bin").read_bytes() == CONTENTS
 
 
-@pytest.mark.parametrize("benchmark", builtin_folders())
+def test_a_benchmark_without_official_data_says_so(cli):
+    cli("data", "fetch", "causal_lm", "--out=set").refused("has no official data")
+
+
+@pytest.mark.parametrize("benchmark", sorted(builtin_folders().keys() - {"causal_lm"}))
 def test_a_dry_run_lists_the_files_and_writes_nothing(cli, benchmark, tmp_path):
     files = cli("data", "fetch", benchmark, "--out=set", "--dry-run", "--json").json["files"]
     assert len(files) >= 3

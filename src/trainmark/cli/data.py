@@ -29,6 +29,8 @@ _ACTIONS = {
             "out": "the folder for the data set",
             "data": "a folder with files that you have already downloaded",
             "mirror": "get each file by its name from this address instead of the publisher's",
+            "weights": "for llama2_70b_lora: base weights that you have, so that only the data is "
+            "fetched",
             "dry-run": "only list the files and the room that they need",
             "workers": f"processes that make bert's shards {_WORKERS}",
         },
@@ -114,11 +116,14 @@ def _describe_files(listing: dict[str, Any]) -> str:
     rows = [("size", "checksum", "from")]
     for file in listing["files"]:
         size = format_bytes(file["bytes"]) if file["bytes"] else "not published"
+        if estimated_gb := file["estimated_gb"]:
+            size = f"about {format_bytes(estimated_gb * 1e9)}"
         source = file["brought"] or file["url"]
         rows.append((size, file["checksum"] or "not published", source))
     logins = {file["login"] for file in listing["files"] if not file["brought"]} - {None}
     needed, free = format_bytes(listing["needed_bytes"]), format_bytes(listing["free_bytes"])
     lines = [f"The publisher asks for a login, at {page}" for page in logins]
+    lines += [listing["terms"]] if listing["terms"] else []
     return "\n".join([table(rows), *lines, f"This needs about {needed}, and {free} are free."])
 
 

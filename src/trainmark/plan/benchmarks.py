@@ -130,11 +130,14 @@ class Manifest(Record):
     score_predictions: str | None = None
     #: The files that `trainmark data fetch` gets, each with the keys listed under downloads.
     downloads: tuple[Download, ...] = ()
+    #: What users must know of the licence of those files, and where else they are to be had.
+    #: `data fetch` shows it first, and again if the hub refuses a file.
+    terms: str = ""
     #: The function that unpacks and converts them. Without one, they are used as they are.
     arrange_data: str | None = None
     #: The optional extras that this function needs.
     fetch_needs: tuple[str, ...] = ()
-    #: The disk space that fetching takes beyond the downloads of known size.
+    #: The disk space that fetching takes beyond the downloads of known or estimated size.
     fetched_gb: NonNegativeFloat = 0
     #: Another benchmark, whose official data is also this one's.
     data_of: str | None = None

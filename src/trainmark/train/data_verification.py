@@ -7,6 +7,7 @@ import queue
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 from trainmark.data.checksum_cache import copy_identity, is_large, verify, was_verified
 from trainmark.data.checksums import PublishedFile, published_files
@@ -20,6 +21,7 @@ from trainmark.progress_bar import occasional_lines
 from trainmark.train.workload import DataSummary
 
 _POLL_S = 1.0
+_THREADS = 8
 _STOPPED = "a signal came before the data was compared with its published checksums"
 Note = Callable[[str], None]
 
@@ -78,14 +80,29 @@ def _identity(file: PublishedFile) -> str:
 
 
 def _faults_in(files: list[PublishedFile], note: Note) -> list[str]:
-    faults = []
-    for file in files:
-        try:
-            if not (was_verified(file) or _read_and_compare(file, note)):
-                faults.append(f"the data is damaged: {file.path} lacks its published checksum")
-        except Exception as error:  # the other ranks are waiting for this thread's answer
-            faults.append(f"{file.path} could not be compared with its checksum ({error})")
-    return faults
+    """Verify several files at once, in threads that do not keep the process from ending."""
+    faults: dict[Path, str] = {}
+
+    def work_through(share: list[PublishedFile]) -> None:
+        for file in share:
+            faults[file.path] = _fault_of(file, note)
+
+    shares = (files[first::_THREADS] for first in range(_THREADS))
+    threads = [threading.Thread(target=work_through, args=[each], daemon=True) for each in shares]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return [faults[file.path] for file in files if faults[file.path]]
+
+
+def _fault_of(file: PublishedFile, note: Note) -> str:
+    try:
+        if was_verified(file) or _read_and_compare(file, note):
+            return ""
+    except Exception as error:  # the other ranks are waiting for this thread's answer
+        return f"{file.path} could not be compared with its checksum ({error})"
+    return f"the data is damaged: {file.path} lacks its published checksum"
 
 
 def _read_and_compare(file: PublishedFile, note: Note) -> bool:

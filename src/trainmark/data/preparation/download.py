@@ -30,23 +30,35 @@ _HOPELESS = (
 )
 
 
+class DownloadError(RunError):
+    """A file could not be downloaded."""
+
+    #: The HTTP status with which the server refused it, or 0.
+    status = 0
+
+
 class _TransferError(Exception):
-    def __init__(self, text: str, is_final: bool = False, is_past_end: bool = False) -> None:
+    def __init__(
+        self, text: str, is_final: bool = False, is_past_end: bool = False, status: int = 0
+    ) -> None:
         super().__init__(text.rstrip("."))
-        self.is_final, self.is_past_end = is_final, is_past_end
+        self.is_final, self.is_past_end, self.status = is_final, is_past_end, status
 
 
 class _WrongAnswerError(_TransferError):
     """What the server sends is not the file."""
 
 
-def download(published: Download, url: str, path: Path) -> None:
-    """Download a file to `path`, going on with an earlier attempt, and verify it."""
+def download(published: Download, url: str, path: Path, login: str | None = None) -> None:
+    """Download a file to `path`, going on with an earlier attempt, and verify it.
+
+    `login` is an Authorization header, which libcurl takes along to no other host.
+    """
     partial = path.with_name(f"{path.name}.partial")
     # The second round is for bytes that went wrong on the way, or in an earlier attempt.
     for _ in range(2):
         with showing_progress(f"Downloading {published.name}") as report:
-            _complete(published, url, partial, report)
+            _complete(published, url, login, partial, report)
         fault = difference(partial, published)
         if fault is None:
             partial.replace(path)
@@ -59,7 +71,9 @@ def download(published: Download, url: str, path: Path) -> None:
     )
 
 
-def _complete(published: Download, url: str, partial: Path, report: ShowProgress) -> None:
+def _complete(
+    published: Download, url: str, login: str | None, partial: Path, report: ShowProgress
+) -> None:
     partial.touch()
     if published.bytes and partial.stat().st_size > published.bytes:
         partial.write_bytes(b"")
@@ -67,7 +81,7 @@ def _complete(published: Download, url: str, partial: Path, report: ShowProgress
     while partial.stat().st_size != published.bytes:
         offset = 0 if from_start else partial.stat().st_size
         try:
-            _Transfer(published, partial, offset).perform(url, report)
+            _Transfer(published, partial, offset).perform(url, login, report)
         except _TransferError as error:
             from_start = error.is_past_end and offset > 0
             if from_start:
@@ -75,11 +89,13 @@ def _complete(published: Download, url: str, partial: Path, report: ShowProgress
             if partial.stat().st_size > furthest and not error.is_final:
                 furthest, pauses = partial.stat().st_size, iter(_PAUSES_S)
             elif error.is_final or (pause := next(pauses, None)) is None:
-                raise RunError(
+                failure = DownloadError(
                     f"Cannot download {url}: {error}. Check the network and https_proxy, and run "
                     "the command again to go on. On a machine without a network, name a folder "
                     "that holds the file with --data."
-                ) from None
+                )
+                failure.status = error.status
+                raise failure from None
             else:
                 time.sleep(pause)
         else:
@@ -98,10 +114,10 @@ class _Transfer:
         self._file: IO[bytes] | None = None
         self._callback_error: Exception | None = None
 
-    def perform(self, url: str, report: ShowProgress) -> None:
+    def perform(self, url: str, login: str | None, report: ShowProgress) -> None:
         self._restarted.unlink(missing_ok=True)
         try:
-            self._request(url, report)
+            self._request(url, login, report)
             self._check_end()
         except _WrongAnswerError:
             if self._file and not self._restarted.exists():
@@ -122,7 +138,7 @@ class _Transfer:
                 self._file.close()
             self._restarted.unlink(missing_ok=True)
 
-    def _request(self, url: str, report: ShowProgress) -> None:
+    def _request(self, url: str, login: str | None, report: ShowProgress) -> None:
         def on_progress(total: int, done: int, *uploaded: int) -> None:
             report(self._offset + done, self._offset + total if total else 0)
 
@@ -139,6 +155,8 @@ class _Transfer:
             pycurl.NOPROGRESS: False,
             pycurl.XFERINFOFUNCTION: on_progress,
         }
+        if login:
+            options[pycurl.HTTPHEADER] = [login]
         if self._offset:
             options[pycurl.RANGE] = f"{self._offset}-"
         # Python's own choice, which follows SSL_CERT_FILE.
@@ -157,7 +175,9 @@ class _Transfer:
     def _failure(self, code: int, text: str) -> _TransferError:
         is_refused = self._status // 100 == 4 and self._status not in (_TIMEOUT, _TOO_MANY_REQUESTS)
         is_past_end = self._status == _BAD_RANGE or code == pycurl.E_BAD_DOWNLOAD_RESUME
-        return _TransferError(text, code in _HOPELESS or is_refused, is_past_end)
+        # A proxy that refuses a tunnel has a status too, but another code.
+        status = self._status if code == pycurl.E_HTTP_RETURNED_ERROR else 0
+        return _TransferError(text, code in _HOPELESS or is_refused, is_past_end, status)
 
     def _on_header(self, raw: bytes) -> None:
         line = raw.decode("latin-1").strip().lower()

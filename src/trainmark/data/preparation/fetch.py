@@ -18,6 +18,7 @@ from trainmark.data.preparation.delivery import (
     names_in,
     with_paths_in,
 )
+from trainmark.data.preparation.hub_access import REFUSALS, HubFile, login_header
 from trainmark.data.preparation.ledger import Ledger, sums_of
 from trainmark.errors import InputError, abridge
 from trainmark.files import free_bytes, is_hidden, make_folder, replacing, visible_entries
@@ -55,24 +56,43 @@ class Fetch:
             _check_mirror(mirror)
         if plan.data and not plan.data.is_dir():
             raise InputError(f"--data {plan.data} is not a folder. Name the one with the files.")
+        self._downloads = self._wanted_downloads()
+
+    def _wanted_downloads(self) -> list[Download]:
+        """Leave out the starting weights if `--weights` names some, unless they were fetched."""
+        plan, downloads = self._plan, list(self._manifest.downloads)
+        has_weights = plan.options.weights and self._manifest.starting_weights
+        if not has_weights or self._manifest.arrange_data:
+            return downloads
+        fetched = (Ledger.read(self._out / _LEDGER) or Ledger()).files
+        return [
+            file
+            for file in downloads
+            if file.kept_in != plan.starting_weights_name or self._kept_name(file) in fetched
+        ]
 
     def describe(self) -> dict[str, Any]:
         """Return what would be downloaded, and the room for it. Unknown sizes are left out."""
-        downloads = self._manifest.downloads
-        absent = [file for file in downloads if not self._at_hand(file)]
+        written = [file for file in self._downloads if self._takes_room(file)]
+        estimated_gb = self._manifest.fetched_gb + sum(file.estimated_gb for file in written)
         return {
             "files": [
                 {
                     **file.model_dump(exclude={"kept_in"}),
-                    "url": file.address(self._mirror),
+                    "url": self._address(file),
                     "brought": self._at_hand(file),
                 }
-                for file in downloads
+                for file in self._downloads
             ],
-            "needed_bytes": sum(file.bytes or 0 for file in absent)
-            + round(self._manifest.fetched_gb * 1e9),
+            "needed_bytes": sum(file.bytes or 0 for file in written) + round(estimated_gb * 1e9),
             "free_bytes": free_bytes(self._out),
+            "terms": self._manifest.terms,
         }
+
+    def _takes_room(self, file: Download) -> bool:
+        """Say whether a file has to be downloaded, or copied from `--data`."""
+        source, name = self._at_hand(file), self._kept_name(file)
+        return source is None or (name is not None and source != self._out / name)
 
     def perform(self) -> dict[str, Any]:
         """Fetch the data, go on with an interrupted fetch, or verify a finished one."""
@@ -113,6 +133,9 @@ class Fetch:
             wrong = self._check_what_a_release_fetched(outcome)
         if wrong:
             print(f"Missing or damaged in {self._out}: {abridge(wrong)}", file=sys.stderr)
+            # For files that an earlier call left out. What is in a scratch folder has its room.
+            if ledger and self._faults - ledger.files.keys() and not self._scratch.exists():
+                self._check_room()
             make_folder(self._out)
             with FolderLock(self._out):
                 return {**self._mend(outcome), "mended": wrong[:_MOST_LISTED]}
@@ -130,16 +153,16 @@ class Fetch:
 
     def _mend_kept_files(self) -> bool:
         """Get single files again. Return whether that was all that the folder needed."""
-        if not self._faults or not self._faults <= self._kept_names():
+        if not self._faults or not self._faults <= self._kept_names() & self._ledger.files.keys():
             return False
-        for file in self._manifest.downloads:
+        for file in self._downloads:
             if self._kept_name(file) in self._faults:
                 self._obtain(file)
         found = sums_of(self._work, self._faults, "Comparing with what was fetched before")
         return all(found.get(name) == self._ledger.files.get(name) for name in self._faults)
 
     def _make_everything(self) -> dict[str, Any]:
-        files = {file.name: self._obtain(file) for file in self._manifest.downloads}
+        files = {file.name: self._obtain(file) for file in self._downloads}
         if self._manifest.arrange_data is None:
             return {}
         arranged = self._ledger.files.keys() - self._kept_names()
@@ -166,7 +189,7 @@ class Fetch:
 
     def _discard_doubtful(self) -> str:
         """Discard downloads without a checksum, and return what to tell the user about them."""
-        doubtful = [file for file in self._manifest.downloads if not file.checksum]
+        doubtful = [file for file in self._downloads if not file.checksum]
         for file in doubtful:
             self._place_for(file).unlink(missing_ok=True)
         if brought := list(filter(None, map(self._at_hand, doubtful))):
@@ -204,7 +227,7 @@ class Fetch:
     def _check_what_a_release_fetched(self, outcome: dict[str, Any]) -> list[str]:
         """Name what is wrong in a folder without a ledger, by checksums and `data check`."""
         self._ledger = Ledger.of_unverified(names_in(self._out))
-        kept = {name: file for file in self._manifest.downloads if (name := self._kept_name(file))}
+        kept = {name: file for file in self._downloads if (name := self._kept_name(file))}
         bad = [name for name, file in kept.items() if _fault_of(self._out / name, file)]
         wrong = bad or self._problems_in_data(outcome)
         trusted = [name for name, file in kept.items() if file.checksum and name not in bad]
@@ -233,10 +256,16 @@ class Fetch:
         return problems
 
     def _check_folder(self) -> None:
-        names = {file.name for file in self._manifest.downloads}
+        names = {file.name for file in self._downloads}
+        if weights := self._plan.options.weights:
+            path, out = Path(weights).absolute(), self._out.absolute()
+            names.update(path.relative_to(out).parts[:1] if path.is_relative_to(out) else ())
         entries = visible_entries(self._out) if self._out.exists() else []
         if others := [entry.name for entry in entries if entry.name not in names]:
             raise InputError(f"{self._out} already holds {abridge(others)}. Choose another --out.")
+        self._check_room()
+
+    def _check_room(self) -> None:
         room = self.describe()
         if room["needed_bytes"] > room["free_bytes"]:
             raise InputError(
@@ -252,9 +281,7 @@ class Fetch:
                     f"Converting this data needs {module}. "
                     f"In the checkout, run: pip install '.[{module}]'"
                 )
-        locked = [
-            file for file in self._manifest.downloads if file.login and not self._at_hand(file)
-        ]
+        locked = [file for file in self._downloads if file.login and not self._at_hand(file)]
         if locked and not self._mirror:
             raise InputError(
                 f"This data needs a login. Get {', '.join(file.name for file in locked)} from "
@@ -268,7 +295,7 @@ class Fetch:
         return str(PurePosixPath(file.kept_in or ".", file.name))
 
     def _kept_names(self) -> set[str]:
-        return set(filter(None, map(self._kept_name, self._manifest.downloads)))
+        return set(filter(None, map(self._kept_name, self._downloads)))
 
     def _place_for(self, file: Download) -> Path:
         name = self._kept_name(file)
@@ -305,16 +332,35 @@ class Fetch:
         return path
 
     def _download(self, file: Download, path: Path) -> None:
-        # Only here, so that a host without pycurl can do everything else.
-        from trainmark.data.preparation.download import download
-
         downloaded = self._scratch / file.name
         if path.exists():
             path.replace(downloaded)
         if not downloaded.exists() or self._is_doubtful(file, downloaded):
             downloaded.unlink(missing_ok=True)
-            download(file, file.address(self._mirror), downloaded)
+            self._transfer(file, downloaded)
         downloaded.replace(path)
+
+    def _on_hub(self, file: Download) -> HubFile | None:
+        """Say where a file lies on the hub, unless a mirror serves it and must get no token."""
+        return None if self._mirror else HubFile.at(file.url)
+
+    def _address(self, file: Download) -> str:
+        on_hub = self._on_hub(file)
+        return on_hub.address if on_hub else file.address(self._mirror)
+
+    def _transfer(self, file: Download, path: Path) -> None:
+        # Only here, so that a host without pycurl can do everything else.
+        from trainmark.data.preparation.download import DownloadError, download
+
+        on_hub = self._on_hub(file)
+        login = login_header() if on_hub else None
+        try:
+            download(file, self._address(file), path, login)
+        except DownloadError as error:
+            if not (on_hub and error.status in REFUSALS):
+                raise
+            refusal = on_hub.refusal(error.status, had_token=bool(login))
+            raise InputError(f"{refusal} {self._manifest.terms}".rstrip()) from None
 
     def _is_doubtful(self, file: Download, left: Path) -> bool:
         """Say whether to discard what an earlier call left.

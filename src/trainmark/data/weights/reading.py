@@ -22,6 +22,7 @@ Tensors = dict[str, torch.Tensor]
 _WHOLE_FILES = (WEIGHTS_FILE, "pytorch_model.bin")
 _INDEX_SUFFIX = ".index.json"
 _FILE_NAMES = (*_WHOLE_FILES, *(name + _INDEX_SUFFIX for name in _WHOLE_FILES))
+_NEMO_FOLDERS = ("context", "model_weights")
 _WRAPPER_KEYS = ("model", "state_dict", "module", "model_state_dict", "model_state", "net")
 #: What DDP, `torch.compile`, FSDP and activation checkpointing add to names.
 _WRAPPERS = re.compile(
@@ -50,6 +51,11 @@ def _find(source: str | Path) -> Path:
             for candidate in (*candidates, *sorted(folder.glob("step_*.pt"), reverse=True)):
                 if candidate.is_file():
                     return candidate
+        if any((path / name).is_dir() for name in _NEMO_FOLDERS):
+            raise InputError(
+                f"{path} looks like a checkpoint of NeMo, which cannot be read. Name weights in "
+                "transformers' form, or get them with `trainmark data fetch`."
+            )
         raise InputError(
             f"{path} holds no {' or '.join(_WHOLE_FILES)}, and no {_FILE_NAMES[2]} for weights "
             "in parts. Name the weights' file."
