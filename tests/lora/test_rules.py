@@ -208,18 +208,19 @@ def test_one_of_ten_runs_may_fail_and_two_may_not(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("precision", "devices", "shards", "lowest"),
+    ("precision", "layout", "linear", "sent"),
     [
-        ("fp8", 8, 8, {"linear": "fp8", "attn": "bfloat16", "comm": "fp8"}),
-        ("fp8", 8, 1, {"linear": "fp8", "attn": "bfloat16", "comm": "bfloat16"}),
-        ("fp8", 1, 1, {"linear": "fp8", "attn": "bfloat16", "comm": "fp32"}),
-        ("bf16", 8, 8, {"linear": "bfloat16", "attn": "bfloat16", "comm": "bfloat16"}),
+        ("fp8", {"shard_devices": 8}, "fp8", "fp8"),
+        ("fp8", {"shard_devices": 1, "context_parallelism": 1}, "fp8", "fp32"),
+        ("fp8", {"shard_devices": 1, "context_parallelism": 2}, "fp8", "bfloat16"),
+        ("fp8", {"shard_devices": 1, "narrow_exchange": True}, "fp8", "bfloat16"),
+        ("bf16", {"shard_devices": 8}, "bfloat16", "bfloat16"),
     ],
 )
-def test_the_log_tells_the_lowest_precisions(precision, devices, shards, lowest, tmp_path):
-    layout = {"shard_devices": shards}
-    plan = lora_plan("B300", precision=precision, devices=devices, settings=layout)
+def test_the_log_tells_the_lowest_precisions(precision, layout, linear, sent, tmp_path):
+    plan = lora_plan("B300", precision=precision, settings=layout)
     log = simulate(plan, tmp_path / "log", 0, 3072)
+    lowest = {"linear": linear, "attn": "bfloat16", "comm": sent}
     assert {part: log.value(f"lowest_numerical_precision_in_{part}") for part in lowest} == lowest
 
 

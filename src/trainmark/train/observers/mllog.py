@@ -109,13 +109,16 @@ class MLLog(Observer):
         }
 
     def _lowest_precision_sent(self, base: str) -> str:
-        plan, spec = self._plan, self._plan.recipe.describe_sharding()
+        layout, spec = self._plan.layout, self._plan.recipe.describe_sharding()
+        gathers_weights = layout.shard_size > 1
         # Frozen weights are held in fp8, and so are gathered in it.
-        gathers_frozen = spec and spec.frozen_parameters and plan.layout.shard_size > 1
-        if plan.precision == "fp8" and gathers_frozen:
+        if gathers_weights and self._plan.precision == "fp8" and spec and spec.frozen_parameters:
             return "fp8"
         # FSDP's other all-gathers and context parallelism's all-to-alls are in 16 bits.
-        return base if plan.layout.is_sharded and base in ("bfloat16", "fp16") else "fp32"
+        is_narrow = (
+            gathers_weights or layout.context_parallel_size > 1 or layout.reduce_precision != "fp32"
+        )
+        return base if layout.is_sharded and is_narrow and base in ("bfloat16", "fp16") else "fp32"
 
     def _samples(self, at: Moment) -> dict[str, int]:
         return {"samples_count": at.samples} if round_of(self._ruleset) >= (4, 0) else {}
