@@ -45,12 +45,20 @@ class _MeanLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, loss_of_logits: SoftmaxLoss
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        loss_of_logits: SoftmaxLoss,
+        token_weights: Tensor | None,
     ) -> Tensor:
         to_hidden, to_weight, sums = torch.empty_like(hidden), None, []
         is_frozen = not ctx.needs_input_grad[1]
         for rows in _chunks(hidden, weight):
             losses, gradient = loss_of_logits(linear(hidden[rows], weight), labels[rows])
+            if token_weights is not None:
+                losses = losses * token_weights[rows]
+                gradient.mul_(token_weights[rows, None])
             sums.append(losses.sum())
             to_hidden[rows] = linear(gradient, weight.T)
             if to_weight is not None:
@@ -62,18 +70,25 @@ class _MeanLoss(torch.autograd.Function):
         return torch.stack(sums).sum() / len(hidden)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         to_hidden, to_weight = ctx.saved_tensors
         # Only now is the mean taken, with the loss scale: in fp16 it would have rounded to zero.
         share = gradient / len(to_hidden)
         if to_weight is not None:
             to_weight.mul_(share)
-        return to_hidden.mul_(share), to_weight, None, None
+        return to_hidden.mul_(share), to_weight, None, None, None
 
 
 def mean_loss(
-    hidden: Tensor, weight: Tensor, labels: Tensor, loss_of_logits: SoftmaxLoss = softmax_loss
+    hidden: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    loss_of_logits: SoftmaxLoss = softmax_loss,
+    token_weights: Tensor | None = None,
 ) -> Tensor:
-    """Return the mean cross-entropy of the logits `hidden @ weight.T`, for training."""
-    loss: Tensor = _MeanLoss.apply(hidden, weight, labels, loss_of_logits)
+    """Return the mean cross-entropy of the logits `hidden @ weight.T`, for training.
+
+    Each token's is first multiplied by its entry in `token_weights`, if those are given.
+    """
+    loss: Tensor = _MeanLoss.apply(hidden, weight, labels, loss_of_logits, token_weights)
     return loss

@@ -32,13 +32,14 @@ class Stages(NamedTuple):
 
 
 @functools.cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a stage. Its modules are arguments, so blocks that are alike share the code."""
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 
-def _as_fused(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda context, *arguments: _compiled(function)(*arguments)
+def as_fused(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the compiled stage, with the arguments of an operator's fused implementation."""
+    return lambda context, *arguments: compiled(function)(*arguments)
 
 
 def _as_operator(name: str, eager: Callable[..., Any]) -> Operator[Any]:
@@ -48,13 +49,13 @@ def _as_operator(name: str, eager: Callable[..., Any]) -> Operator[Any]:
 
 
 EAGER = Stages(before_attention, after_attention, softmax_loss)
-FUSED = Stages(*map(_as_fused, EAGER))
+FUSED = Stages(*map(as_fused, EAGER))
 #: Each stage is compiled if that proves right and faster on the device.
 COMPILED_IF_FASTER = Stages(*map(_as_operator, Stages._fields, EAGER))
 
 
 def always_compiled() -> Stages:
-    return Stages(*map(_compiled, EAGER))
+    return Stages(*map(compiled, EAGER))
 
 
 def apply_stages(model: Llama, stages: Stages, checkpointed_blocks: int) -> None:
@@ -66,18 +67,18 @@ def apply_stages(model: Llama, stages: Stages, checkpointed_blocks: int) -> None
     for number, block in enumerate(model.blocks):
         block.before_attention = stages.before_attention
         if number < checkpointed_blocks:
-            block.after_attention = functools.partial(_checkpointed, stages.after_attention)
+            block.after_attention = functools.partial(checkpointed, stages.after_attention)
         else:
             block.after_attention = stages.after_attention
 
 
-def _checkpointed(stage: Callable[..., Tensor], *arguments: Any) -> Tensor:
+def checkpointed(stage: Callable[..., Any], *arguments: Any) -> Any:
+    """Run a stage under activation checkpointing. Its dropout masks are drawn again alike."""
     if not torch.is_grad_enabled():
         return stage(*arguments)
     # The backward pass must take the same kernels, and their choice lives in a context variable.
     with_same_kernels = contextvars.copy_context().run
-    output: Tensor = checkpoint(with_same_kernels, stage, *arguments, use_reentrant=False)
-    return output
+    return checkpoint(with_same_kernels, stage, *arguments, use_reentrant=False)
 
 
 def apply_context_parallelism(model: Llama, group: dist.ProcessGroup) -> None:

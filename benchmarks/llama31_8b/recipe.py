@@ -47,6 +47,11 @@ class Size(NamedTuple):
         norms = (2 * self.layers + 1) * self.width
         return self.layers * self.layer_weights + 2 * vocab_size * self.width + norms
 
+    def context_parallel_sizes(self, length: int) -> tuple[int, ...]:
+        """Return what divides both the key heads, for attention, and a sequence, for the rest."""
+        shared = math.gcd(self.key_heads, length)
+        return tuple(count for count in range(1, shared + 1) if shared % count == 0)
+
 
 #: The sizes go from the largest to the smallest. All but the first are for smaller hardware.
 SIZES = {
@@ -188,15 +193,13 @@ class LlamaRecipe(ShardedRecipe):
 
     def describe_sharding(self) -> ShardingSpec:
         size = self.size
-        # Context parallelism divides the key heads in attention, and the tokens elsewhere.
-        shared = math.gcd(size.key_heads, self.max_length)
         return ShardingSpec(
             layers=size.layers,
             parameters=size.weights(self.vocab_size),
             largest_block=max(size.layer_weights, self.vocab_size * size.width),
             activations=self._activation_bytes,
             saturating_batch=_SATURATING_TOKENS / self.max_length,
-            context_parallel_sizes=tuple(n for n in range(1, shared + 1) if shared % n == 0),
+            context_parallel_sizes=size.context_parallel_sizes(self.max_length),
             model_sizes=tuple(name for name in SIZES if name != "llama-quick"),
         )
 

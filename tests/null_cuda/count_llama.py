@@ -1,4 +1,7 @@
-"""Under ./run --profile: counts a step of Llama on rank 0 of fake ranks, as JSON."""
+"""Under ./run --profile: counts a step of Llama on rank 0 of fake ranks, as JSON.
+
+A case is a table of options. Its `benchmark` may name another sharded language model.
+"""
 
 import argparse
 import gc
@@ -22,7 +25,8 @@ from trainmark.processes import make_full_collections_rare
 
 
 def count(case):
-    plan = resolve("llama31_8b", Options(**json.loads(case)))
+    options = json.loads(case)
+    plan = resolve(options.pop("benchmark", "llama31_8b"), Options(**options))
     if plan.world_size > 1:
         dist.init_process_group("fake", rank=0, world_size=plan.world_size, store=FakeStore())
     # Only the model sees the other ranks, whose answers would be junk.

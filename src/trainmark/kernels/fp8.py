@@ -3,6 +3,7 @@
 Inputs and weights are E4M3 and gradients are E5M2, each with one scale for the whole tensor.
 `fp8_linear` measures each tensor before it rounds it (dynamic scaling). A fused kernel that rounds
 a tensor while it computes it must go by earlier steps, and takes its scales from `DelayedScales`.
+`frozen_fp8_linear` is for weights that are held in fp8, and has a scale for each row.
 """
 
 from typing import Any, NamedTuple
@@ -119,6 +120,51 @@ def convert_to_fp8(module: nn.Module) -> None:
     for layer in module.modules():
         if type(layer) is Linear:
             layer.__class__ = Fp8Linear
+
+
+def quantize_rows(values: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    """Round a matrix to `dtype`, and return it with a column of scales, one for each row."""
+    largest = torch.finfo(dtype).max
+    scales = values.abs().amax(dim=1, keepdim=True).float().clamp(min=_SMALLEST_AMAX) / largest
+    return (values / scales).clamp_(-largest, largest).to(dtype), scales
+
+
+def _matmul_by_rows(
+    values: torch.Tensor, rounded_to: torch.dtype, weight: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    """Return `values @ weight.T`. The scales follow the matmul, so cuBLAS needs only a plain one."""
+    rounded, scales = quantize_rows(values, rounded_to)
+    one = scales.new_ones(())
+    return scaled_matmul(Quantized(rounded, one), Quantized(weight, one), dtype).mul_(scales)
+
+
+class _FrozenLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, values: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor
+    ) -> torch.Tensor:
+        ctx.save_for_backward(weight, scales)
+        return _matmul_by_rows(values, FORWARD_TYPE, weight, values.dtype).mul_(scales.T)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        weight, scales = ctx.saved_tensors
+        # This matmul sums over the weight's rows, so their scales must come before it.
+        scaled = gradient * scales.T
+        transposed = weight.T.contiguous()
+        return _matmul_by_rows(scaled, GRADIENT_TYPE, transposed, gradient.dtype), None, None
+
+
+def frozen_fp8_linear(
+    values: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor
+) -> torch.Tensor:
+    """Apply in fp8 a linear layer that is not trained, and that `quantize_rows` has rounded.
+
+    Each token is scaled alone, which takes no pass over the whole tensor and keeps an outlier from
+    costing the others their precision. Both of the weight's dimensions must be multiples of 16.
+    """
+    output: torch.Tensor = _FrozenLinear.apply(values, weight, scales)
+    return output
 
 
 class DelayedScales:

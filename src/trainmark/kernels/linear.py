@@ -25,7 +25,7 @@ class _OnednnLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-        ctx.save_for_backward(values, weight)
+        ctx.save_for_backward(values if ctx.needs_input_grad[1] else None, weight)
         return _onednn_matmul(values, weight)
 
     @staticmethod

@@ -99,8 +99,13 @@ def sharded_memory_gb(recipe: Recipe, batch_size: int, precision: Precision) -> 
         return None
     value_bytes = 4 if precision in ("fp32", "tf32") else 2
     shard_size = keys.shard_devices or 1
-    state = STATE_BYTES * spec.parameters / shard_size
-    if shard_size > 1:
+    state = STATE_BYTES * spec.trained_parameters / shard_size
+    if spec.frozen_parameters:
+        frozen_bytes = 1 if precision == "fp8" else value_bytes
+        # A gathered block, and what FSDP has received of it and of the next.
+        gathered = 3 * spec.largest_block if shard_size > 1 else 0
+        state += frozen_bytes * (spec.frozen_parameters / shard_size + gathered)
+    elif shard_size > 1:
         # A gathered block and its gradient, and the gradient's two copies for the reduce-scatter.
         state += spec.largest_block * (2 * value_bytes + 8)
     elif value_bytes == 2:
@@ -207,6 +212,10 @@ def _shard_sizes(recipe: Recipe, site: Site) -> list[int]:
         nodes for nodes in range(least, site.nodes + 1, least) if site.nodes % nodes == 0
     ]
     sizes = [nodes * site.devices for nodes in node_counts]
+    spec = recipe.describe_sharding()
+    if spec and spec.frozen_parameters:
+        # Fewer shards gather less, and so few gradients cost little to reduce among the copies.
+        return [size for size in range(1, sizes[0]) if sizes[0] % size == 0] + sizes
     return [size for size in sizes if size > 1] or [1]
 
 

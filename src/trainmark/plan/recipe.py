@@ -92,6 +92,12 @@ class ShardingSpec:
     context_parallel_sizes: tuple[int, ...] = (1,)
     #: The values of `model` that can stand in for one that does not fit, from the largest down.
     model_sizes: tuple[str, ...] = ()
+    #: How many of the parameters are not trained. They are held in the run's precision alone.
+    frozen_parameters: int = 0
+
+    @property
+    def trained_parameters(self) -> int:
+        return self.parameters - self.frozen_parameters
 
 
 class LayoutKeys(NamedTuple):
@@ -329,8 +335,10 @@ class ShardedRecipe(Recipe):
         return LayoutKeys(*(getattr(self, key) for key in LayoutKeys._fields))
 
     def estimate_footprint(self, precision: Precision) -> Footprint:
-        parameters = self.describe_sharding().parameters
-        weight_bytes = 2 if precision == "bf16" else 4
+        spec = self.describe_sharding()
+        parameters = spec.trained_parameters
+        # Adapters are small, and so are saved with all their bits.
+        weight_bytes = 2 if precision == "bf16" and not spec.frozen_parameters else 4
         return Footprint(_CHECKPOINT_BYTES * parameters, weight_bytes * parameters)
 
 

@@ -51,7 +51,7 @@ def _check_published(plan: Plan, looks_official: bool) -> dict[str, Any]:
     if damaged:
         report["unofficial_because"] = "the data is damaged"
         report["problems"] = [
-            f"{path} is damaged: it has the size of the official file, but not its published "
+            f"{path} is damaged: it passes for the official file, but lacks its published "
             f"checksum. Copy it again, or get it with `trainmark data fetch {plan.benchmark.name}`."
             for path in damaged
         ]
@@ -80,7 +80,7 @@ def _check_weights(plan: Plan, looks_official: bool) -> dict[str, Any]:
 
     workload = make_workload(plan, Ranks(Placement(), torch.device("cpu")), seed=0)
     try:
-        workload.build_model()
+        workload.check_weights()
     except InputError as error:
         return {"problems": [str(error)]}
     return {

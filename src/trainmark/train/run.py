@@ -258,7 +258,8 @@ def _check_can_continue(plan: Plan, state: RunState, data: DataSummary, schedule
         has_changed = state.data.train_samples != data.train_samples
     if has_changed:
         raise InputError(
-            "The data has changed since the checkpoint was saved. Restore it, or start a new run."
+            "The data has changed since the checkpoint was saved. Restore it, and any weights "
+            "that the run adapts, or start a new run."
         )
     if state.step > schedule.max_steps:
         raise InputError(f"The checkpoint is at step {state.step:,}. Raise --max-steps past it.")

@@ -44,21 +44,42 @@ class Sharding:
         """
         self._refuse_if_far_too_large(model)
         if self._layout.is_sharded:
-            dtype = COMPUTE_TYPES[self._plan.precision]
-            reduce_dtype = dtype if self._layout.reduce_precision == "bf16" else torch.float32
-            # Inputs such as the tables of rotary embeddings must keep their 32 bits.
-            policy = MixedPrecisionPolicy(dtype, reduce_dtype, cast_forward_inputs=False)
-            mesh = self._mesh(self._layout.shard_size)
-            for module in (*blocks, model):
-                fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+            self._shard(model, blocks)
         model.to_empty(device=self._device)
+
+    def _shard(self, model: nn.Module, blocks: Iterable[nn.Module]) -> None:
+        layout, spec = self._layout, self._plan.recipe.describe_sharding()
+        assert spec is not None
+        dtype = COMPUTE_TYPES[self._plan.precision]
+        policy = MixedPrecisionPolicy(
+            # Frozen weights are gathered as they are held, which may be in fp8.
+            param_dtype=None if spec.frozen_parameters else dtype,
+            reduce_dtype=dtype if layout.reduce_precision == "bf16" else torch.float32,
+            # Inputs such as the tables of rotary embeddings must keep their 32 bits.
+            cast_forward_inputs=False,
+        )
+        # FSDP would copy a whole weight in each pass, to no purpose.
+        is_whole = spec.frozen_parameters and layout.shard_size == 1
+        ignored = {weight for weight in model.parameters() if is_whole and not weight.requires_grad}
+        mesh = self._mesh(layout.shard_size)
+        for module in (*blocks, model):
+            fully_shard(
+                module,
+                mesh=mesh,
+                mp_policy=policy,
+                reshard_after_forward=True,
+                ignored_params=ignored,
+            )
 
     def _mesh(self, near: int) -> DeviceMesh:
         return _mesh(dist.group.WORLD, self._device.type, self._plan.world_size // near, near)
 
     def _refuse_if_far_too_large(self, model: nn.Module) -> None:
-        parameters = sum(weight.numel() for weight in model.parameters())
-        needed = STATE_BYTES * parameters / self._layout.shard_size
+        whole = sum(
+            STATE_BYTES * weight.numel() if weight.requires_grad else weight.nbytes
+            for weight in model.parameters()
+        )
+        needed = whole / self._layout.shard_size
         if self._device.type == "cuda":
             memory = torch.cuda.get_device_properties(self._device).total_memory
         else:

@@ -129,6 +129,10 @@ class Workload(ABC, Generic[RecipeT, BatchT]):
     def evaluate(self, model: nn.Module) -> Evaluation:
         """Score each evaluation sample once. Runs on all ranks, under autocast and `no_grad`."""
 
+    def check_weights(self) -> None:
+        """Refuse weights that a run would refuse, and append their departures, for `data check`."""
+        self.build_model()
+
     def adjust_optimizer(self, optimizer: Optimizer, step: int, schedule: Schedule) -> float:
         """Set what the schedule changes before an update, and return the learning rate."""
         learning_rate = self.recipe.learning_rate_at(step, schedule)

@@ -36,7 +36,7 @@ from trainmark.files import replacing
 from trainmark.launch.ranks import Ranks
 from trainmark.records.run_folder import CHUNK_INDEX, shards_folder
 from trainmark.train.checkpoints.files import write_failure
-from trainmark.train.tensor_shards import shard_group
+from trainmark.train.tensor_shards import is_sharded, shard_group
 
 #: DCP keeps a file's tensors in host memory until the file is written, so files are kept small.
 _FILE_BYTES = 1 << 30
@@ -59,7 +59,7 @@ def save_shards(
         for name, weight in weights.items():
             tensors |= with_prefix(f"{OPTIMIZER}{name}.", optimizer.state.get(weight, {}))
         detached = {name: tensor.detach() for name, tensor in tensors.items()}
-        group = shard_group(next(model.parameters()))
+        group = shard_group(next(filter(is_sharded, weights.values())))
         # DCP gathers its plans, for which NCCL needs room, as in `gather_on_main`.
         torch.cuda.empty_cache()
         dcp.save(detached, storage_writer=writer, process_group=group)

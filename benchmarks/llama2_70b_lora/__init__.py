@@ -1,0 +1,1 @@
+"""Llama 2 70B, fine-tuned with LoRA on GovReport."""
