@@ -1,7 +1,9 @@
 """Finds and reads a model's `config.json`: a file, in a folder, or on the Hugging Face hub."""
 
+import errno
 import os
 import re
+import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ from trainmark.files import read_json, with_home
 _FILE = "config.json"
 _LIMIT_BYTES = 4 << 20
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_CANNOT_WRITE = (errno.EACCES, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.ENOSPC, errno.EDQUOT)
 _WITHOUT_THE_HUB = f"download its {_FILE} elsewhere, and name that file with --model"
 
 
@@ -34,7 +37,7 @@ def read_config(model: str) -> Source:
             f"{_FILE}, its folder, or a name such as Qwen/Qwen3-8B. In a container, check that "
             "the path is mounted."
         )
-    return Source(model, _read(_download(model)))
+    return Source(model, _from_the_hub(model))
 
 
 def _file_in(path: Path) -> Path:
@@ -57,12 +60,14 @@ def _read(path: Path) -> dict[str, Any]:
     return values
 
 
-def _download(name: str) -> Path:
+def _from_the_hub(name: str) -> dict[str, Any]:
     """Fetch the config alone. Without a network, the hub's cache serves one that it has seen."""
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import errors
 
     try:
-        return Path(hf_hub_download(name, _FILE))
+        return _download(name)
+    except InputError:
+        raise
     except errors.GatedRepoError:
         cause = "it is gated. Accept its licence on the hub and set HF_TOKEN"
     except errors.RepositoryNotFoundError:
@@ -76,14 +81,25 @@ def _download(name: str) -> Path:
         cause = f"it has no {_FILE}. Name a transformers model"
     except errors.HfHubHTTPError as error:
         cause = _refusal(error)
-    except OSError as error:
-        cause = f"the hub's cache cannot be written ({error}). Set HF_HOME to a folder of yours"
     except Exception as error:  # the hub's HTTP library has errors of its own
         cause = f"the request failed ({error}). Check the name and the network"
     raise InputError(
         f"--model {name} is no path here, and cannot be had from the Hugging Face hub: {cause}, "
         f"or {_WITHOUT_THE_HUB}."
     )
+
+
+def _download(name: str) -> dict[str, Any]:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return _read(Path(hf_hub_download(name, _FILE)))
+    except OSError as error:
+        if error.errno not in _CANNOT_WRITE:
+            raise
+    # A container may have no home for the hub's cache.
+    with tempfile.TemporaryDirectory() as folder:
+        return _read(Path(hf_hub_download(name, _FILE, cache_dir=folder)))
 
 
 def _refusal(error: Any) -> str:

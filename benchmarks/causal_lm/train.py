@@ -36,6 +36,9 @@ class CausalLm(Workload[CausalLmRecipe, Tensor]):
                     f"causal_lm trains random weights on random tokens. Leave out --{option}, and "
                     "name the model with --model."
                 )
+        if self.purpose == "measure":  # a run has shown them with its plan
+            for note in recipe.warnings():
+                self.note(note)
         dtype = COMPUTE_TYPES[plan.precision]
         choose_attention(self.device, dtype)
         inner, twin = (build_on_meta(recipe.facts.config, recipe.layers) for _ in range(2))

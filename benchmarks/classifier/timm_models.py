@@ -1,6 +1,7 @@
 """Builds timm's classifiers with random weights, and looks up what a plan must know of one."""
 
 import functools
+from contextlib import suppress
 from typing import Any
 
 import timm
@@ -52,7 +53,11 @@ def _settings_of(name: str) -> Any:
 def look_up(recipe: ClassifierRecipe, given: dict[str, Any], is_quick: bool) -> FoundModel:
     """Return the network's facts at the size that the user has set, or else at its own."""
     usual = _settings_of(recipe.model.removeprefix(TIMM))
-    # timm's own size holds for a quick run too, since many networks cannot take a smaller one.
+    if is_quick and "image_size" not in given:
+        # Most networks take the quick recipe's small images. The others get their own size.
+        with suppress(InputError):
+            small = {"image_size": recipe.image_size, "eval_resize": recipe.eval_resize}
+            return look_up(recipe, small | given, is_quick)
     size = given.get("image_size", usual.input_size[-1])
     resize = max(size, int(size / usual.crop_pct)) if isinstance(size, int) else size
     sizes = {"image_size": size, "eval_resize": given.get("eval_resize", resize)}

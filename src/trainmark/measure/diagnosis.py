@@ -67,7 +67,8 @@ def diagnose(plan: Plan, times: StageTimes, wall_limit_s: float | None) -> Diagn
             _remedy(bottleneck, stage_s, step_s, plan, times),
             *_advice_on_precision(stage_s, plan, times),
         ]
-    if times.loader_s is None:
+    manifest = plan.benchmark.manifest
+    if times.loader_s is None and (manifest.needs_data or manifest.check_data):
         advice.append(
             "Storage, loading and evaluation were not measured: give --data to include them."
         )

@@ -1,13 +1,16 @@
 """Estimates what a plan needs before anything has run: disk, steps and memory."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from trainmark.plan.benchmarks import Benchmark
 from trainmark.plan.convergence import epochs_to_converge, nearest_batch, reference_steps
 from trainmark.plan.frozen import Precision
 from trainmark.plan.layout import largest_model_that_fits
+from trainmark.plan.own_model import LAYERS, OwnModelRecipe
 from trainmark.plan.plan import Plan
 from trainmark.plan.recipe import Footprint, Recipe
+from trainmark.wording import counted
 
 #: Published schedules differ from the reference's by less, and converge no later for it.
 CLEARLY_LONGER = 1.25
@@ -146,6 +149,11 @@ def memory_warnings(plan: Plan) -> list[str]:
         return [f"Warning: {needs} {has} {memory_advice(plan)}"]
     if needed is None or there is None or needed <= there:
         return []
+    if plan.batch_size == 1:
+        return [
+            f"Warning: {plan.recipe.model} needs an estimated {needed:g} GB for one sample, and "
+            f"each GPU has {there:g}. Choose a smaller model, or a smaller input."
+        ]
     return [
         f"Warning: a batch of {plan.batch_size} needs an estimated {needed:g} GB, and each GPU has "
         f"{there:g}. Give --global-batch-size instead of --batch-size, for gradient accumulation."
@@ -155,8 +163,20 @@ def memory_warnings(plan: Plan) -> list[str]:
 def memory_advice(plan: Plan) -> str:
     """Say what to do about a shardable model that does not fit."""
     model = largest_model_that_fits(plan.recipe, plan.site)
+    if model is None and isinstance(plan.recipe, OwnModelRecipe):
+        return _advice_on_own_model(plan)
     if model is None:
         return "Use more devices, or --quick."
     if model == plan.recipe.model:
         return "It fits if you leave the batch, shard_devices and recomputed_layers to trainmark."
     return f"Use more devices, or a size that fits: --model {model}."
+
+
+def _advice_on_own_model(plan: Plan) -> str:
+    otherwise = f"lower --set max_length, or time its first layers with --set {LAYERS}=N"
+    devices = max(plan.devices, plan.platform.devices)
+    for nodes in (2**power for power in range(9)) if plan.platform.accelerator == "cuda" else ():
+        if largest_model_that_fits(plan.recipe, replace(plan.site, nodes=nodes, devices=devices)):
+            size = f"{counted(nodes, 'node')} of {counted(devices, 'GPU')}"
+            return f"It should fit on {size}. Otherwise {otherwise}."
+    return f"Use larger devices, {otherwise}."

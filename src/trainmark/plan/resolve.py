@@ -32,7 +32,7 @@ from trainmark.wording import counted
 _MEMORY_HEADROOM = 0.85
 _CPU_MEMORY_GB = 8
 # A small model of the user's could fit many more, but would get no faster.
-_LARGEST_OWN_BATCH = 512
+_LARGEST_OWN_BATCH = {"cuda": 512, "cpu": 32}
 # On larger GPUs, the least batch would only shrink the micro-batch.
 _SMALL_GPU_GB = 24
 
@@ -240,7 +240,7 @@ def _batch_that_fits(
     if found_facts(options):
         asked = _final_recipe(benchmark, recipe, recipe.global_batch_size, options)
         assert isinstance(asked, OwnModelRecipe)
-        memory, most = asked.get_memory() or memory, _LARGEST_OWN_BATCH
+        memory, most = asked.get_memory() or memory, _LARGEST_OWN_BATCH[platform.accelerator]
     if config.batch_size:
         wide = ("fp32", "tf32")
         configured_precision = config.precision or platform.fastest_precision
