@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import ours
+import peft
 import torch
 import torchvision
 import transformers
@@ -180,6 +181,29 @@ def llama(setting: Setting) -> Round:
     inputs = [tokens[:, :-1] for tokens in itertools.islice(meter.synthetic.train_batches(0), 2)]
     batches = [{"input_ids": tokens, "labels": tokens, "use_cache": False} for tokens in inputs]
     return _transformer(setting, transformers.LlamaForCausalLM(meter.trainer.model.config), batches)
+
+
+def lora(setting: Setting) -> Round:
+    """transformers' Phi-3 is a Llama with fused q, k and v, and so takes the same two adapters."""
+    meter = ours.lora_meter(setting, kernels="plain")
+    inputs = [batch.tokens for batch in itertools.islice(meter.synthetic.train_batches(0), 2)]
+    batches = [{"input_ids": tokens, "labels": tokens, "use_cache": False} for tokens in inputs]
+    size = meter.workload.recipe.size
+    config = transformers.Phi3Config(
+        vocab_size=meter.workload.recipe.vocab_size,
+        hidden_size=size.width,
+        intermediate_size=size.inner_width,
+        num_hidden_layers=size.layers,
+        num_attention_heads=size.heads,
+        num_key_value_heads=size.key_heads,
+        pad_token_id=None,
+        eos_token_id=2,
+    )
+    adapters = peft.LoraConfig(
+        r=16, lora_alpha=32, lora_dropout=0.1, target_modules=["qkv_proj", "o_proj"]
+    )
+    model = peft.get_peft_model(transformers.Phi3ForCausalLM(config), adapters)
+    return _transformer(setting, model, batches)
 
 
 def maskrcnn(setting: Setting) -> Round:

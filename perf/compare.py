@@ -42,6 +42,7 @@ COMPARISONS = {
     "squad": Comparison("BERT-base on SQuAD", "sequences/s", (8, 3), (16, 24)),
     "maskrcnn": Comparison("Mask R-CNN step", "images/s", (1, 1), (2, 16)),
     "llama": Comparison("Llama of 150 million weights", "sequences/s", (1, 2), (2, 8)),
+    "lora": Comparison("LoRA on a Llama 2 of 170 million", "sequences/s", (1, 2), (2, 8)),
     "loading": Comparison("Image loading", "images/CPU s", (32, 32), (128, 48), by_cpu_time=True),
     "scoring": Comparison("COCO scoring", "sets/s", (1, 1), (1, 1)),
     "overhead": Comparison("A tiny step: real loop, bare loop", "steps/s", (1, 300), (1, 300)),

@@ -105,6 +105,18 @@ def llama(setting: Setting) -> Round:
     return _training(meter, meter.synthetic.train_batches(0), setting)
 
 
+def lora_meter(setting: Setting, **options: Any) -> Meter:
+    length = 1024 if setting.device == "cpu" else 8192
+    return meter_for(
+        "llama2_70b_lora", setting, model="llama2-170m", settings={"max_length": length}, **options
+    )
+
+
+def lora(setting: Setting) -> Round:
+    meter = lora_meter(setting)
+    return _training(meter, meter.synthetic.train_batches(0), setting)
+
+
 def maskrcnn(setting: Setting) -> Round:
     """Without the made-up proposals, which torchvision's model cannot be given."""
     meter = meter_for("maskrcnn", setting)

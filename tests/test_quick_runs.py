@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, TRAINMARK, checker_objections, execute
+from support import ROOT, TRAINMARK, checker_objections, execute, losses
 
 pytestmark = [pytest.mark.system, pytest.mark.minutes(3)]
 
@@ -49,6 +49,26 @@ def test_llamas_quick_run(tmp_path, devices):
     assert ran.code == 0, ran.err
     assert ran.json["world_size"] == devices
     assert sum(ran.json["phases_s"].values()) == pytest.approx(ran.json["wall_s"], rel=0.01)
+
+
+@pytest.mark.parametrize("devices", [pytest.param(1, marks=pytest.mark.long), 2])
+def test_loras_quick_run_reaches_its_target_and_resumes_exactly(tmp_path, devices):
+    def run(*options):
+        command = [*TRAINMARK, "run", "llama2_70b_lora", "--json", *options]
+        return execute(command, cwd=tmp_path, HF_HUB_OFFLINE=1)
+
+    quick = ["--quick", "--platform=CPU", "--devices", devices, "--seed=1"]
+    whole = run(*quick)
+    assert whole.code == 0, whole.err
+    assert whole.json["world_size"] == devices
+    assert sum(whole.json["phases_s"].values()) == pytest.approx(whole.json["wall_s"], rel=0.01)
+
+    stopped = run(*quick, "--max-steps=40", "--out=stopped").json
+    assert stopped["status"] == "not_converged"
+    resumed = run("--resume", stopped["run_folder"], "--max-steps=160").json
+    assert resumed["status"] == "success"
+    assert resumed["metrics"] == whole.json["metrics"]
+    assert losses(resumed["run_folder"]) == losses(whole.json["run_folder"])
 
 
 @pytest.mark.xdist_group("wheel")

@@ -25,7 +25,7 @@ SIZES = {
     "llama2-13b": Size(40, 5120, 40, 40, 13824),
     "llama2-7b": Size(32, 4096, 32, 32, 11008),
     "llama2-1b": Size(22, 2048, 32, 4, 5632),
-    "llama2-130m": Size(8, 1024, 8, 1, 3584),
+    "llama2-170m": Size(8, 1024, 8, 1, 3584),
     QUICK_MODEL: Size(3, 128, 4, 2, 384),
 }
 # With more tokens than this, a micro-batch gets no faster for each token.

@@ -22,16 +22,17 @@ from trainmark.train.trainer import Trainer
 from trainmark.train.workload import make_workload
 
 pytestmark = pytest.mark.gpu
-BENCHMARKS = ["resnet50", "bert", "squad", "maskrcnn", "llama31_8b", "spark"]
+LLAMAS = ["llama31_8b", "llama2_70b_lora"]
+BENCHMARKS = ["resnet50", "bert", "squad", "maskrcnn", *LLAMAS, "spark"]
 TOLERANCES = {"fp32": 2e-3, "tf32": 3e-2, "fp16": 3e-2, "bf16": 1e-1, "fp8": 1e-1}
 LEAST_COSINES = {"fp32": 0.98, "tf32": 0.95, "fp16": 0.95, "bf16": 0.8, "fp8": 0.8}
 VARIANTS = [
     *itertools.product(BENCHMARKS, ["fp32", "tf32", "fp16", "bf16"], ["plain"]),
-    *itertools.product(BENCHMARKS[:5], ["fp16", "bf16"], ["tuned"]),
-    *itertools.product(["bert", "squad", "llama31_8b"], ["fp8"], ["plain", "tuned"]),
+    *itertools.product(BENCHMARKS[:6], ["fp16", "bf16"], ["tuned"]),
+    *itertools.product(["bert", "squad", *LLAMAS], ["fp8"], ["plain", "tuned"]),
     ("maskrcnn", "fp32", "tuned"),
 ]
-STEADY_SETTINGS = {"spark": {"drop_path": 0}}
+STEADY_SETTINGS = {"spark": {"drop_path": 0}, "llama2_70b_lora": {"lora_dropout": 0}}
 
 
 @pytest.fixture(autouse=True)
@@ -86,8 +87,8 @@ def test_the_loss_and_gradient_equal_the_cpus(benchmark, precision, kernels, mon
         found.append(trainer.accumulate(on_device, is_last=True).item())
     assert found[1] == pytest.approx(found[0], rel=TOLERANCES[precision])
     gradients = (
-        torch.cat([weight.grad.flatten().cpu().double() for weight in trainer.model.parameters()])
-        for trainer in (on_cpu, on_gpu)
+        torch.cat([w.grad.flatten().cpu().double() for w in model.parameters() if w.requires_grad])
+        for model in (on_cpu.model, on_gpu.model)
     )
     assert torch.cosine_similarity(*gradients, dim=0) > LEAST_COSINES[precision]
 
@@ -117,12 +118,14 @@ def test_gpu_decoding_equals_pils(benchmark):
         ("bert", {"kernels": "tuned", "precision": "fp8"}),
         ("llama31_8b", {}),
         ("llama31_8b", {"precision": "fp8", "settings": {"engine.always_distribute": True}}),
+        ("llama2_70b_lora", {}),
+        ("llama2_70b_lora", {"precision": "fp8", "settings": {"engine.always_distribute": True}}),
     ],
     ids=str,
 )
 def test_the_quick_run_reaches_its_target(benchmark, options, tmp_path):
     skip_unless_supported(options.get("precision", "fp32"))
-    devices = min(2, torch.cuda.device_count()) if benchmark in ("bert", "llama31_8b") else 1
+    devices = min(2, torch.cuda.device_count()) if benchmark in ("bert", *LLAMAS) else 1
     shared = {"quick": True, "devices": devices, "workers": 2, "out": tmp_path, "seed": 1}
     (result,) = trainmark.run(benchmark, **shared, **options)
     print(result.steps, result.wall_s, result.metrics, result.kernels)
@@ -153,7 +156,7 @@ def test_shared_batch_norm_equals_the_ordinary_one():
 
 
 @pytest.mark.parametrize("kernels", ["plain", "tuned"])
-@pytest.mark.parametrize("benchmark", ["resnet50", "bert", "squad", "spark", "llama31_8b"])
+@pytest.mark.parametrize("benchmark", ["resnet50", "bert", "squad", "spark", *LLAMAS])
 def test_a_step_has_no_host_sync(benchmark, kernels):
     trainer = Trainer(workload_on(benchmark, precision="fp16", kernels=kernels))
     trainer.warm_up()

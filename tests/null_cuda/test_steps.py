@@ -197,6 +197,43 @@ def test_llama_fits_each_config_in_eager_code(platform, sm, memory_gb, tmp_path)
     assert len(count_llama(sm, memory_gb, cases, tmp_path)) == 7
 
 
+LORA = {"benchmark": "llama2_70b_lora"}
+
+
+def test_lora_fits_h100s_and_does_no_more_work_than_it_must(tmp_path):
+    (step,) = count_llama(90, 80, [LORA | {"platform": "DGXH100", "kernels": "tuned"}], tmp_path)
+    assert step["peak_allocated_gib"] > 65, "it checkpoints more than its memory demands"
+    assert {kernel["chosen"] for kernel in step["kernels"] if "compiled" in kernel["name"]} == {
+        "tuned"
+    }
+    # 4 for each frozen weight in a matmul, and half of attention's square. 62 layers repeat their
+    # forward pass, but for attention and the last matmul.
+    flops_per_token = 4 * 68.71e9 + 6 * 80 * 8192 * 8192 + 62 * 2 * 620.8e6
+    assert step["tflop"] * 1e12 == pytest.approx(flops_per_token * step["tokens"], rel=0.02)
+    assert step["moved_gb"] == pytest.approx(3145, rel=0.02)
+    assert step["launches"]["total"] <= 9_800
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("platform", "sm", "memory_gb"),
+    [
+        ("DGXA100", 80, 40),
+        ("DGXH100", 90, 80),
+        ("DGXH200", 90, 141),
+        ("DGXB200", 100, 180),
+        ("MI300X", 90, 192),
+        *NEWER_SYSTEMS,
+    ],
+)
+def test_lora_fits_each_config_in_eager_code(platform, sm, memory_gb, tmp_path):
+    sizes = [{"nodes": nodes} for nodes in (1, 2, 4, 18)]
+    if platform not in ("DGXA100", "GH200", "GB200", "GB300"):
+        sizes.append({"devices": 4})
+    cases = [LORA | {"platform": platform, "kernels": "plain"} | size for size in sizes]
+    assert len(count_llama(sm, memory_gb, cases, tmp_path)) == len(sizes)
+
+
 def test_defaults_that_fail_give_way_with_a_note(tmp_path):
     """Capturing a CUDA graph fails here."""
     command = [*TRAINMARK, "throughput", "classifier", "--quick", "--model=resnet18", "--json"]
@@ -271,7 +308,7 @@ def test_selftest_runs_through_and_finds_that_the_mock_computes_nothing(tmp_path
 
 @pytest.mark.long
 def test_the_whole_selftest_runs_through(tmp_path):
-    assert len(selftest_on_mock(tmp_path)) == 14
+    assert len(selftest_on_mock(tmp_path)) == 18
 
 
 def test_data_parallel_trains_through_its_wrapper(tmp_path):

@@ -1,6 +1,8 @@
 """Lays a model out on GPUs: its shards, its context parallelism, its activation checkpointing."""
 
+import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -66,6 +68,11 @@ class Site:
         """
         domain = self.platform.nvlink_nodes
         return self.nodes if self.nodes <= domain else math.gcd(self.nodes, domain)
+
+    @property
+    def domain_size(self) -> int:
+        """The ranks of those nodes."""
+        return self.nodes_in_a_domain * self.devices
 
     def holds(self, recipe: Recipe, batch_size: int) -> bool:
         """Return whether a shardable model fits, by estimate. Any other is taken to fit."""
@@ -161,7 +168,9 @@ def choose_sharded_batching(
 def _context_parallel_sizes(recipe: Recipe, spec: ShardingSpec, site: Site) -> list[int]:
     asked = recipe.get_layout_keys().context_parallelism
     if asked is None:
-        return [size for size in spec.context_parallel_sizes if site.devices % size == 0]
+        sizes = [size for size in spec.context_parallel_sizes if site.domain_size % size == 0]
+        # Sharing a sample also shares its activations, which may be the only way to fit.
+        return [size for size in sizes if site.holds(laid_out(recipe, site, size, 1), 1)] or sizes
     possible = [size for size in spec.context_parallel_sizes if site.world_size % size == 0]
     if asked not in possible:
         raise InputError(
@@ -212,34 +221,40 @@ def _shard_sizes(recipe: Recipe, site: Site) -> list[int]:
         nodes for nodes in range(least, site.nodes + 1, least) if site.nodes % nodes == 0
     ]
     sizes = [nodes * site.devices for nodes in node_counts]
-    spec = recipe.describe_sharding()
-    if spec and spec.frozen_parameters:
-        # Fewer shards gather less, and so few gradients cost little to reduce among the copies.
-        return [size for size in range(1, sizes[0]) if sizes[0] % size == 0] + sizes
     return [size for size in sizes if size > 1] or [1]
 
 
 def laid_out(recipe: Recipe, site: Site, context_parallel_size: int, batch_size: int) -> Recipe:
     """Return `recipe` with its layout keys filled in, if its model is shardable.
 
-    It gets the least activation checkpointing, and then the fewest shards. It may still not fit.
+    It gets the fastest layout that fits, or else the one that takes the least memory.
     """
     spec, keys = recipe.describe_sharding(), recipe.get_layout_keys()
     if spec is None:
         return recipe
     if keys.narrow_exchange and site.precision not in ("bf16", "fp8"):
         raise InputError("narrow_exchange needs --precision bf16 or fp8.")
-    asked = keys.recomputed_layers
-    for checkpointed in range(spec.layers + 1) if asked is None else [asked]:
-        for shard_size in _shard_sizes(recipe, site):
-            candidate = recipe.replace(
-                context_parallelism=context_parallel_size,
-                shard_devices=shard_size,
-                recomputed_layers=checkpointed,
-            )
-            if site.holds(candidate, batch_size):
-                return candidate
+    for checkpointed, shard_size in _by_preference(recipe, spec, site):
+        candidate = recipe.replace(
+            context_parallelism=context_parallel_size,
+            shard_devices=shard_size,
+            recomputed_layers=checkpointed,
+        )
+        if site.holds(candidate, batch_size):
+            break
     return candidate
+
+
+def _by_preference(recipe: Recipe, spec: ShardingSpec, site: Site) -> Iterator[tuple[int, int]]:
+    """Yield pairs of checkpointed layers and shard size, from the fastest to the smallest."""
+    keys, sizes = recipe.get_layout_keys(), _shard_sizes(recipe, site)
+    counts = range(spec.layers + 1) if keys.recomputed_layers is None else [keys.recomputed_layers]
+    if spec.frozen_parameters and not keys.shard_devices:
+        # Gathering frozen weights is all but the whole of the traffic. So it is best left out, and
+        # over the network it would cost more than any activation checkpointing.
+        within = [size for size in range(1, site.domain_size + 1) if site.domain_size % size == 0]
+        yield from itertools.product(counts, within)
+    yield from itertools.product(counts, sizes)
 
 
 def model_sizes(recipe: Recipe) -> tuple[str, ...]:

@@ -18,6 +18,7 @@ from trainmark.plan.departures import (
 from trainmark.plan.frozen import KernelMode, Loader, Precision, Record, Scaling, Source
 from trainmark.plan.layout import Layout, Site, layout_of
 from trainmark.plan.options import Options
+from trainmark.plan.own_model import OwnModelRecipe
 from trainmark.plan.platforms import Platform
 from trainmark.plan.recipe import Direction, Recipe, Schedule
 
@@ -88,10 +89,12 @@ class Plan(Record):
         return layout_of(self.recipe, self.site, self.batch_size, self._memory_by_manifest_gb())
 
     def _memory_by_manifest_gb(self) -> float | None:
-        """Estimate each GPU's memory from figures that hold only for the full recipe's model."""
-        memory = self.benchmark.manifest.memory
-        if not memory.per_sample_gb or self.options.quick or not self.has_official_model:
-            return None
+        """Estimate each GPU's memory from the figures of the user's model or the full recipe's."""
+        memory = self.recipe.get_memory() if isinstance(self.recipe, OwnModelRecipe) else None
+        if memory is None:
+            memory = self.benchmark.manifest.memory
+            if not memory.per_sample_gb or self.options.quick or not self.has_official_model:
+                return None
         samples = self.batch_size / self.devices_per_rank
         return round(memory.fixed_gb + memory.gb_per_sample(self.precision) * samples, 1)
 

@@ -43,6 +43,11 @@ class PlatformConfig(Record):
     #: Other configs, each for exactly the number of nodes that names it, as in `[on_nodes.8]`.
     on_nodes: dict[Count, "PlatformConfig"] = Field(default_factory=dict)
 
+    @property
+    def suits_any_size(self) -> bool:
+        """Whether it leaves the batch and the recipe to follow from the number of GPUs."""
+        return self.model_fields_set <= {"source", "reference", "precision"}
+
 
 class Platform(Record):
     """A system's hardware, from a platform file or as detected."""
@@ -152,8 +157,7 @@ def find_platform(
     text = str(name_or_file)
     if gpus := counted_gpus(text):
         platform = Platform(name=gpus.node_name, devices=gpus.devices, **_hardware_of(gpus.kind))
-        system = system_with_config(platform, benchmark)
-        return platform, (system and _builtin_config(system, benchmark)) or PlatformConfig()
+        return platform, _config_for_gpus(platform, benchmark)
     known = builtin_platforms().get(re.sub("[-_ ]", "", text.upper()))
     path = known or Path(text)
     if not path.is_file():
@@ -174,6 +178,15 @@ def _builtin_config(system: Platform, benchmark: Benchmark) -> PlatformConfig | 
     return PlatformConfig.parse(read_toml(path), path) if path.is_file() else None
 
 
+def _config_for_gpus(platform: Platform, benchmark: Benchmark) -> PlatformConfig:
+    """Return the config of a named system with the same GPUs, if it suits this many of them."""
+    if system := system_with_config(platform, benchmark):
+        return _builtin_config(system, benchmark) or PlatformConfig()
+    alike = (system for system in named_systems() if system.gpu == platform.gpu)
+    configs = filter(None, (_builtin_config(system, benchmark) for system in alike))
+    return next((config for config in configs if config.suits_any_size), PlatformConfig())
+
+
 def system_with_config(platform: Platform, benchmark: Benchmark) -> Platform | None:
     """Return the named system that has the same GPUs in a node, and a config worth taking.
 
@@ -182,6 +195,6 @@ def system_with_config(platform: Platform, benchmark: Benchmark) -> Platform | N
     for system in named_systems() if platform.gpu else ():
         if (system.gpu, system.devices) == (platform.gpu, platform.devices):
             config = _builtin_config(system, benchmark)
-            if config and config.precision in (None, "fp16", "bf16", system.fastest_precision):
+            if config and config.precision in (None, "fp8", "fp16", "bf16", system.fastest_precision):
                 return system
     return None

@@ -317,10 +317,10 @@ def refuse_undirected_loss(targets: Mapping[str, float], better: Mapping[str, Di
 class ShardedRecipe(Recipe):
     """The recipe of a model that FSDP shards over GPUs. A subclass gives `describe_sharding`."""
 
-    #: How many GPUs of a node share each sequence. If unset, the fastest for the batch.
+    #: How many GPUs share each sequence. If unset, the fastest number within an NVLink domain.
     context_parallelism: PositiveInt | None = None
     #: How many GPUs share one copy of the weights. If unset, those of one node, or of more nodes
-    #: where that saves activation checkpointing.
+    #: where that saves activation checkpointing. Frozen weights get as few as fit.
     shard_devices: PositiveInt | None = None
     #: How many layers are under activation checkpointing. If unset, as few as the memory allows.
     recomputed_layers: NonNegativeInt | None = None
