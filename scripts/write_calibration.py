@@ -42,6 +42,8 @@ _FAST_END, _SLOW_END = (0.01, 0.9), (0.9, 1.1)
 #: A result that is off by more than about this share pulls no harder on the fit.
 _OUTLIER = 0.2
 _LEAST_FOR_A_FACTOR = 20
+#: These ran the reference's code, on DeepSpeed.
+_PORTABLE_SETS = ("llama2_70b_lora", "JuniperNetworks")
 #: Kinds that differ only in their memory vouch for each other, so the second test is the harder.
 _GROUPINGS: dict[str, Callable[[GpuKind], object]] = {
     "One kind of GPU": lambda gpu: gpu.name,
@@ -112,7 +114,8 @@ def observed_sets() -> Iterator[Observation]:
             shard_size=_shard_size(name, found.gpus),
         )
         samples_per_s = _minutes_at_one_sample_a_second(name, found.global_batch) / found.minutes
-        yield Observation(name, step, step.global_batch / samples_per_s, True, is_set=True)
+        is_tuned = (found.benchmark, found.submitter) != _PORTABLE_SETS
+        yield Observation(name, step, step.global_batch / samples_per_s, is_tuned, is_set=True)
 
 
 def _precision_of(found: PublishedSet, gpu: GpuKind) -> str:
@@ -121,6 +124,8 @@ def _precision_of(found: PublishedSet, gpu: GpuKind) -> str:
         s for s in published_sets() if (s.benchmark, s.round) == (found.benchmark, found.round)
     )
     used = {found.precision} if found.precision else {peer.precision for peer in peers}
+    if not found.precision and found.benchmark == "llama2_70b_lora":
+        used.discard("fp4")  # their losses are those of fp8
     return next(
         (name for name in ("fp4", "fp8") if name in used and name in gpu.peak_tflops), "fp16"
     )
