@@ -31,7 +31,7 @@ SIZES = {
 # With more tokens than this, a micro-batch gets no faster for each token.
 _SATURATING_TOKENS = 8192
 #: Counted on the mock GPU for each layer. The bytes are for each token and unit of width.
-_LAYER_BYTES, _LAYER_LAUNCHES = 500, 110
+_LAYER_BYTES, _LAYER_LAUNCHES = 760, 133
 
 
 class LoraRecipe(ShardedRecipe):
