@@ -150,7 +150,8 @@ class _Timing:
             self._ends_s.append(clock.elapsed_s)
             if self._ranks.is_main and pace.repeats != 1:
                 self._show_last_repeat()
-            if pace.duration_s and self._ranks.sum([clock.elapsed_s >= pace.duration_s])[0]:
+            # By each rank's own record, or a burn-in could seem to have been cut short.
+            if pace.duration_s and not self._ranks.sum([self._ends_s[-1] < pace.duration_s])[0]:
                 break
         return None
 
