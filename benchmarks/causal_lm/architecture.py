@@ -36,6 +36,8 @@ _IGNORED_KEYS = frozenset(
 #: transformers lists these as causal, but without further input each token sees all others.
 _BIDIRECTIONAL = ("bert-generation", "cpmant", "xlnet")
 _MOST_LAYERS = 1024
+#: The 16-bit values in 16 bytes.
+_ALIGNMENT = 8
 
 
 def essential(values: Any) -> Any:
@@ -45,8 +47,13 @@ def essential(values: Any) -> Any:
     return {
         key: essential(value)
         for key, value in values.items()
-        if key not in _IGNORED_KEYS and not key.startswith("_") and "://" not in str(value)[:16]
+        if key not in _IGNORED_KEYS and not key.startswith("_") and not _is_address(value)
     }
+
+
+def _is_address(value: Any) -> bool:
+    """Addresses are masked where a plan is stored, which would spoil the config's JSON."""
+    return isinstance(value, str) and "://" in value
 
 
 def refuse_unknown_type(name: str, values: dict[str, Any]) -> None:
@@ -63,7 +70,7 @@ def refuse_unknown_type(name: str, values: dict[str, Any]) -> None:
     known = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     raise InputError(
         f"--model {name} is of the type {model_type}, which {version} lacks. Upgrade "
-        f"transformers, or correct model_type. {suggest(model_type, known)}"
+        f"transformers, or correct model_type. {suggest(model_type.lower(), known)}"
     )
 
 
@@ -137,6 +144,15 @@ def build_on_meta(config_text: str, layers: int | None = None) -> Any:
     if layers is not None:
         del layers_of(model)[layers:]
     return model.train()
+
+
+def loop_over_unaligned_experts(model: Any) -> None:
+    """Run the experts one after another if their widths rule out torch's grouped matmul."""
+    stacked = (
+        one for name, one in model.named_parameters() if ".experts." in name and one.ndim == 3
+    )
+    if any(width % _ALIGNMENT for weight in stacked for width in weight.shape[1:]):
+        model.config._experts_implementation = "eager"
 
 
 def layers_of(model: nn.Module) -> nn.ModuleList:

@@ -11,13 +11,14 @@ from torch import nn
 from trainmark import InputError
 from trainmark.benchmarks.causal_lm import architecture
 from trainmark.benchmarks.causal_lm.config import Source, read_config
-from trainmark.benchmarks.causal_lm.counting import count
+from trainmark.benchmarks.causal_lm.counting import attended_share, count
 from trainmark.benchmarks.causal_lm.recipe import CausalLmRecipe, Facts
 from trainmark.files import with_home
 from trainmark.plan.benchmarks import find_benchmark
 from trainmark.plan.own_model import ARCHITECTURE, FoundModel
 
 _USUAL_LENGTH = 4096
+_MAIN_SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size")
 _LIMIT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
@@ -88,14 +89,39 @@ def _examine(name: str, text: str, length: int | None, is_asked_for: bool) -> tu
             )
     if architecture.language_config(config) is not config:
         notes.append("The model is multimodal. Only its language model is trained, on text.")
-    if model.config._attn_implementation == "eager" and hasattr(
-        model.config, "num_attention_heads"
-    ):
-        notes.append(
+    notes += _notes_on_defaults(json.loads(text), model.config)
+    notes += _notes_on_attention(model, length)
+    return length, count(model, text, length).replace(notes=tuple(notes))
+
+
+def _notes_on_defaults(values: dict[str, Any], config: Any) -> list[str]:
+    """Name the main sizes that a config leaves out, as a misspelled key does."""
+    given = values.get("text_config") or values
+    defaults = [
+        f"{key} {getattr(config, key)}"
+        for key in _MAIN_SIZES
+        if hasattr(config, key) and not {key, config.attribute_map.get(key)} & given.keys()
+    ]
+    # A bare model_type asks for all the defaults.
+    if not defaults or given.keys() == {"model_type"}:
+        return []
+    return [f"The config leaves these to transformers' defaults: {', '.join(defaults)}."]
+
+
+def _notes_on_attention(model: Any, length: int) -> list[str]:
+    """Say where attention is slower than the kernels that a training framework would bring."""
+    config, layers = model.config, range(len(architecture.layers_of(model)))
+    if config._attn_implementation == "eager" and hasattr(config, "num_attention_heads"):
+        return [
             "transformers has no fused attention for this model in PyTorch alone, so it takes "
             "more time and memory than it would with FlashAttention."
-        )
-    return length, count(model, text, length).replace(notes=tuple(notes))
+        ]
+    if any(attended_share(config, layer, length) < 0.5 for layer in layers):
+        return [
+            "PyTorch's attention also computes the scores outside this model's window. MFU does "
+            "not count them, so it is lower than it would be with FlashAttention."
+        ]
+    return []
 
 
 def _takes_any_length(model: nn.Module, limit: int) -> bool:

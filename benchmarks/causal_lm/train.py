@@ -14,7 +14,11 @@ from torch.optim import Optimizer
 
 from trainmark import DataSummary, Evaluation, InputError, Sharding, Workload
 from trainmark.benchmarks.causal_lm import weights
-from trainmark.benchmarks.causal_lm.architecture import build_on_meta, separable_layers
+from trainmark.benchmarks.causal_lm.architecture import (
+    build_on_meta,
+    loop_over_unaligned_experts,
+    separable_layers,
+)
 from trainmark.benchmarks.causal_lm.attention import choose_attention
 from trainmark.benchmarks.causal_lm.model import LanguageModel
 from trainmark.benchmarks.causal_lm.recipe import CausalLmRecipe
@@ -42,6 +46,7 @@ class CausalLm(Workload[CausalLmRecipe, Tensor]):
         dtype = COMPUTE_TYPES[plan.precision]
         choose_attention(self.device, dtype)
         inner, twin = (build_on_meta(recipe.facts.config, recipe.layers) for _ in range(2))
+        loop_over_unaligned_experts(inner)
         model = LanguageModel(inner, dtype, plan.layout.checkpointed_layers)
         with weights.keeping_ties(model):
             Sharding(plan, self.ranks).place(model, separable_layers(inner))

@@ -1,7 +1,6 @@
 import json
 
 import pytest
-
 from small_models import SMALL
 
 

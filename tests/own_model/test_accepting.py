@@ -5,9 +5,9 @@ import shlex
 import tomllib
 
 import pytest
+from small_models import MIXTRAL_8X7B
 
 from simulated_cluster import THROUGHPUT, SimulatedCluster
-from small_models import MIXTRAL_8X7B
 from support import ROOT, execute
 from trainmark import InputError
 from trainmark.accept.own_models import own_settings
@@ -61,6 +61,8 @@ def test_a_promise_names_its_model_and_is_kept_or_broken(config, tmp_path):
     kept = cluster().judged(expect=promised(tmp_path, table.format(30 * THROUGHPUT)))
     assert kept.verdict == "pass"
     assert f"{tmp_path}/llama at 32 tokens" in promise(kept).detail
+    cut = cluster().judged(expect=promised(tmp_path, table.format(1) + "\nlayers = 1"))
+    assert "cut to 1 layer at 32 tokens" in promise(cut).detail
     broken = cluster().judged(expect=promised(tmp_path, table.format(40 * THROUGHPUT)))
     assert (broken.verdict, promise(broken).status) == ("fail", "failed")
 

@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from small_models import LLAMA_8B, MIXTRAL_8X7B, SMALL, built, plan_of
 from torch.utils.flop_counter import FlopCounterMode
 
-from small_models import LLAMA_8B, MIXTRAL_8X7B, SMALL, built, plan_of
 from support import ROOT, TRAINMARK, execute, losses
 from trainmark.benchmarks.causal_lm import attention, counting
 from trainmark.benchmarks.causal_lm import model as causal_model
@@ -75,6 +75,12 @@ def test_experts_compute_in_the_runs_precision_on_one_device(config):
     assert seen == [torch.bfloat16]
     assert experts.down_proj.grad.dtype == torch.float32
     assert experts.down_proj.shape == (3 * 64, 96)
+
+
+def test_experts_of_any_width_train(config):
+    workload, model = built(plan_of(config("mixtral", intermediate_size=37), max_length=32))
+    model(workload.synthetic_batch(1, 0)).backward()
+    assert all(weight.grad.isfinite().all() for weight in model.parameters())
 
 
 def test_tokens_spread_over_the_experts_of_every_layer(config):

@@ -4,8 +4,8 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-
 from small_models import DENSE, built, plan_of
+
 from support import TRAINMARK, execute
 from trainmark import InputError
 
@@ -52,6 +52,12 @@ def test_code_beside_a_config_is_never_run(cli, config):
     planned(cli, "unheard_of").refused("never runs")
     assert "own code is never run" in " ".join(planned(cli, "llama").json["notes"])
     assert sys.modules["kernels"] is None
+
+
+def test_a_misspelled_size_is_not_passed_over_in_silence(cli, tmp_path, config):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2", "n_embd": 96, "layers": 2}')
+    assert "defaults: num_hidden_layers 12, num_att" in " ".join(planned(cli, ".").json["notes"])
+    assert "defaults" not in " ".join(planned(cli, config("gpt2")).json["notes"])
 
 
 def test_quantization_is_left_out_with_a_note(cli, config):
@@ -138,12 +144,11 @@ for name in sys.argv[1:]:
         assert ran.code == 0, ran.err
         return ran.out.splitlines()
 
-    (tmp_path / "file").touch()
     with HTTPServer(("127.0.0.1", 0), Hub) as server:
         server.paths = set()
         threading.Thread(target=server.serve_forever, daemon=True).start()
         opened, gated, absent = read(tmp_path / "home", "a/open", "a/gated", "a/absent")
-        assert read(tmp_path / "file/no-home", "a/open") == ["llama"]
+        assert read("/proc/no-home", "a/open") == ["llama"]
         server.shutdown()
     assert opened == "llama"
     assert "it is gated" in gated

@@ -93,7 +93,10 @@ def test_every_platform_has_a_plan_that_fits(cli, benchmark):
     for platform in builtin_platforms():
         values = cli("plan", benchmark, f"--platform={platform}", "--json").json
         assert values["memory_gb"] <= (values["platform"]["memory_gb"] or 64), platform
-        assert values["loader"] == ("torch" if platform.startswith("MI") else "dali")
+        has_dali = benchmark not in ("causal_lm", "llama2_70b_lora") and not platform.startswith(
+            "MI"
+        )
+        assert values["loader"] == ("dali" if has_dali else "torch")
 
 
 def test_plan_warns_of_a_batch_that_will_not_fit(cli, tmp_path):

@@ -4,10 +4,12 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from trainmark.accept.jobs import OWN_MODEL, PEER_LEVELS, JobResult
+from trainmark.accept.jobs import OTHER_MODEL, OWN_MODEL, PEER_LEVELS, JobResult
 from trainmark.accept.works import ALL_REDUCE, COMPONENT_NAMED
+from trainmark.plan.own_model import LAYERS
 from trainmark.records.acceptance import Figure
 from trainmark.records.statistics import scaling_efficiency
+from trainmark.wording import counted
 
 
 def figures_of(results: Iterable[JobResult], kind: str) -> list[Figure]:
@@ -34,6 +36,8 @@ def is_component(figure: Figure) -> bool:
 def model_of(figure: Figure) -> str:
     """Name a figure's model, with the size of its input if the user chose that."""
     settings, model = figure.settings, figure.settings.get("model", "")
+    if LAYERS in settings and OWN_MODEL in settings and OTHER_MODEL not in settings:
+        model += f" cut to {counted(int(settings[LAYERS]), 'layer')}"
     for key, unit in (("max_length", "tokens"), ("image_size", "pixels")):
         if OWN_MODEL in settings and key in settings:
             return f"{model} at {settings[key]} {unit}"

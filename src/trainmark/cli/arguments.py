@@ -85,7 +85,7 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "workers": _number("loader processes for each device"),
     "compile": {"action": argparse.BooleanOptionalAction, "help": "use torch.compile"},
     "kernels": _choice(KernelMode, "auto takes each tuned operator that proves right and faster"),
-    "model": _text("NAME", "another model than the recipe's"),
+    "model": _text("NAME", "another model than the recipe's, such as timm/NAME or a config.json"),
     "weights": _text("SOURCE", "a file, a folder or a hub name"),
     "predictions": _text("FILE", "score this file instead of weights"),
     "seed": _number("of the first run; further runs count up (default: random)"),

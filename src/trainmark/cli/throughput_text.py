@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 from trainmark.cli.command import labelled_lines, line_width, table, wrapped
 from trainmark.cli.outlook_text import describe_expectation, format_times
 from trainmark.measure.sweep import Sweep, SweepRow
+from trainmark.plan.own_model import ARCHITECTURE, LAYERS
 from trainmark.plan.yardsticks.published import CITATION, PublishedRange
 from trainmark.records.measurement import FailedMeasurement, Measurement
 from trainmark.wording import (
+    counted,
     describe_kernels,
     describe_mfu,
     describe_tokens,
@@ -63,7 +65,7 @@ def _details(measured: Measurement) -> dict[str, str]:
     batch = _batch_per_device(measured)
     lines = {
         "measured": (
-            f"{measured.model}, {measured.precision}, {measured.loader} input, "
+            f"{_model(measured)}, {measured.precision}, {measured.loader} input, "
             f"{measured.steps:,} steps"
         ),
         "devices": f"{measured.device_count} x {measured.device_name}, batch {batch} each",
@@ -240,3 +242,12 @@ def _published(row: SweepRow) -> list[str]:
         f"({entry.source.partition('@')[0]}: {entry.code})"
         for entry in row.published or []
     ]
+
+
+def _model(measured: Measurement) -> str:
+    """Name the model, and for one of the user's also what its name does not say."""
+    settings = measured.settings
+    if not (ARCHITECTURE in settings and "max_length" in settings):
+        return str(measured.model)
+    cut = f", cut to {counted(settings[LAYERS], 'layer')}" if settings.get(LAYERS) else ""
+    return f"{measured.model} ({settings[ARCHITECTURE]}{cut}) at {settings['max_length']:,} tokens"

@@ -69,7 +69,11 @@ class Tracer(TorchDispatchMode):
         if op is aten._local_scalar_dense.default and args[0].is_meta:
             # Models ask whether their input is of the usual kind, such as without padding.
             return True if args[0].dtype == torch.bool else 1
-        result = op(*args, **(kwargs or {}))
+        if op.overloadpacket is aten._grouped_mm:
+            # Its own rule refuses widths that only its kernel cannot take.
+            result = args[0].new_empty(len(args[0]), args[1].shape[-1])
+        else:
+            result = op(*args, **(kwargs or {}))
         if not op.is_view and op is not aten._unsafe_view.default:
             # An embedding reads only the rows that it returns.
             touched = [result, result] if op is aten.embedding.default else [args, result]
