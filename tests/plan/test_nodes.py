@@ -87,15 +87,15 @@ def test_published_configs_have_their_sources_values():
     assert limits == [40_000, 80_000]
 
 
-# Llama fits only the larger platforms; tests/llama has what it says on the others.
-@pytest.mark.parametrize("benchmark", sorted(builtin_folders().keys() - {"llama31_8b"}))
+# The Llamas fit only the larger platforms; their own tests have what they say on the others.
+@pytest.mark.parametrize(
+    "benchmark", sorted(builtin_folders().keys() - {"llama31_8b", "llama2_70b_lora"})
+)
 def test_every_platform_has_a_plan_that_fits(cli, benchmark):
     for platform in builtin_platforms():
         values = cli("plan", benchmark, f"--platform={platform}", "--json").json
         assert values["memory_gb"] <= (values["platform"]["memory_gb"] or 64), platform
-        has_dali = benchmark not in ("causal_lm", "llama2_70b_lora") and not platform.startswith(
-            "MI"
-        )
+        has_dali = benchmark != "causal_lm" and not platform.startswith("MI")
         assert values["loader"] == ("dali" if has_dali else "torch")
 
 
