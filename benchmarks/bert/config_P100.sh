@@ -4,4 +4,4 @@ export BENCHMARK=bert
 export DGXSYSTEM=P100
 export DGXNNODES=1
 export DGXNGPU=1
-export WALLTIME=$((${NEXP:-10} * 6090))
+export WALLTIME=$((${NEXP:-10} * 6115))

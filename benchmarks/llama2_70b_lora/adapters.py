@@ -11,7 +11,7 @@ from trainmark.benchmarks.llama2_70b_lora.model import AdaptedLlama
 from trainmark.data.weights.reading import Tensors, read_weights, were_written_by_trainmark
 
 #: The keys of the metadata in which weights and checkpoints name the base that they adapt.
-BASE_SOURCE, BASE_FINGERPRINT = "base_weights", "base_fingerprint"
+BASE_SOURCE, BASE_FINGERPRINT, BASE_PRECISION = "base_weights", "base_fingerprint", "base_precision"
 
 
 @torch.no_grad()
@@ -35,6 +35,7 @@ class SavedAdapters(NamedTuple):
     #: Where the run found its base, or "" if that was random.
     base_source: str
     base_fingerprint: str
+    base_precision: str
 
     def refuse_other_base(self, fingerprint: str) -> None:
         if fingerprint != self.base_fingerprint:
@@ -64,4 +65,5 @@ def read_adapters(path: Path) -> SavedAdapters | None:
     tensors, metadata = read_weights(path)
     if BASE_FINGERPRINT not in metadata:
         return None
-    return SavedAdapters(path, tensors, metadata[BASE_SOURCE], metadata[BASE_FINGERPRINT])
+    base = (metadata[key] for key in (BASE_SOURCE, BASE_FINGERPRINT, BASE_PRECISION))
+    return SavedAdapters(path, tensors, *base)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from trainmark import InputError, local_rows, local_shard
 from trainmark.benchmarks.llama2_70b_lora.layers import FrozenLinear
-from trainmark.benchmarks.llama2_70b_lora.model import AdaptedLlama, is_adapter
+from trainmark.benchmarks.llama2_70b_lora.model import AdaptedLlama, FusedProjections, is_adapter
 from trainmark.data.weights.reading import weight_files
 from trainmark.errors import abridge
 from trainmark.launch.progress import noting_progress
@@ -45,7 +45,8 @@ class _Header(NamedTuple):
 
 
 def _pieces(model: AdaptedLlama) -> Iterator[_Piece]:
-    widths = model.blocks[0].self_attn.widths
+    projections = model.blocks[0].self_attn
+    assert isinstance(projections, FusedProjections)
     for name, weight in model.named_parameters():
         owner, _, kind = name.rpartition(".")
         if kind != "weight" or is_adapter(name):
@@ -55,7 +56,7 @@ def _pieces(model: AdaptedLlama) -> Iterator[_Piece]:
             yield _Piece(name, name, module, range(len(weight)))
             continue
         first = 0
-        for part, width in zip(_UNFUSED, widths, strict=True):
+        for part, width in zip(_UNFUSED, projections.widths, strict=True):
             yield _Piece(name.replace(_FUSED, part), name, module, range(first, first + width))
             first += width
 

@@ -4,4 +4,4 @@ export BENCHMARK=llama2_70b_lora
 export DGXSYSTEM=DGXH100
 export DGXNNODES=1
 export DGXNGPU=8
-export WALLTIME=$((${NEXP:-10} * 125))
+export WALLTIME=$((${NEXP:-10} * 150))

@@ -4,4 +4,4 @@ export BENCHMARK=llama2_70b_lora
 export DGXSYSTEM=DGXH200
 export DGXNNODES=1
 export DGXNGPU=8
-export WALLTIME=$((${NEXP:-10} * 100))
+export WALLTIME=$((${NEXP:-10} * 115))

@@ -4,4 +4,4 @@ export BENCHMARK=llama2_70b_lora
 export DGXSYSTEM=GB300
 export DGXNNODES=1
 export DGXNGPU=4
-export WALLTIME=$((${NEXP:-10} * 95))
+export WALLTIME=$((${NEXP:-10} * 115))

@@ -4,4 +4,4 @@ export BENCHMARK=llama2_70b_lora
 export DGXSYSTEM=MI300X
 export DGXNNODES=1
 export DGXNGPU=8
-export WALLTIME=$((${NEXP:-10} * 215))
+export WALLTIME=$((${NEXP:-10} * 250))

@@ -4,4 +4,4 @@ export BENCHMARK=llama2_70b_lora
 export DGXSYSTEM=MI355X
 export DGXNNODES=1
 export DGXNGPU=8
-export WALLTIME=$((${NEXP:-10} * 135))
+export WALLTIME=$((${NEXP:-10} * 155))

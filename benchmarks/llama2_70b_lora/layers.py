@@ -18,13 +18,14 @@ class FrozenLinear(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(outputs, inputs, dtype=dtype), requires_grad=False)
         # A parameter, so that it is sharded and gathered with its rows.
-        scales = nn.Parameter(torch.empty(outputs, 1), requires_grad=False)
+        scales = nn.Parameter(torch.empty(outputs, 1, dtype=torch.bfloat16), requires_grad=False)
         self.scales = scales if dtype == FORWARD_TYPE else None
 
     def set_rows(self, rows: slice, values: Tensor) -> None:
         """Set some rows of this rank's shard."""
         if self.scales is not None:
-            values, local_shard(self.scales)[rows] = quantize_rows(values, FORWARD_TYPE)
+            values, scales = quantize_rows(values.to(self.scales.dtype), FORWARD_TYPE)
+            local_shard(self.scales)[rows] = scales
         local_shard(self.weight)[rows] = values
 
     def forward(self, values: Tensor) -> Tensor:
@@ -71,7 +72,9 @@ def draw_mask(values: Tensor, probability: float) -> Tensor:
     return _empty_mask(values).bernoulli_(1 - probability)
 
 
-@draw_mask.register_fake
 def _empty_mask(values: Tensor, *_: Any) -> Tensor:
-    # A CPU multiplies by a mask of the same type several times as fast.
+    # A CPU multiplies faster by a mask of the same type.
     return values.new_empty(values.shape, dtype=values.dtype if values.is_cpu else torch.bool)
+
+
+draw_mask.register_fake(_empty_mask)

@@ -83,8 +83,8 @@ class AdaptedLlama(Llama):
                 for name, layer in list(block.mlp.named_children()):
                     outputs, inputs = layer.get_parameter("weight").shape
                     block.mlp.add_module(name, FrozenLinear(inputs, outputs, matrix_dtype))
-        self.register_state_dict_post_hook(_leave_out_frozen)
-        self.register_load_state_dict_post_hook(_excuse_frozen)
+        self.register_state_dict_post_hook(_leave_out_frozen)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_post_hook(_excuse_frozen)  # type: ignore[no-untyped-call]
 
     @property
     def adapters(self) -> dict[str, nn.Parameter]:

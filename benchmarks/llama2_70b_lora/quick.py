@@ -34,7 +34,7 @@ def quick_rows(length: int) -> tuple[Rows, Rows]:
 
 
 def _packed(chapters: list[Document], length: int) -> Rows:
-    """Make each pair of sentences a prompt and its answer, join them all, and cut them into rows."""
+    """Make each pair of sentences a prompt and its answer, and cut all these into rows."""
     tokens, labels = bytearray(), []
     for sentences in chapters:
         for first, second in zip(sentences[::2], sentences[1::2], strict=False):

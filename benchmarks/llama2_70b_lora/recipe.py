@@ -141,7 +141,7 @@ class LoraRecipe(ShardedRecipe):
         return self.max_length
 
     def count_sample_flops(self) -> float:
-        """Count a sequence's FLOPs. Frozen weights get no gradient, and causal attention is half."""
+        """Count a sequence's FLOPs. Frozen weights get no gradient; causal attention is half."""
         size, tokens = self.size, self.max_length
         frozen = size.layers * size.layer_weights + self.vocab_size * size.width
         attention = size.layers * size.width * tokens

@@ -24,7 +24,8 @@ class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gates: Tensor, values: Tensor) -> Tensor:
         ctx.save_for_backward(gates, values)
-        return functional.silu(gates).mul_(values)
+        # Not in place: compiled by torch 2.11, such an output gets no gradient (pytorch#180642).
+        return functional.silu(gates) * values
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:

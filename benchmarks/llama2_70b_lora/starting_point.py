@@ -1,5 +1,6 @@
 """Decides which base weights and which adapters a run starts from."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from trainmark import InputError
@@ -52,6 +53,18 @@ class StartingPoint:
         else:
             reason = ""  # the plan already says that it is another model
         return [Departure(DepartureCode.UNOFFICIAL_WEIGHTS, reason)] if reason else []
+
+    def notes(self) -> Iterator[str]:
+        """Say what is adapted, and if saved adapters were trained on a base rounded otherwise."""
+        if not self._plan.options.quick:
+            yield f"Adapting {self.base_file or 'random weights'}."
+        now = self._plan.precision
+        trained = self._saved.base_precision if self._saved else now
+        if (trained == "fp8") != (now == "fp8"):
+            yield (
+                f"The adapters were trained on a base in {trained}, which is now in {now}. For "
+                f"the run's own score, give --precision {trained}."
+            )
 
     def fill(self, seed: int) -> str:
         """Fill this rank's part of the model, and return the fingerprint of the base."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainmark import DataSummary, Evaluation, Extent, Sharding, Tunable, Workload
+from trainmark import DataSummary, Evaluation, Extent, InputError, Sharding, Tunable, Workload
 from trainmark.benchmarks.llama2_70b_lora import adapters, stages
 from trainmark.benchmarks.llama2_70b_lora.data import open_corpus
 from trainmark.benchmarks.llama2_70b_lora.model import AdaptedLlama, Batch
@@ -19,6 +19,8 @@ from trainmark.benchmarks.llama2_70b_lora.rows import UNSCORED
 from trainmark.benchmarks.llama2_70b_lora.starting_point import StartingPoint
 from trainmark.benchmarks.llama31_8b.parallelize import apply_context_parallelism
 from trainmark.data.prefetch import to_device
+from trainmark.errors import abridge
+from trainmark.plan.launcher import host_name
 
 
 class FineTuning(Workload[LoraRecipe, Batch]):
@@ -41,10 +43,21 @@ class FineTuning(Workload[LoraRecipe, Batch]):
             chosen = stages.COMPILED_IF_FASTER
         stages.apply_stages(model, chosen, plan.layout.checkpointed_layers)
         self._sharding.place(model, model.parts)
-        if self.purpose != "measure" and not plan.options.quick:
-            self.note(f"Adapting {self._start.base_file or 'random weights'}.")
+        if self.purpose != "measure":
+            for note in self._start.notes():
+                self.note(note)
         self._base_fingerprint = self._start.fill(self.seed)
+        self._refuse_unlike_bases()
         return model
+
+    def _refuse_unlike_bases(self) -> None:
+        """Each node reads its own copy of the base, and a shard of another would spoil them all."""
+        found = self.ranks.gather((self._base_fingerprint, host_name()))
+        if others := sorted({host for each, host in found if each != found[0][0]}):
+            raise InputError(
+                f"The base weights on {abridge(others)} are absent, or not those on {found[0][1]}. "
+                "Copy the same to each node, as `trainmark data stage` does."
+            )
 
     def check_weights(self) -> None:
         model = AdaptedLlama(self.recipe, self.device, self.plan.precision)
@@ -54,6 +67,7 @@ class FineTuning(Workload[LoraRecipe, Batch]):
         return {
             adapters.BASE_SOURCE: str(self._start.base_file or ""),
             adapters.BASE_FINGERPRINT: self._base_fingerprint,
+            adapters.BASE_PRECISION: self.plan.precision,
         }
 
     def build_optimizer(self, model: nn.Module) -> Optimizer:

@@ -4,4 +4,4 @@ export BENCHMARK=llama31_8b
 export DGXSYSTEM=DGXB200
 export DGXNNODES=1
 export DGXNGPU=8
-export WALLTIME=$((${NEXP:-10} * 585))
+export WALLTIME=$((${NEXP:-10} * 615))

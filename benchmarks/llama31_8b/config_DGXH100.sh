@@ -4,4 +4,4 @@ export BENCHMARK=llama31_8b
 export DGXSYSTEM=DGXH100
 export DGXNNODES=1
 export DGXNGPU=8
-export WALLTIME=$((${NEXP:-10} * 1350))
+export WALLTIME=$((${NEXP:-10} * 1415))

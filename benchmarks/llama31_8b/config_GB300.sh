@@ -4,4 +4,4 @@ export BENCHMARK=llama31_8b
 export DGXSYSTEM=GB300
 export DGXNNODES=1
 export DGXNGPU=4
-export WALLTIME=$((${NEXP:-10} * 1070))
+export WALLTIME=$((${NEXP:-10} * 1125))

@@ -4,4 +4,4 @@ export BENCHMARK=llama31_8b
 export DGXSYSTEM=MI300X
 export DGXNNODES=1
 export DGXNGPU=8
-export WALLTIME=$((${NEXP:-10} * 1845))
+export WALLTIME=$((${NEXP:-10} * 1955))

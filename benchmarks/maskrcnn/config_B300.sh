@@ -4,4 +4,4 @@ export BENCHMARK=maskrcnn
 export DGXSYSTEM=B300
 export DGXNNODES=1
 export DGXNGPU=8
-export WALLTIME=$((${NEXP:-5} * 135))
+export WALLTIME=$((${NEXP:-5} * 130))

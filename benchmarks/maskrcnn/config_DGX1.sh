@@ -4,4 +4,4 @@ export BENCHMARK=maskrcnn
 export DGXSYSTEM=DGX1
 export DGXNNODES=1
 export DGXNGPU=8
-export WALLTIME=$((${NEXP:-5} * 630))
+export WALLTIME=$((${NEXP:-5} * 625))

@@ -4,4 +4,4 @@ export BENCHMARK=maskrcnn
 export DGXSYSTEM=GB300
 export DGXNNODES=1
 export DGXNGPU=4
-export WALLTIME=$((${NEXP:-5} * 170))
+export WALLTIME=$((${NEXP:-5} * 165))

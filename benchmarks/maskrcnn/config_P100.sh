@@ -4,4 +4,4 @@ export BENCHMARK=maskrcnn
 export DGXSYSTEM=P100
 export DGXNNODES=1
 export DGXNGPU=1
-export WALLTIME=$((${NEXP:-5} * 19000))
+export WALLTIME=$((${NEXP:-5} * 18930))

@@ -4,4 +4,4 @@ export BENCHMARK=resnet50
 export DGXSYSTEM=P100
 export DGXNNODES=1
 export DGXNGPU=1
-export WALLTIME=$((${NEXP:-5} * 8740))
+export WALLTIME=$((${NEXP:-5} * 8800))

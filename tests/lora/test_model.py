@@ -300,3 +300,18 @@ def test_the_self_check_passes_a_right_stage_with_dropout_and_fails_a_wrong_adap
         traced = torch.compile(stage, backend="aot_eager", fullgraph=True)
         assert error_with(traced, name) < 1, name
     assert error_with(forgetting_the_adapters_output, "before_attention") > 1
+
+
+@pytest.mark.system
+def test_compiled_stages_give_the_eager_gradients_with_dropout_and_checkpointing():
+    """Inductor really compiles here, so its recomputation and its fusions are in the test."""
+    workload = workload_of(max_length=32)
+    model, found = trained_a_little(workload.build_model()), []
+    torch.compiler.reset()
+    for chosen, checkpointed in ((stages.EAGER, 0), (stages.always_compiled(), 2)):
+        stages.apply_stages(model, chosen, checkpointed)
+        model.zero_grad()
+        torch.manual_seed(0)
+        model(workload.synthetic_batch(2, 0)).backward()
+        found.append(gradients(model))
+    torch.testing.assert_close(*found, **CLOSE)

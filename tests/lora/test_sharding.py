@@ -139,6 +139,22 @@ def test_the_layouts_of_real_systems(
     assert bool(plan.layout.checkpointed_layers) == recomputes
 
 
+def test_a_plan_says_which_nodes_must_share_a_rack_and_which_size_fits_a_small_gpu():
+    notes = resolve(NAME, Options(platform="64xGB200")).notes
+    assert any("--segment=2" in note and "context_parallelism=4" in note for note in notes)
+    (warning,) = resolve(NAME, Options(platform="P100")).notes
+    advised = warning.partition("--model ")[2].rstrip(".")
+    assert resolve(NAME, Options(platform="P100", model=advised)).should_fit(1)
+
+
+def test_nodes_with_unlike_bases_are_refused(monkeypatch):
+    ranks = Ranks(Placement(), torch.device("cpu"))
+    monkeypatch.setattr(ranks, "gather", lambda own: [own, own, ("random-cpu-1", "node7")])
+    workload = make_workload(resolve(NAME, Options(platform="CPU", quick=True)), ranks, seed=1)
+    with pytest.raises(trainmark.InputError, match="base weights on node7 are absent, or not"):
+        workload.build_model()
+
+
 @given(
     st.sampled_from(["DGXH100", "DGXH200", "DGXB200", "GB200", "MI300X", "MI355X"]),
     st.integers(1, 36),

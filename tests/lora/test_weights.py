@@ -14,6 +14,7 @@ from trainmark.benchmarks.llama2_70b_lora import base
 from trainmark.benchmarks.llama2_70b_lora.model import AdaptedLlama
 from trainmark.benchmarks.llama2_70b_lora.quick import QUICK_BASE
 from trainmark.plan.benchmarks import find_benchmark
+from trainmark.plan.platforms import Platform
 
 NAME = "llama2_70b_lora"
 QUICK = find_benchmark(NAME).recipe(quick=True)
@@ -179,3 +180,14 @@ def test_a_random_base_is_named_as_a_departure(cli):
     assert result["metrics"]["loss"] > 5
     scored = cli("evaluate", NAME, "--weights", result["run_folder"], "--json").json
     assert scored["metrics"] == pytest.approx(result["metrics"])
+
+
+def test_a_score_on_a_base_in_fp8_says_so_and_so_does_one_in_another_precision(cli, monkeypatch):
+    monkeypatch.setattr(Platform, "check_supports", lambda *arguments: None)
+    result = cli("run", NAME, *SHORT, "--precision=fp8", "--max-steps=1").json
+    scoring = ["evaluate", NAME, "--weights", result["run_folder"], "--json"]
+    alike, unlike = cli(*scoring, "--precision=fp8"), cli(*scoring, "--precision=bf16")
+    assert (alike.json["precision"], unlike.json["precision"]) == ("fp8", "bf16")
+    assert alike.json["metrics"] == result["metrics"] != unlike.json["metrics"]
+    assert "give --precision fp8" in unlike.err
+    assert "--precision" not in alike.err

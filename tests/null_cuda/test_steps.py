@@ -229,7 +229,7 @@ def test_lora_fits_h100s_and_does_no_more_work_than_it_must(tmp_path):
 def test_lora_fits_each_config_in_eager_code(platform, sm, memory_gb, tmp_path):
     sizes = [{"nodes": nodes} for nodes in (1, 2, 4, 18)]
     if platform not in ("DGXA100", "GH200", "GB200", "GB300"):
-        sizes.append({"devices": 4})
+        sizes += [{"devices": 4}, {"devices": 2}]
     cases = [LORA | {"platform": platform, "kernels": "plain"} | size for size in sizes]
     assert len(count_llama(sm, memory_gb, cases, tmp_path)) == len(sizes)
 

@@ -38,7 +38,7 @@ def test_every_gpu_that_fits_has_a_range_at_most_fourfold_wide(benchmark):
         assert 0 < 1.2 * least < greatest <= 4 * least, plan.platform.name
         assert f"{count} x {kind.name}" in expected.basis
     assert all(count * memory_gb < 400 or memory_gb <= 24 for count, memory_gb in unfit)
-    assert bool(unfit) == (benchmark == "llama31_8b")
+    assert bool(unfit) == (benchmark in ("llama31_8b", "llama2_70b_lora"))
 
 
 def test_a_plan_with_its_yardsticks_imports_no_torch():

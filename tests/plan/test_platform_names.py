@@ -161,8 +161,8 @@ def test_a_run_on_counted_gpus_resumes_as_it_was(benchmark, placement, tmp_path)
     assert (resumed.platform, resumed.nodes) == (stored.platform, 8)
 
 
-# Llama fits only the larger GPUs; tests/llama has what it says on the others.
-@pytest.mark.parametrize("benchmark", sorted(builtin_folders().keys() - {"llama31_8b"}))
+# The Llamas fit only the larger GPUs; their own tests have what they say on the others.
+@pytest.mark.parametrize("benchmark", [name for name in builtin_folders() if "llama" not in name])
 def test_every_kind_has_a_plan_that_fits(benchmark):
     for kind in gpu_kinds():
         planned = plan(benchmark, f"1x{kind.name}")

@@ -125,17 +125,17 @@ def convert_to_fp8(module: nn.Module) -> None:
 def quantize_rows(values: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     """Round a matrix to `dtype`, and return it with a column of scales, one for each row."""
     largest = torch.finfo(dtype).max
-    scales = values.abs().amax(dim=1, keepdim=True).float().clamp(min=_SMALLEST_AMAX) / largest
+    # In the values' own type, so that applying them makes no wider copy of a matrix.
+    scales = values.abs().amax(dim=1, keepdim=True).clamp(min=_SMALLEST_AMAX) / largest
     return (values / scales).clamp_(-largest, largest).to(dtype), scales
 
 
-def _matmul_by_rows(
-    values: torch.Tensor, rounded_to: torch.dtype, weight: torch.Tensor, dtype: torch.dtype
-) -> torch.Tensor:
-    """Return `values @ weight.T`. The scales follow the matmul, so cuBLAS needs only a plain one."""
-    rounded, scales = quantize_rows(values, rounded_to)
-    one = scales.new_ones(())
-    return scaled_matmul(Quantized(rounded, one), Quantized(weight, one), dtype).mul_(scales)
+def _matmul_by_rows(values: torch.Tensor, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Return `values @ weight.T`. The values are rounded to `dtype` row by row."""
+    rounded, scales = quantize_rows(values, dtype)
+    # The scales follow the matmul, since not every GPU's cuBLAS takes one for each row.
+    one = torch.ones((), device=values.device)
+    return scaled_matmul(Quantized(rounded, one), Quantized(weight, one), values.dtype) * scales
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -144,15 +144,15 @@ class _FrozenLinear(torch.autograd.Function):
         ctx: Any, values: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor
     ) -> torch.Tensor:
         ctx.save_for_backward(weight, scales)
-        return _matmul_by_rows(values, FORWARD_TYPE, weight, values.dtype).mul_(scales.T)
+        # Not in place: compiled by torch 2.11, such an output gets no gradient (pytorch#180642).
+        return _matmul_by_rows(values, weight, FORWARD_TYPE) * scales.T
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         weight, scales = ctx.saved_tensors
         # This matmul sums over the weight's rows, so their scales must come before it.
         scaled = gradient * scales.T
-        transposed = weight.T.contiguous()
-        return _matmul_by_rows(scaled, GRADIENT_TYPE, transposed, gradient.dtype), None, None
+        return _matmul_by_rows(scaled, weight.T.contiguous(), GRADIENT_TYPE), None, None
 
 
 def frozen_fp8_linear(
@@ -161,7 +161,8 @@ def frozen_fp8_linear(
     """Apply in fp8 a linear layer that is not trained, and that `quantize_rows` has rounded.
 
     Each token is scaled alone, which takes no pass over the whole tensor and keeps an outlier from
-    costing the others their precision. Both of the weight's dimensions must be multiples of 16.
+    costing the others their precision. Both of the weight's dimensions must be multiples of 16,
+    and the values and scales must be in bf16.
     """
     output: torch.Tensor = _FrozenLinear.apply(values, weight, scales)
     return output

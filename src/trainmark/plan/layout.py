@@ -109,9 +109,10 @@ def sharded_memory_gb(recipe: Recipe, batch_size: int, precision: Precision) -> 
     state = STATE_BYTES * spec.trained_parameters / shard_size
     if spec.frozen_parameters:
         frozen_bytes = 1 if precision == "fp8" else value_bytes
-        # A gathered block, and what FSDP has received of it and of the next.
-        gathered = 3 * spec.largest_block if shard_size > 1 else 0
-        state += frozen_bytes * (spec.frozen_parameters / shard_size + gathered)
+        # A gathered block, and what FSDP has received of it and of the next. Without shards, it
+        # is the embeddings' further bits, and the copy of a matrix that is transposed or widened.
+        passing = (3 if shard_size > 1 else 2) * spec.largest_block
+        state += frozen_bytes * (spec.frozen_parameters / shard_size + passing)
     elif shard_size > 1:
         # A gathered block and its gradient, and the gradient's two copies for the reduce-scatter.
         state += spec.largest_block * (2 * value_bytes + 8)
@@ -168,7 +169,9 @@ def choose_sharded_batching(
 def _context_parallel_sizes(recipe: Recipe, spec: ShardingSpec, site: Site) -> list[int]:
     asked = recipe.get_layout_keys().context_parallelism
     if asked is None:
-        sizes = [size for size in spec.context_parallel_sizes if site.domain_size % size == 0]
+        # Frozen weights need few shards, which leaves the links between nodes to the samples.
+        near = site.domain_size if spec.frozen_parameters else site.devices
+        sizes = [size for size in spec.context_parallel_sizes if near % size == 0]
         # Sharing a sample also shares its activations, which may be the only way to fit.
         return [size for size in sizes if site.holds(laid_out(recipe, site, size, 1), 1)] or sizes
     possible = [size for size in spec.context_parallel_sizes if site.world_size % size == 0]

@@ -107,6 +107,12 @@ class Plan(Record):
         return self.recipe.model == self.benchmark.recipe(quick=False).model
 
     @property
+    def has_frozen_weights(self) -> bool:
+        """Whether a sharded model holds weights that are not trained, in the run's precision."""
+        spec = self.recipe.describe_sharding()
+        return bool(spec and spec.frozen_parameters)
+
+    @property
     def devices_per_rank(self) -> int:
         return self.recipe.engine.data_parallel or 1
 

@@ -195,6 +195,12 @@ def system_with_config(platform: Platform, benchmark: Benchmark) -> Platform | N
     for system in named_systems() if platform.gpu else ():
         if (system.gpu, system.devices) == (platform.gpu, platform.devices):
             config = _builtin_config(system, benchmark)
-            if config and config.precision in (None, "fp8", "fp16", "bf16", system.fastest_precision):
+            if config and config.precision in (
+                None,
+                "fp8",
+                "fp16",
+                "bf16",
+                system.fastest_precision,
+            ):
                 return system
     return None

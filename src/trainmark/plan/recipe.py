@@ -317,7 +317,7 @@ def refuse_undirected_loss(targets: Mapping[str, float], better: Mapping[str, Di
 class ShardedRecipe(Recipe):
     """The recipe of a model that FSDP shards over GPUs. A subclass gives `describe_sharding`."""
 
-    #: How many GPUs share each sequence. If unset, the fastest number within an NVLink domain.
+    #: How many GPUs share each sequence. If unset, the fastest for the batch.
     context_parallelism: PositiveInt | None = None
     #: How many GPUs share one copy of the weights. If unset, those of one node, or of more nodes
     #: where that saves activation checkpointing. Frozen weights get as few as fit.

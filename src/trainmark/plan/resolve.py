@@ -334,8 +334,16 @@ def _platform_notes(
             f"--platform {options.platform} means {gpus.nodes} nodes of {gpus.devices} GPUs, but "
             f"this plan has {counted(site.nodes, 'node')} of {site.devices}."
         )
-    shard_nodes = (recipe.get_layout_keys().shard_devices or 1) // site.devices
-    if 1 < shard_nodes <= platform.nvlink_nodes:
+    keys = recipe.get_layout_keys()
+    shard_nodes = (keys.shard_devices or 1) // site.devices
+    sharing_nodes = (keys.context_parallelism or 1) // site.devices
+    if max(1, shard_nodes) < sharing_nodes <= platform.nvlink_nodes:
+        notes.append(
+            f"Each sample is shared by {sharing_nodes} nodes, which should share an NVLink domain, "
+            f"as sbatch --segment={sharing_nodes} ensures. If NVLink does not join your nodes, add "
+            f"--set context_parallelism={site.devices}."
+        )
+    elif 1 < shard_nodes <= platform.nvlink_nodes:
         notes.append(
             f"The weights are sharded over {shard_nodes} nodes, which should share an NVLink "
             f"domain, as sbatch --segment={shard_nodes} ensures. If NVLink does not join your "

@@ -60,7 +60,8 @@ def score_weights(plan: Plan, ranks: Ranks, output_folder: Path | None) -> dict[
         "eval_samples": evaluation.samples,
         "model": workload.model_name,
         "world_size": plan.world_size,
-        "precision": plan.base_precision,
+        # Weights that are held in fp8 are scored so rounded.
+        "precision": plan.precision if plan.has_frozen_weights else plan.base_precision,
         "loader": plan.loader,
         "data": asdict(data),
     }

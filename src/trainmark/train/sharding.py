@@ -48,18 +48,17 @@ class Sharding:
         model.to_empty(device=self._device)
 
     def _shard(self, model: nn.Module, blocks: Iterable[nn.Module]) -> None:
-        layout, spec = self._layout, self._plan.recipe.describe_sharding()
-        assert spec is not None
+        layout, has_frozen_weights = self._layout, self._plan.has_frozen_weights
         dtype = COMPUTE_TYPES[self._plan.precision]
         policy = MixedPrecisionPolicy(
             # Frozen weights are gathered as they are held, which may be in fp8.
-            param_dtype=None if spec.frozen_parameters else dtype,
+            param_dtype=None if has_frozen_weights else dtype,
             reduce_dtype=dtype if layout.reduce_precision == "bf16" else torch.float32,
             # Inputs such as the tables of rotary embeddings must keep their 32 bits.
             cast_forward_inputs=False,
         )
         # FSDP would copy a whole weight in each pass, to no purpose.
-        is_whole = spec.frozen_parameters and layout.shard_size == 1
+        is_whole = has_frozen_weights and layout.shard_size == 1
         ignored = {weight for weight in model.parameters() if is_whole and not weight.requires_grad}
         mesh = self._mesh(layout.shard_size)
         for module in (*blocks, model):

@@ -109,10 +109,10 @@ class MLLog(Observer):
         }
 
     def _lowest_precision_sent(self, base: str) -> str:
-        layout, spec = self._plan.layout, self._plan.recipe.describe_sharding()
+        plan, layout = self._plan, self._plan.layout
         gathers_weights = layout.shard_size > 1
         # Frozen weights are held in fp8, and so are gathered in it.
-        if gathers_weights and self._plan.precision == "fp8" and spec and spec.frozen_parameters:
+        if gathers_weights and plan.precision == "fp8" and plan.has_frozen_weights:
             return "fp8"
         # FSDP's other all-gathers and context parallelism's all-to-alls are in 16 bits.
         is_narrow = (
