@@ -124,10 +124,10 @@ def convert_to_fp8(module: nn.Module) -> None:
 
 def quantize_rows(values: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
     """Round a matrix to `dtype`, and return it with a column of scales, one for each row."""
-    largest = torch.finfo(dtype).max
-    # In the values' own type, so that applying them makes no wider copy of a matrix.
-    scales = values.abs().amax(dim=1, keepdim=True).clamp(min=_SMALLEST_AMAX) / largest
-    return (values / scales).clamp_(-largest, largest).to(dtype), scales
+    amax = values.abs().amax(dim=1, keepdim=True).float().clamp(min=_SMALLEST_AMAX)
+    # Powers of two are exact in the values' own type, so no wider copy of a matrix is needed.
+    scales = (amax / torch.finfo(dtype).max).log2().ceil().exp2().to(values.dtype)
+    return (values / scales).to(dtype), scales
 
 
 def _matmul_by_rows(values: torch.Tensor, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
