@@ -5,12 +5,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import LlamaConfig
 
 from trainmark.benchmarks.llama2_70b_lora.layers import AdaptedLinear, FrozenLinear
 from trainmark.benchmarks.llama2_70b_lora.recipe import LoraRecipe
 from trainmark.benchmarks.llama31_8b import loss
-from trainmark.benchmarks.llama31_8b.model import AttentionProjections, Llama
+from trainmark.benchmarks.llama31_8b.model import AttentionProjections, Llama, llama_config
 from trainmark.hardware.device import COMPUTE_TYPES
 from trainmark.kernels.fp8 import FORWARD_TYPE
 from trainmark.plan.frozen import Precision
@@ -29,20 +28,7 @@ class Batch(NamedTuple):
 
 def llama2_config(recipe: LoraRecipe) -> Any:
     """Return transformers' `LlamaConfig`. RoPE is not scaled, though the rows outgrow Meta's."""
-    size = recipe.size
-    return LlamaConfig(
-        architectures=["LlamaForCausalLM"],
-        vocab_size=recipe.vocab_size,
-        hidden_size=size.width,
-        intermediate_size=size.inner_width,
-        num_hidden_layers=size.layers,
-        num_attention_heads=size.heads,
-        num_key_value_heads=size.key_heads,
-        max_position_embeddings=recipe.max_length,
-        rms_norm_eps=1e-5,
-        rope_theta=10_000.0,
-        tie_word_embeddings=False,
-    )
+    return llama_config(recipe, max_position_embeddings=recipe.max_length, rope_theta=10_000.0)
 
 
 class FusedProjections(AttentionProjections):

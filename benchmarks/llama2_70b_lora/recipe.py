@@ -3,11 +3,10 @@
 import math
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, PositiveInt
 
-from trainmark import ActivationBytes, ShardedRecipe, ShardingSpec, Work
-from trainmark.benchmarks.llama31_8b.recipe import MOST_LOGITS, Size
-from trainmark.errors import suggest
+from trainmark import ActivationBytes, ShardingSpec, Work
+from trainmark.benchmarks.llama31_8b.family import MOST_LOGITS, LlamaFamilyRecipe, Size
 from trainmark.plan.recipe import (
     Fraction,
     LayoutKeys,
@@ -34,15 +33,12 @@ _SATURATING_TOKENS = 8192
 _LAYER_BYTES, _LAYER_LAUNCHES = 760, 133
 
 
-class LoraRecipe(ShardedRecipe):
+class LoraRecipe(LlamaFamilyRecipe):
+    sizes: ClassVar[dict[str, Size]] = SIZES
     tunable: ClassVar[frozenset[str]] = frozenset(
         {"learning_rate", "warmup_share", "training_steps", *LayoutKeys._fields}
     )
 
-    #: The number of different tokens. Every id in the data must be below it.
-    vocab_size: Annotated[int, Field(ge=2, le=2**20)]
-    #: The tokens in one row of the data.
-    max_length: Annotated[int, Field(ge=8, le=131_072)]
     #: The inner width of each adapter.
     lora_rank: Annotated[int, Field(gt=0, le=1024)]
     #: An adapter's output is multiplied by this, and divided by the rank.
@@ -55,32 +51,11 @@ class LoraRecipe(ShardedRecipe):
     warmup_share: Fraction
     #: The step at which the cosine has brought the learning rate to 0, and the run ends.
     training_steps: Annotated[int, Field(gt=0, le=1_000_000)]
-    #: AdamW's decay of the mean gradient.
-    beta_1: Fraction
-    #: AdamW's decay of the mean squared gradient.
-    beta_2: Fraction
-    #: What AdamW adds to its denominator.
-    epsilon: PositiveFloat
-    #: The weight decay of the adapters.
-    weight_decay: NonNegativeFloat
-    #: The sequences from one evaluation to the next, rounded up to whole steps.
-    eval_every_samples: PositiveInt
     #: The size of the validation set that `plan` assumes. A run scores all of its data's.
     eval_samples: PositiveInt
     #: The hyperparameters with which the reference converged, by global batch. Rescaling starts
     #: from the nearest.
     reference_points: tuple[ReferencePoint, ...]
-
-    @field_validator("model")
-    @classmethod
-    def _is_a_size(cls, model: str) -> str:
-        if model not in SIZES:
-            raise ValueError(f"It is no size of Llama 2. {suggest(model, SIZES)}")
-        return model
-
-    @property
-    def size(self) -> Size:
-        return SIZES[self.model]
 
     @property
     def adapter_weights(self) -> int:
@@ -103,9 +78,6 @@ class LoraRecipe(ShardedRecipe):
         progress = (step - warmup) / (self.training_steps - warmup)
         return self.learning_rate * (1 + math.cos(math.pi * progress)) / 2
 
-    def epoch_number(self, step: int, schedule: Schedule) -> float:
-        return step * self.global_batch_size
-
     def rescaled(self, global_batch_size: int) -> Self:
         if not self.reference_points:
             return super().rescaled(global_batch_size)
@@ -118,27 +90,16 @@ class LoraRecipe(ShardedRecipe):
         return least_batch(self.reference_points)
 
     def log_values(self, schedule: Schedule, batch_size: int) -> dict[str, Any]:
-        return {
-            "max_sequence_length": self.max_length,
+        return super().log_values(schedule, batch_size) | {
             "lora_rank": self.lora_rank,
             "lora_alpha": self.lora_alpha,
             "lora_dropout": self.lora_dropout,
-            "opt_name": "adamw",
-            "opt_base_learning_rate": self.learning_rate,
             "opt_learning_rate_training_steps": self.training_steps,
             "opt_learning_rate_warmup_factor": self.warmup_share,
-            "opt_adamw_beta_1": self.beta_1,
-            "opt_adamw_beta_2": self.beta_2,
-            "opt_adamw_epsilon": self.epsilon,
-            "opt_adamw_weight_decay": self.weight_decay,
-            "opt_gradient_clip_norm": self.max_grad_norm,
         }
 
     def rule_violations(self, batch_size: int) -> list[str]:
         return beyond_reference(self.reference_points, self.global_batch_size)
-
-    def count_sample_tokens(self) -> int:
-        return self.max_length
 
     def count_sample_flops(self) -> float:
         """Count a sequence's FLOPs. Frozen weights get no gradient; causal attention is half."""

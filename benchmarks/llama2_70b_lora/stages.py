@@ -8,11 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from trainmark import Operator, fill_randomly, kernel_requirements
+from trainmark import fill_randomly
 from trainmark.benchmarks.llama2_70b_lora.layers import AdaptedLinear
 from trainmark.benchmarks.llama31_8b.loss import SoftmaxLoss, softmax_loss
 from trainmark.benchmarks.llama31_8b.model import MLP, Heads, Llama, before_attention
-from trainmark.benchmarks.llama31_8b.parallelize import as_fused, checkpointed, compiled
+from trainmark.benchmarks.llama31_8b.parallelize import (
+    as_fused,
+    as_operator,
+    checkpointed,
+    compiled,
+)
 
 #: Roughly what training makes of the values of B, against the self-check's of about 1.
 _TRAINED_B = 0.01
@@ -68,16 +73,7 @@ def _with_trained_adapters(stage: Callable[..., Any], *arguments: Any) -> Any:
     return stage(*arguments)
 
 
-def _as_operator(name: str, eager: Callable[..., Any]) -> Operator[Any]:
-    return Operator(
-        f"compiled_{name}",
-        eager,
-        f"{__name__}:FUSED.{name}",
-        kernel_requirements.compiler,
-        _with_trained_adapters,
-    )
-
-
+_as_operator = partial(as_operator, __name__, call_in_check=_with_trained_adapters)
 EAGER = Stages(before_attention, up_to_gating, after_gating, softmax_loss)
 FUSED = Stages(*map(as_fused, EAGER))
 #: Each stage is compiled if that proves right and faster on the device.

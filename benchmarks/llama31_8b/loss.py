@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from trainmark.benchmarks.llama31_8b.recipe import MOST_LOGITS
+from trainmark.benchmarks.llama31_8b.family import MOST_LOGITS
 from trainmark.kernels.linear import linear
 
 SoftmaxLoss = Callable[..., tuple[Tensor, Tensor]]

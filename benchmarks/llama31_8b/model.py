@@ -17,6 +17,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from trainmark import KernelContext, Operator, kernel_requirements
 from trainmark.benchmarks.llama31_8b import loss
+from trainmark.benchmarks.llama31_8b.family import LlamaFamilyRecipe
 from trainmark.benchmarks.llama31_8b.recipe import LlamaRecipe
 from trainmark.kernels.linear import Linear
 
@@ -24,8 +25,8 @@ from trainmark.kernels.linear import Linear
 Heads = tuple[Tensor, Tensor, Tensor]
 
 
-def llama31_config(recipe: LlamaRecipe) -> Any:
-    """Return transformers' `LlamaConfig` for Llama 3.1 at the recipe's size."""
+def llama_config(recipe: LlamaFamilyRecipe, **positions: Any) -> Any:
+    """Return transformers' `LlamaConfig` at the recipe's size. `positions` are RoPE's keys."""
     size = recipe.size
     return LlamaConfig(
         architectures=["LlamaForCausalLM"],
@@ -35,8 +36,17 @@ def llama31_config(recipe: LlamaRecipe) -> Any:
         num_hidden_layers=size.layers,
         num_attention_heads=size.heads,
         num_key_value_heads=size.key_heads,
-        max_position_embeddings=131_072,
         rms_norm_eps=1e-5,
+        tie_word_embeddings=False,
+        **positions,
+    )
+
+
+def llama31_config(recipe: LlamaRecipe) -> Any:
+    """Return transformers' `LlamaConfig` for Llama 3.1 at the recipe's size."""
+    return llama_config(
+        recipe,
+        max_position_embeddings=131_072,
         rope_theta=500_000.0,
         rope_scaling={
             "rope_type": "llama3",
@@ -45,7 +55,6 @@ def llama31_config(recipe: LlamaRecipe) -> Any:
             "high_freq_factor": 4.0,
             "original_max_position_embeddings": 8192,
         },
-        tie_word_embeddings=False,
     )
 
 

@@ -42,16 +42,16 @@ def as_fused(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda context, *arguments: compiled(function)(*arguments)
 
 
-def _as_operator(name: str, eager: Callable[..., Any]) -> Operator[Any]:
-    return Operator(
-        f"compiled_{name}", eager, f"{__name__}:FUSED.{name}", kernel_requirements.compiler
-    )
+def as_operator(module: str, name: str, eager: Callable[..., Any], **check: Any) -> Operator[Any]:
+    """Return the operator that chooses between a stage and its like in `module`'s `FUSED`."""
+    fused_path = f"{module}:FUSED.{name}"
+    return Operator(f"compiled_{name}", eager, fused_path, kernel_requirements.compiler, **check)
 
 
 EAGER = Stages(before_attention, after_attention, softmax_loss)
 FUSED = Stages(*map(as_fused, EAGER))
 #: Each stage is compiled if that proves right and faster on the device.
-COMPILED_IF_FASTER = Stages(*map(_as_operator, Stages._fields, EAGER))
+COMPILED_IF_FASTER = Stages(*map(functools.partial(as_operator, __name__), Stages._fields, EAGER))
 
 
 def always_compiled() -> Stages:

@@ -1,21 +1,13 @@
 """Llama's sizes, hyperparameters, learning-rate schedule, rules and memory needs."""
 
 import math
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-)
+from pydantic import Field, NonNegativeInt, PositiveInt
 
-from trainmark import ActivationBytes, ShardedRecipe, ShardingSpec, Work
-from trainmark.errors import suggest
+from trainmark import ActivationBytes, ShardingSpec, Work
+from trainmark.benchmarks.llama31_8b.family import MOST_LOGITS, LlamaFamilyRecipe, Size
 from trainmark.plan.recipe import (
-    Fraction,
     LayoutKeys,
     ReferencePoint,
     Schedule,
@@ -23,35 +15,6 @@ from trainmark.plan.recipe import (
     least_batch,
     settings_near,
 )
-
-
-class Size(NamedTuple):
-    """The dimensions of one model of the Llama family."""
-
-    layers: int
-    width: int
-    heads: int
-    key_heads: int
-    inner_width: int
-
-    @property
-    def key_width(self) -> int:
-        return self.width // self.heads * self.key_heads
-
-    @property
-    def layer_weights(self) -> int:
-        """The number of weights in the matrices of one layer."""
-        return self.width * (2 * self.width + 2 * self.key_width + 3 * self.inner_width)
-
-    def weights(self, vocab_size: int) -> int:
-        norms = (2 * self.layers + 1) * self.width
-        return self.layers * self.layer_weights + 2 * vocab_size * self.width + norms
-
-    def context_parallel_sizes(self, length: int) -> tuple[int, ...]:
-        """Return what divides both the key heads, for attention, and a sequence, for the rest."""
-        shared = math.gcd(self.key_heads, length)
-        return tuple(count for count in range(1, shared + 1) if shared % count == 0)
-
 
 #: The sizes go from the largest to the smallest. All but the first are for smaller hardware.
 SIZES = {
@@ -62,8 +25,6 @@ SIZES = {
     "llama-150m": Size(6, 512, 8, 2, 1792),
     "llama-quick": Size(3, 128, 4, 2, 384),
 }
-#: The loss holds no more logits than this at a time.
-MOST_LOGITS = 2**28
 _FINAL_LEARNING_RATE_SHARE = 0.1
 # With more tokens than this, a micro-batch gets no faster for each token.
 _SATURATING_TOKENS = 16_384
@@ -78,30 +39,17 @@ class AdamPoint(ReferencePoint):
     warmup_samples: int
 
 
-class LlamaRecipe(ShardedRecipe):
+class LlamaRecipe(LlamaFamilyRecipe):
+    sizes: ClassVar[dict[str, Size]] = SIZES
     tunable: ClassVar[frozenset[str]] = frozenset(
         {*AdamPoint.model_fields, *LayoutKeys._fields, *_DATA_KEYS, "tokenizer"}
     )
     keys_naming_files: ClassVar[frozenset[str]] = frozenset(_DATA_KEYS)
 
-    #: The number of different tokens. Every id in the data must be below it.
-    vocab_size: Annotated[int, Field(ge=2, le=2**20)]
-    #: The tokens in one sequence.
-    max_length: Annotated[int, Field(ge=8, le=131_072)]
     #: The sequences over which the learning rate rises, rounded up to whole steps.
     warmup_samples: NonNegativeInt
     #: The step at which the cosine has brought the learning rate to a tenth, and the run ends.
     training_steps: Annotated[int, Field(gt=0, le=1_200_000)]
-    #: AdamW's decay of the mean gradient.
-    beta_1: Fraction
-    #: AdamW's decay of the mean squared gradient.
-    beta_2: Fraction
-    #: What AdamW adds to its denominator.
-    epsilon: PositiveFloat
-    #: The weight decay of the matrices and the embedding.
-    weight_decay: NonNegativeFloat
-    #: The sequences from one evaluation to the next, rounded up to whole steps.
-    eval_every_samples: PositiveInt
     #: The validation sequences that each evaluation scores.
     eval_samples: PositiveInt
     #: The training set's `.idx` file or folder of pairs, where `--data` holds several sets.
@@ -113,17 +61,6 @@ class LlamaRecipe(ShardedRecipe):
     #: The hyperparameters with which the reference converged, by global batch. Rescaling starts
     #: from the nearest.
     reference_points: tuple[AdamPoint, ...]
-
-    @field_validator("model")
-    @classmethod
-    def _is_a_size(cls, model: str) -> str:
-        if model not in SIZES:
-            raise ValueError(f"It is no size of Llama. {suggest(model, SIZES)}")
-        return model
-
-    @property
-    def size(self) -> Size:
-        return SIZES[self.model]
 
     def schedule(self, train_samples: int) -> Schedule:
         last, every = self.training_steps, self.steps_for(self.eval_every_samples)
@@ -141,9 +78,6 @@ class LlamaRecipe(ShardedRecipe):
             _FINAL_LEARNING_RATE_SHARE + (1 - _FINAL_LEARNING_RATE_SHARE) * cosine
         )
 
-    def epoch_number(self, step: int, schedule: Schedule) -> float:
-        return step * self.global_batch_size
-
     def rescaled(self, global_batch_size: int) -> Self:
         current = AdamPoint(**{key: getattr(self, key) for key in AdamPoint.model_fields})
         return self.replace(**settings_near(self.reference_points or [current], global_batch_size))
@@ -152,17 +86,9 @@ class LlamaRecipe(ShardedRecipe):
         return least_batch(self.reference_points)
 
     def log_values(self, schedule: Schedule, batch_size: int) -> dict[str, Any]:
-        return {
-            "max_sequence_length": self.max_length,
+        return super().log_values(schedule, batch_size) | {
             "max_steps": self.training_steps,
-            "opt_name": "adamw",
-            "opt_base_learning_rate": self.learning_rate,
             "opt_end_learning_rate": self.learning_rate * _FINAL_LEARNING_RATE_SHARE,
-            "opt_adamw_beta_1": self.beta_1,
-            "opt_adamw_beta_2": self.beta_2,
-            "opt_adamw_epsilon": self.epsilon,
-            "opt_adamw_weight_decay": self.weight_decay,
-            "opt_gradient_clip_norm": self.max_grad_norm,
             "opt_learning_rate_decay_schedule": "cosine with linear warmup",
             # The checker needs these two in this order.
             "opt_learning_rate_warmup_steps": schedule.warmup_steps,
@@ -171,9 +97,6 @@ class LlamaRecipe(ShardedRecipe):
 
     def rule_violations(self, batch_size: int) -> list[str]:
         return beyond_reference(self.reference_points, self.global_batch_size)
-
-    def count_sample_tokens(self) -> int:
-        return self.max_length
 
     def count_sample_flops(self) -> float:
         """Count a sequence's FLOPs. Causal attention counts half, as kernels skip the rest."""
