@@ -176,7 +176,7 @@ def test_a_built_in_benchmark_refuses_before_it_begins(cli, benchmark, name):
 @pytest.mark.parametrize(
     ("action", "options"),
     [
-        ("fetch", "--out --data --mirror --dry-run --workers --json"),
+        ("fetch", "--out --data --mirror --weights --dry-run --workers --json"),
         ("stage", "--data --out --json"),
         ("check", "--data --quick --model --weights --workers --set --json"),
         (

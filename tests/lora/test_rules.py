@@ -278,8 +278,8 @@ def test_what_the_rules_leave_free_stays_in_the_closed_division():
 
 @pytest.mark.parametrize("ruleset", ["5.1.0", "6.1.0"])
 def test_an_open_set_needs_a_loss_below_one(cli, ruleset, tmp_path):
-    def score_with(**options):
-        simulate_set(lora_plan(ruleset=ruleset, **options), tmp_path, [3072] * 10)
+    def score_with(samples=3072, **options):
+        simulate_set(lora_plan(ruleset=ruleset, **options), tmp_path, [samples] * 10)
         return score_of(cli, tmp_path / NAME), cli("score", "--check", tmp_path / NAME).code
 
     score, code = score_with(settings={"lora_alpha": 64})
@@ -287,9 +287,10 @@ def test_an_open_set_needs_a_loss_below_one(cli, ruleset, tmp_path):
     score, code = score_with(settings={"targets.loss": 1.0})
     assert (score["valid"], code) == (False, 1)
     # A quick run's log is not at fault, but its set is no more valid for that.
-    score, code = score_with(quick=True, settings={"targets.loss": 1.0})
+    score, code = score_with(samples=768, quick=True)
     assert (score["valid"], code) == (False, 0)
     assert "takes no open run" in score["problems"][0]
+    assert score_with(samples=None, quick=True)[1] == 1
 
 
 @pytest.fixture(scope="module")

@@ -143,7 +143,7 @@ def test_with_no_time_for_any_row_it_does_not_pass(cli):
     ran = cli("selftest", "--quick", "--minutes=0.01", "--out=self.json")
     rows = json.loads(Path("self.json").read_text())["rows"]
     assert ran.code == 1
-    assert len(rows) == 12
+    assert len(rows) == 15
     assert {row["status"] for row in rows} == {"not run"}
     assert cli("selftest", "--quick", "--minutes=0.01", "--out=self.json").code == 1
 
@@ -204,8 +204,8 @@ def test_an_h100_gets_the_batches_of_real_runs_and_the_most_valuable_rows_first(
         for variant in ("auto", "plain")
     ]
     in_fp8 = [row.plan.benchmark.name for row in rows if row.plan.precision == "fp8"]
-    assert in_fp8 == ["bert", "llama31_8b"]
-    assert [row.variant for row in rows[-4:]] == ["compiled"] * 4
+    assert in_fp8 == ["bert", "llama2_70b_lora", "llama31_8b"]
+    assert [row.variant for row in rows[-5:]] == ["compiled"] * 5
     assert not any(row.plan.options.quick for row in rows)
 
 
