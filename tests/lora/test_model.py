@@ -15,6 +15,7 @@ from trainmark.benchmarks.llama2_70b_lora.data import Corpus
 from trainmark.benchmarks.llama2_70b_lora.model import AdaptedLlama
 from trainmark.benchmarks.llama2_70b_lora.rows import UNSCORED, Rows
 from trainmark.benchmarks.llama31_8b import loss
+from trainmark.kernels import linear
 from trainmark.kernels.fp8 import FORWARD_TYPE
 from trainmark.kernels.operator import KernelContext, dispatching
 from trainmark.kernels.self_check import error_of
@@ -300,6 +301,28 @@ def test_the_self_check_passes_a_right_stage_with_dropout_and_fails_a_wrong_adap
         traced = torch.compile(stage, backend="aot_eager", fullgraph=True)
         assert error_with(traced, name) < 1, name
     assert error_with(forgetting_the_adapters_output, "before_attention") > 1
+
+
+@pytest.mark.parametrize("recomputed", [0, 2])
+def test_matmuls_through_onednn_give_the_eager_gradients(monkeypatch, recomputed):
+    monkeypatch.setattr(linear, "_LEAST_WEIGHTS", 0)
+    workload = workload_of(recomputed_layers=recomputed)
+    model, found, fused_calls = trained_a_little(workload.build_model()), [], []
+
+    def fused(operator, arguments):
+        if operator.name != "linear":
+            return operator.eager(*arguments)
+        fused_calls.append(arguments)
+        return operator.fused(KernelContext(CPU, "fp32", torch.float32), *arguments)
+
+    for dispatch in (None, fused):
+        model.zero_grad()
+        torch.manual_seed(0)
+        with dispatching(dispatch):
+            model(workload.synthetic_batch(2, 0)).backward()
+        found.append(gradients(model))
+    assert fused_calls
+    torch.testing.assert_close(*found, **CLOSE)
 
 
 @pytest.mark.system

@@ -26,7 +26,8 @@ class _OnednnLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(values if ctx.needs_input_grad[1] else None, weight)
-        return _onednn_matmul(values, weight)
+        # As a view, the output could not be changed in place, as that of eager code can.
+        return _onednn_matmul(values, weight).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
