@@ -11,6 +11,7 @@ from typing import Self
 from filelock import SoftFileLease, Timeout
 
 from trainmark.errors import InputError, RunError, explain
+from trainmark.processes import is_zombie
 
 LOCK_FILE = ".writer"
 #: A lock from another host is dead once it has been seen untouched for this long.
@@ -34,10 +35,11 @@ class FolderLock:
         first = self._touched_at()
 
         def is_alive() -> bool:
-            # The library has already freed the lock of a dead process on this host.
             owner = self._lease.owner
-            is_here = owner is not None and owner.hostname == socket.gethostname()
-            return is_here or self._touched_at() not in (first, None)
+            # The library has freed the lock of a dead process on this host, but not a zombie's.
+            if owner and owner.hostname == socket.gethostname() and not is_zombie(owner.pid):
+                return True
+            return self._touched_at() not in (first, None)
 
         try:
             self._lease.acquire(timeout=2 * _LEASE_S, poll_interval=0.2, cancel_check=is_alive)

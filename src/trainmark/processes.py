@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 from trainmark.errors import RunError
 
@@ -33,6 +34,22 @@ def die_with_parent(parent: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
+
+
+def is_suspended(pid: int) -> bool:
+    return _is_in_state(pid, "T")
+
+
+def is_zombie(pid: int) -> bool:
+    """Return whether a process has ended, and keeps its id until a parent reaps it."""
+    return _is_in_state(pid, "Z")
+
+
+def _is_in_state(pid: int, letter: str) -> bool:
+    try:
+        return f"\nState:\t{letter}" in Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return False
 
 
 @contextmanager

@@ -201,6 +201,24 @@ def test_another_hosts_claim_lapses_only_once_it_is_no_longer_touched(tmp_path, 
         taken.check()
 
 
+def test_the_claim_of_a_killed_process_lapses_though_nobody_has_reaped_it(tmp_path, monkeypatch):
+    """A container's first process may never reap the ranks of a launcher that was killed."""
+    monkeypatch.setattr(folder_lock, "_LEASE_S", 1.0)
+    monkeypatch.setattr(folder_lock, "_TOUCH_EVERY_S", 0.1)
+    script = """if True:
+        import os, pathlib, sys
+        from trainmark import folder_lock
+        folder_lock._LEASE_S, folder_lock._TOUCH_EVERY_S = 1.0, 0.1
+        with folder_lock.FolderLock(pathlib.Path(sys.argv[1])):
+            os.kill(os.getpid(), 9)
+    """
+    with subprocess.Popen([sys.executable, "-c", script, tmp_path]) as holder:
+        os.waitid(os.P_PID, holder.pid, os.WEXITED | os.WNOWAIT)
+        assert f"pid={holder.pid}" in (tmp_path / folder_lock.LOCK_FILE).read_text()
+        with folder_lock.FolderLock(tmp_path) as taken:
+            taken.check()
+
+
 def test_a_removed_run_folder_ends_the_run_with_a_checkpoint(start, toy):
     job = start("run", TOY, *ENDLESS)
     job.trains_on()

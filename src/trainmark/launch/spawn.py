@@ -21,7 +21,7 @@ from trainmark.errors import RunError
 from trainmark.launch.failures import Failure, decode_failure
 from trainmark.launch.signals import REPEAT_AFTER_S, exit_code_for, handling_stop_signals
 from trainmark.plan.launcher import JOB_FOLDER_VARIABLE, Placement
-from trainmark.processes import KILLED_HINT, holding_stop_signals
+from trainmark.processes import KILLED_HINT, holding_stop_signals, is_suspended
 
 Outcome = TypeVar("Outcome")
 #: The files in a job's folder through which the starter and its ranks talk.
@@ -144,12 +144,7 @@ class RankProcesses(Generic[Outcome]):
                 process.wait(wait_s)
 
     def _suspended_ranks(self) -> list[int]:
-        suspended = []
-        for rank, process in self._processes.items():
-            with suppress(OSError):
-                if "\nState:\tT" in Path(f"/proc/{process.pid}/status").read_text():
-                    suspended.append(rank)
-        return suspended
+        return [rank for rank, process in self._processes.items() if is_suspended(process.pid)]
 
     def failure(self, rank: int) -> Failure:
         """Explain why the job failed, given the rank that failed first."""
