@@ -179,8 +179,7 @@ def test_llama_fits_the_smallest_gpus_that_have_a_config(tmp_path):
     )
 
 
-@pytest.mark.long
-@pytest.mark.parametrize(
+on_each_config = pytest.mark.parametrize(
     ("platform", "sm", "memory_gb"),
     # The mock is no AMD GPU, but its allocator counts the same.
     [
@@ -192,6 +191,10 @@ def test_llama_fits_the_smallest_gpus_that_have_a_config(tmp_path):
         *NEWER_SYSTEMS,
     ],
 )
+
+
+@pytest.mark.long
+@on_each_config
 def test_llama_fits_each_config_in_eager_code(platform, sm, memory_gb, tmp_path):
     cases = [{"platform": platform, "kernels": "plain", "nodes": 2**power} for power in range(7)]
     assert len(count_llama(sm, memory_gb, cases, tmp_path)) == 7
@@ -215,17 +218,7 @@ def test_lora_fits_h100s_and_does_no_more_work_than_it_must(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(
-    ("platform", "sm", "memory_gb"),
-    [
-        ("DGXA100", 80, 40),
-        ("DGXH100", 90, 80),
-        ("DGXH200", 90, 141),
-        ("DGXB200", 100, 180),
-        ("MI300X", 90, 192),
-        *NEWER_SYSTEMS,
-    ],
-)
+@on_each_config
 def test_lora_fits_each_config_in_eager_code(platform, sm, memory_gb, tmp_path):
     sizes = [{"nodes": nodes} for nodes in (1, 2, 4, 18)]
     if platform not in ("DGXA100", "GH200", "GB200", "GB300"):
